@@ -1,0 +1,47 @@
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+VENV := .venv
+BIN := $(VENV)/bin
+CPU_TORCH := 'torch==2.13.0+cpu'
+BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.cpp' -o -name '*.h')
+
+.PHONY: serve test test-quick lint proto
+
+serve: $(VENV)/.serve
+	exec $(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto:
+	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iproto \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(or $(OUT),proto)) \
+		proto/baton_proto/v1/*.proto
+
+# On Linux the default torch is a CUDA build of several GB, so without a GPU try for the CPU build:
+# first wherever pip already looks, then at PyTorch's own index.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install $(CPU_TORCH) 2>/dev/null \
+		|| $(BIN)/pip install $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu \
+		|| echo 'No CPU build of torch was found; taking the default build.'; \
+	fi
+	touch $@
+
+$(VENV)/.serve: $(VENV)/.torch $(BUILD_INPUTS)
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch $(BUILD_INPUTS)
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ $(VENV)/.serve

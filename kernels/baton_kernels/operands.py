@@ -1,0 +1,59 @@
+"""What ops take besides plain tensors."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """Weights of shape [out, in], or a stack [count, out, in], as `Ops.pack` arranged them.
+
+    Only the back end that packed a matrix knows the layout of `data` and `scales`.
+    """
+
+    shape: tuple[int, ...]
+    data: Tensor
+    scales: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Paged:
+    """One layer's cache of one kind of vector, in the same layout on every back end.
+
+    Slots that no query can see hold anything, NaN included.
+    """
+
+    values: Tensor  # [pages, heads, page_size, width], contiguous
+    scales: Tensor | None = None  # [pages, heads, page_size, ⌈width/128⌉] float32, for FP8 values
+
+    @property
+    def page_size(self) -> int:
+        return self.values.shape[2]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenMap:
+    """Where each query token stands. It sees its own sequence up to and including its position.
+
+    The tokens of a sequence are adjacent and ascending, but may skip positions.
+    """
+
+    positions: Tensor  # [tokens] int32
+    sequences: Tensor  # [tokens] int32, rows of page_table
+    page_table: Tensor  # [sequences, pages] int32
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingRows:
+    """How to draw from each row of logits. Every tensor is [rows]."""
+
+    temperature: Tensor  # float32; 0 is greedy
+    top_k: Tensor  # int32; 0 keeps every token
+    top_p: Tensor  # float32
+    min_p: Tensor  # float32
+    noise_keys: Tensor  # int64, all 64 bits used; see `noise.gumbel`

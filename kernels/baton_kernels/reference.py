@@ -1,0 +1,264 @@
+"""Every op in plain PyTorch. These define the results; a back end overrides them for speed.
+
+T is the number of tokens, and may be 0. Activations may be views, but their last axis is dense.
+Every top-k breaks ties towards the lowest index.
+"""
+
+from collections.abc import Iterator
+from math import inf
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton_kernels import fp8, noise
+from baton_kernels.operands import Matrix, Paged, SamplingRows, TokenMap
+
+_QUERY_BLOCK = 64  # bounds the score matrices, so that memory grows linearly with a prompt
+
+
+class Ops:
+    """The ops for one rank. `dtype` is the least precision that weights and products may have."""
+
+    name = "PyTorch reference"
+    batch_invariant = False  # whether a token's result ignores its batch and the thread count
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
+        self.dtype = dtype
+        self.device = torch.device(device)
+        self.activation_dtype = torch.float32
+
+    # Weights
+
+    def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
+        """Take a checkpoint's weight [..., out, in] into this back end's own memory and layout.
+
+        FP8 comes with float32 scales [..., out, ⌈in/128⌉] and stays FP8. Meta tensors give a meta
+        matrix of the same size as the real one.
+        """
+        device = "meta" if weight.is_meta else self.device
+        if scales is None:
+            return Matrix(tuple(weight.shape), weight.to(device, self.dtype, copy=True))
+        return Matrix(tuple(weight.shape), weight.to(device, copy=True), scales.to(device))
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """Rows [T, in] of an unquantised matrix, by int32 index."""
+        return table.data[tokens].to(self.activation_dtype)
+
+    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        """[T, in] → [T, out], as `dtype` or else as x."""
+        return (x.float() @ _dense(weight).T).to(dtype or x.dtype)
+
+    def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
+        """[T, heads, in] → [T, heads, out], each head by its own matrix of the stack."""
+        return torch.einsum("thi,hoi->tho", x.float(), _dense(weight)).to(x.dtype)
+
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        """silu(gate·x) ⊙ up·x: [T, in] → [T, out]."""
+        return _swiglu(x.float(), _dense(gate), _dense(up)).to(x.dtype)
+
+    # Norms and positions
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """x is [T, width]; the weight is float32."""
+        return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
+
+    def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
+        """RoPE, in place, on the first R values of each head of x [T, heads, width].
+
+        A float32 table row [R] holds a position's cosines, then its sines. Pairs are (2i, 2i+1)
+        when interleaved, and (i, i+R/2) otherwise.
+        """
+        width = table.shape[-1]
+        cos, sin = table[positions][:, None].chunk(2, dim=-1)
+        if interleaved:
+            first, second = x[..., 0:width:2], x[..., 1:width:2]
+        else:
+            first, second = x[..., : width // 2], x[..., width // 2 : width]
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+
+    # The cache and attention
+
+    def store(self, cache: Paged, slots: Tensor, x: Tensor) -> None:
+        """Write x [T, heads, width] at int32 slots (page × page_size + offset); FP8 is quantised."""
+        where = slots // cache.page_size, slice(None), slots % cache.page_size
+        if cache.scales is None:
+            cache.values[where] = x.to(cache.values.dtype)
+        else:
+            cache.values[where], cache.scales[where] = fp8.quantise(x)
+
+    def attention(
+        self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+    ) -> Tensor:
+        """Causal grouped-query attention over unquantised pages: [T, heads, width] → the same."""
+        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        for rows, pages, visible in _query_blocks(tokens):
+            k, v = (_read(cache, pages, visible.shape[1]) for cache in (keys, values))  # [G, S, D]
+            q = queries[rows].float().unflatten(1, (len(k), -1))  # [t, G, heads/G, D]
+            scores = torch.einsum("tghd,gsd->tghs", q, k) * scale
+            p = scores.masked_fill(~visible[:, None, None], -inf).softmax(-1)
+            out[rows] = torch.einsum("tghs,gsd->tghd", p, v).flatten(1, 2)
+        return out
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, keys: Paged, tokens: TokenMap, count: int
+    ) -> Tensor:
+        """The `count` visible positions s with the highest Σₕ wₕ·ReLU(qₕ·kₛ), for each token.
+
+        Queries are [T, heads, width], float32 weights [T, heads], and keys have one head. The
+        result is int32 [T, count], ascending, then padded with −1.
+        """
+        out = queries.new_full((len(queries), count), -1, dtype=torch.int32)
+        for rows, pages, visible in _query_blocks(tokens):
+            k = _read(keys, pages, visible.shape[1])[0]  # [S, D]
+            scores = torch.einsum(
+                "th,ths->ts", head_weights[rows], (queries[rows].float() @ k.T).relu()
+            )
+            best = _top(scores.masked_fill(~visible, -inf), count).sort(-1).values
+            out[rows, : best.shape[1]] = best.where(visible.gather(1, best), -1)
+        return out
+
+    def latent_attention(
+        self,
+        latent_queries: Tensor,
+        rope_queries: Tensor,
+        latents: Paged,
+        rope_keys: Paged,
+        tokens: TokenMap,
+        selected: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        """Σₛ pₛ·cₛ, where p = softmax(scale·(q_latent·cₛ + q_rope·kₛ)): [T, heads, C] → the same.
+
+        s runs over `selected`, as `select_keys` returns it, or over every visible position.
+        Both caches have one head, and only the latents may be FP8.
+        """
+        out = torch.empty_like(latent_queries, memory_format=torch.contiguous_format)
+        for rows, pages, visible in _query_blocks(tokens):
+            length = visible.shape[1]
+            c, k = (_read(cache, pages, length)[0] for cache in (latents, rope_keys))
+            if selected is not None:  # −1 lands in the spare last column
+                chosen = visible.new_zeros(len(visible), length + 1)
+                visible = chosen.scatter_(1, selected[rows].long() % (length + 1), True)[:, :length]
+            scores = (latent_queries[rows].float() @ c.T + rope_queries[rows].float() @ k.T) * scale
+            out[rows] = scores.masked_fill(~visible[:, None], -inf).softmax(-1) @ c
+        return out
+
+    # Experts
+
+    def route_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The best experts, int32 [T, count], and the softmax of their float32 logits."""
+        experts = _top(logits, count)
+        return experts.int(), logits.gather(1, experts).softmax(-1)
+
+    def route_grouped(
+        self,
+        logits: Tensor,
+        bias: Tensor,
+        *,
+        groups: int,
+        kept_groups: int,
+        count: int,
+        normalise: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        """DeepSeek-V3's router. The bias steers the choice of experts, but never their weights."""
+        scores = logits.sigmoid()  # [T, experts]
+        biased = (scores + bias).unflatten(1, (groups, -1))
+        group_scores = biased.topk(2, dim=-1).values.sum(-1)  # [T, groups]
+        kept = torch.zeros_like(group_scores, dtype=torch.bool)
+        kept.scatter_(1, _top(group_scores, kept_groups), True)
+        experts = _top(biased.masked_fill(~kept[..., None], -inf).flatten(1), count)
+        weights = scores.gather(1, experts)
+        if normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return experts.int(), weights * scale
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Σⱼ weightsⱼ · downₑ(swigluₑ(x)) with e = chosenⱼ: [T, hidden], as `dtype` or else as x.
+
+        `chosen` is int32 [T, count], and −1 adds nothing. The float32 terms are summed in
+        float64, so the total does not depend on how the experts are divided among ranks.
+        """
+        total = torch.zeros_like(x, dtype=torch.float64, memory_format=torch.contiguous_format)
+        for expert in chosen[chosen >= 0].unique().tolist():
+            rows, slots = torch.where(chosen == expert)
+            inner = _swiglu(x[rows].float(), _dense(gate, expert), _dense(up, expert))
+            terms = inner @ _dense(down, expert).T * weights[rows, slots, None]
+            total.index_add_(0, rows, terms.double())
+        return total.to(dtype or x.dtype)
+
+    # Sampling
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        """One int32 token from each row of float32 logits, which may hold −∞.
+
+        After temperature come top-k, then top-p over what is left, then min-p. The best token
+        always survives. The draw is the survivor with the highest logit plus Gumbel noise.
+        """
+        greedy = rows.temperature == 0
+        scaled = (logits - logits.amax(-1, keepdim=True)) / rows.temperature.where(~greedy, 1)[
+            :, None
+        ]
+        ranked, order = scaled.sort(dim=-1, descending=True, stable=True)
+        rank = torch.arange(logits.shape[1], device=logits.device)
+        kept = (rank < rows.top_k[:, None]) | (rows.top_k[:, None] == 0)
+        p = ranked.double().masked_fill(~kept, -inf).softmax(-1)
+        kept &= (p.cumsum(-1) - p < rows.top_p[:, None]) | (rows.top_p[:, None] == 1)
+        kept &= ranked.exp() >= rows.min_p[:, None]
+        kept = kept.scatter(1, order, kept & ~greedy[:, None] | (rank == 0))
+        perturbed = scaled + noise.gumbel(rows.noise_keys, logits.shape[1])
+        return perturbed.masked_fill(~kept, -inf).argmax(-1).int()
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-probabilities of int32 `tokens` [rows]; then the `count` best tokens and theirs."""
+        logprobs = logits.log_softmax(-1)
+        best = _top(logits, count)
+        return (
+            logprobs.gather(1, tokens.long()[:, None])[:, 0],
+            best.int(),
+            logprobs.gather(1, best),
+        )
+
+
+def _dense(matrix: Matrix, index: int | slice = slice(None)) -> Tensor:
+    return fp8.dequantise(
+        matrix.data[index], None if matrix.scales is None else matrix.scales[index]
+    )
+
+
+def _swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(x @ gate.T) * (x @ up.T)
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    """Indices of the highest scores, best first. Unlike `topk`, a stable sort settles ties."""
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def _query_blocks(tokens: TokenMap) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Rows [t] of one sequence, its pages, and which of its positions each row sees [t, S]."""
+    for sequence in tokens.sequences.unique().tolist():
+        for rows in torch.where(tokens.sequences == sequence)[0].split(_QUERY_BLOCK):
+            positions = tokens.positions[rows]
+            span = torch.arange(int(positions.max()) + 1, device=rows.device)
+            yield rows, tokens.page_table[sequence], span <= positions[:, None]
+
+
+def _read(cache: Paged, pages: Tensor, length: int) -> Tensor:
+    """The first `length` vectors of a sequence, as float32 [heads, length, width]."""
+    pages = pages[: -(-length // cache.page_size)]
+    scales = None if cache.scales is None else cache.scales[pages]
+    return fp8.dequantise(cache.values[pages], scales).transpose(0, 1).flatten(1, 2)[:, :length]

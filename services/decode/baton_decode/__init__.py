@@ -1,0 +1,1 @@
+"""The decode role: fetches the pages of a prompt and generates from them."""

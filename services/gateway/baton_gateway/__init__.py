@@ -1,0 +1,1 @@
+"""The gateway: HTTP dialects, prompt formats, parsers and routing."""

@@ -1,0 +1,1 @@
+"""The prefill role: computes prompts and sends their pages to decode workers."""

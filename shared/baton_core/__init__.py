@@ -1,0 +1,1 @@
+"""What every Baton process shares: settings, request types, gRPC, NATS and Redis."""

@@ -1,0 +1,115 @@
+"""What a gateway asks of a decode worker, and what comes back."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from baton_core.errors import RequestError
+
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a token is drawn. The same logits, seed and position always give the same token."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    def check(self, vocab_size: int) -> None:
+        _check_range("temperature", self.temperature, 0, 100)
+        _check_range("top_k", self.top_k, 0, 2**31 - 1)
+        _check_range("top_p", self.top_p, 0, 1)
+        _check_range("min_p", self.min_p, 0, 1)
+        _check_range("presence_penalty", self.presence_penalty, -2, 2)
+        _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        _check_range("seed", self.seed, 0, 2**64 - 1)
+        check_tokens("logit_bias", list(self.logit_bias), vocab_size)
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, -100, 100)
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """One sequence to continue. A request for `n` choices is `n` of these."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None  # alternatives to report per output token; None reports nothing
+    prompt_logprobs: int | None = None
+    grammar: str | None = None  # an llguidance grammar for the whole output
+
+    def check(self, vocab_size: int, context_length: int) -> None:
+        """Raise `RequestError` unless a worker with these limits can serve the request."""
+        check_prompt(self.prompt, self.prompt_logprobs, vocab_size)
+        if len(self.prompt) + max(self.max_tokens, 1) > context_length:
+            raise RequestError(
+                f"The maximum context length is {context_length} tokens, but this request has "
+                f"{len(self.prompt)} prompt tokens and asks for {max(self.max_tokens, 1)} more.",
+                "prompt" if len(self.prompt) >= context_length else "max_tokens",
+                "context_length_exceeded",
+            )
+        _check_range("max_tokens", self.max_tokens, 1, context_length)
+        _check_range("logprobs", self.logprobs or 0, 0, min(MAX_LOGPROBS, vocab_size))
+        check_tokens("stop_token_ids", list(self.stop_tokens), vocab_size)
+        self.sampling.check(vocab_size)
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """The model's own log-probabilities at one position, before penalties and temperature."""
+
+    logprob: float
+    top_tokens: list[int]  # most likely first
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one generation since its previous delta."""
+
+    tokens: list[int] = field(default_factory=list)  # a stop token is included
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    # For prompt tokens from the second on, in order, and all before the first output token.
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    cached_tokens: int = 0  # a total, not an increment
+    finish_reason: FinishReason | None = None
+
+
+def check_prompt(prompt: list[int], logprobs: int | None, vocab_size: int) -> None:
+    if not prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    check_tokens("prompt", prompt, vocab_size)
+    _check_range("logprobs", logprobs or 0, 0, min(MAX_LOGPROBS, vocab_size))
+
+
+def check_tokens(name: str, tokens: list[int], vocab_size: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{name} has token id {token}, but ids run from 0 to {vocab_size - 1}.", name
+            )
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also true of NaN
+        raise RequestError(f"{name} must be between {low} and {high}, not {value}.", name)

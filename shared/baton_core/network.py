@@ -1,0 +1,46 @@
+"""Addresses and listening sockets, for IPv4 and IPv6 alike."""
+
+import ipaddress
+import os
+import socket
+
+from baton_core.errors import StartupError
+
+LOOPBACK = "127.0.0.1"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"expected HOST:PORT, not {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return False
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket. Port 0 takes any free port, and `::` takes IPv4 callers too."""
+    try:
+        return socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            backlog=2048,
+            dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
+        )
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+def free_port(host: str = LOOPBACK) -> int:
+    with listen(host, 0) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,270 @@
+"""Every setting, validated once and frozen. Each is a flag and a `BATON_*` variable."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from baton_core.errors import StartupError
+from baton_core.layout import Layout, Role
+from baton_core.network import LOOPBACK, split_address
+
+GATEWAY_PORT = 8000
+DEFAULT_DRAFT_STEPS = 3
+
+Count = Annotated[int, Field(ge=1)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _setting(default: Any, description: str, *aliases: str) -> Any:
+    return Field(default, description=description, json_schema_extra={"aliases": list(aliases)})
+
+
+class _Section(BaseSettings):
+    """A topic in `--help`, titled by its docstring."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="BATON_", env_ignore_empty=True, frozen=True, protected_namespaces=()
+    )
+
+
+class ModelSettings(_Section):
+    """Model"""
+
+    model_path: str = _setting("", "A hub name or a folder of safetensors.", "--model")
+    served_model_name: str | None = _setting(None, "The name in the API. Default: the model path.")
+    dtype: Literal["auto", "bfloat16", "float32"] = _setting(
+        "auto", "Precision of weights and caches; auto is bfloat16."
+    )
+    context_length: Count | None = _setting(
+        None, "Most tokens in a request. Default: the model's limit, or what the cache holds."
+    )
+    trust_remote_code: bool = _setting(False, "No effect: code in a checkpoint never runs.")
+    model_loader_extra_config: str | None = _setting(None, "No effect: weights are memory-mapped.")
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+
+class GatewaySettings(_Section):
+    """Gateway"""
+
+    grpc_port: Port = _setting(0, "Port of the gateway's gRPC API; 0 takes a free one.")
+    chat_template: Path | None = _setting(
+        None, "A Jinja file to use instead of the model's format."
+    )
+    tool_call_parser: str | None = _setting(None, "Call format. Default: the model's.")
+    reasoning_parser: str | None = _setting(None, "Reasoning format. Default: the model's.")
+
+
+class MeshSettings(_Section):
+    """Mesh"""
+
+    host: str = _setting(LOOPBACK, "Address to listen on.")
+    port: Port | None = _setting(
+        None, f"The gateway's HTTP port ({GATEWAY_PORT}), or a worker's gRPC port (a free one)."
+    )
+    advertise_host: str | None = _setting(
+        None, "Where peers reach a worker. Default: --host, or the host name for a wildcard."
+    )
+    prefill_workers: Annotated[int, Field(ge=0)] = _setting(
+        1, "Prefill workers; with 0, decode workers compute their own prompts."
+    )
+    decode_workers: Count = _setting(1, "Decode workers.")
+    nats_url: str | None = _setting(None, "NATS server on which workers announce themselves.")
+    redis_url: str | None = _setting(None, "Redis server for sessions. Default: in memory.")
+    worker_addresses: str | None = _setting(
+        None, "Comma-separated HOST:PORT of the workers, for a gateway without NATS."
+    )
+    embedded: bool = _setting(False, "Start no NATS or Redis server, even if one is installed.")
+    min_handoff_tokens: Count = _setting(
+        256, "Fewest uncached prompt tokens that go through a prefill worker."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "What to log.")
+
+
+class EngineSettings(_Section):
+    """Engine"""
+
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _setting(
+        "auto", "Precision of DeepSeek's latent cache; auto follows --dtype."
+    )
+    page_size: Count = _setting(16, "Tokens in a cache page.")
+    max_total_tokens: Count | None = _setting(
+        None, "Tokens in the cache of each data-parallel rank. Default: sized from memory."
+    )
+    max_running_requests: Count = _setting(256, "Most requests that a worker runs at once.")
+    chunked_prefill_size: int = _setting(2048, "Most prompt tokens in a step; -1 for no limit.")
+    disable_radix_cache: bool = _setting(False, "Turn the prefix cache off.")
+    deterministic: bool = _setting(
+        False, "Refuse to start unless logits are independent of batching, as on the CPU kernels."
+    )
+    cpu_threads: Count | None = _setting(
+        None, "Kernel threads for each rank. Default: the cores, shared among a worker's ranks."
+    )
+    watchdog_timeout: Annotated[float, Field(gt=0)] = _setting(
+        300, "Seconds that a step may take before the worker gives up and exits."
+    )
+    mem_fraction_static: Annotated[float, Field(gt=0, le=1)] = _setting(
+        0.85, "Share of a GPU's memory for weights and cache."
+    )
+    cuda_graph_max_bs: Count | None = _setting(None, "No effect on a CPU.")
+
+    @field_validator("chunked_prefill_size")
+    @classmethod
+    def _positive_or_off(cls, size: int) -> int:
+        if size < 1 and size != -1:
+            raise ValueError("must be positive, or -1 for no limit")
+        return size
+
+
+class ParallelSettings(_Section):
+    """Parallelism"""
+
+    tp_size: Count = _setting(1, "Ranks in each worker.", "--tp", "--tensor-parallel-size")
+    prefill_tp_size: Count | None = _setting(None, "Overrides --tp-size for prefill workers.")
+    decode_tp_size: Count | None = _setting(None, "Overrides --tp-size for decode workers.")
+    dp_size: Count = _setting(
+        1, "Data-parallel attention replicas in a worker.", "--dp", "--data-parallel-size"
+    )
+    enable_dp_attention: bool = _setting(False, "Give each of --dp-size replicas its own requests.")
+    attn_cp_size: Count | None = _setting(None, "Ranks that split the tokens of a prompt.")
+    enable_nsa_prefill_context_parallel: bool = _setting(
+        False, "Split prompts over --attn-cp-size ranks, or over all of them."
+    )
+    nnodes: Count = _setting(1, "Machines that each worker is spread over.")
+    node_rank: Annotated[int, Field(ge=0)] = _setting(0, "Which of those machines this is.")
+    dist_init_addr: str | None = _setting(None, "HOST:PORT on machine 0 at which the ranks meet.")
+
+    @field_validator("dist_init_addr")
+    @classmethod
+    def _is_address(cls, address: str | None) -> str | None:
+        if address is not None:
+            split_address(address)
+        return address
+
+    @model_validator(mode="after")
+    def _check_parallel_flags(self) -> Self:
+        if self.dp_size > 1 and not self.enable_dp_attention:
+            raise ValueError(
+                "--dp-size needs --enable-dp-attention; for whole copies use --decode-workers"
+            )
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank {self.node_rank} needs --nnodes above that")
+        if self.nnodes > 1 and self.dist_init_addr is None:
+            raise ValueError("--nnodes above 1 needs --dist-init-addr")
+        return self
+
+
+class SpeculationSettings(_Section):
+    """Speculation"""
+
+    speculative_algorithm: Literal["EAGLE", "NEXTN", "NGRAM"] | None = _setting(
+        None, "EAGLE (or NEXTN) drafts with the model's MTP layer, NGRAM from the context."
+    )
+    speculative_num_steps: Count | None = _setting(
+        None, f"Tokens drafted ahead. Default: {DEFAULT_DRAFT_STEPS}."
+    )
+    speculative_num_draft_tokens: Annotated[int, Field(ge=2)] | None = _setting(
+        None, "Tokens verified in a step: one more than --speculative-num-steps."
+    )
+    speculative_eagle_topk: Count = _setting(1, "Branches at each draft step; only 1 is supported.")
+
+    @field_validator("speculative_algorithm", mode="before")
+    @classmethod
+    def _any_case(cls, name: object) -> object:
+        return name.upper() if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _check_speculation_flags(self) -> Self:
+        steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
+        if self.speculative_eagle_topk > 1:
+            raise ValueError("--speculative-eagle-topk must be 1: drafts are chains, not trees")
+        if (steps or verified) and not self.speculative_algorithm:
+            raise ValueError(
+                "--speculative-num-steps and --speculative-num-draft-tokens need "
+                "--speculative-algorithm"
+            )
+        if steps and verified and verified != steps + 1:
+            raise ValueError(
+                f"--speculative-num-draft-tokens must be {steps + 1}, one more than "
+                f"--speculative-num-steps, not {verified}"
+            )
+        return self
+
+    @property
+    def draft_length(self) -> int:
+        if self.speculative_algorithm is None:
+            return 0
+        if self.speculative_num_draft_tokens:
+            return self.speculative_num_draft_tokens - 1
+        return self.speculative_num_steps or DEFAULT_DRAFT_STEPS
+
+    @property
+    def uses_draft_layer(self) -> bool:
+        return self.speculative_algorithm in ("EAGLE", "NEXTN")
+
+
+class Settings(
+    SpeculationSettings,
+    ParallelSettings,
+    EngineSettings,
+    GatewaySettings,
+    MeshSettings,
+    ModelSettings,
+):
+    """All sections. Every service takes them all, so one set of flags describes a mesh."""
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """Flags over variables over defaults. Anything wrong is one line that names the flag."""
+        try:
+            return cls(**flags)
+        except ValidationError as error:
+            first = error.errors()[0]
+            message = first["msg"].removeprefix("Value error, ")
+            if first["loc"]:
+                message = f"{flag(str(first['loc'][0]))} {first['input']}: {message}"
+            raise StartupError(message) from None
+
+    @property
+    def roles(self) -> list[Role]:
+        """The role of each worker in the mesh."""
+        prefill: list[Role] = ["prefill"] * self.prefill_workers
+        decode: list[Role] = ["decode"] * self.decode_workers
+        return prefill + decode
+
+    def layout(self, role: Role) -> Layout:
+        """Context parallelism goes to the role that prefills; DP attention goes everywhere else."""
+        own_size = self.prefill_tp_size if role == "prefill" else self.decode_tp_size
+        ranks = own_size or self.tp_size
+        size = f"{flag(f'{role}_tp_size' if own_size else 'tp_size')} {ranks}"
+        splits_prompts = (self.attn_cp_size or 1) > 1 or (
+            self.enable_nsa_prefill_context_parallel and self.attn_cp_size is None
+        )
+        dp_size = 1 if role == "prefill" and splits_prompts else self.dp_size
+        if ranks % dp_size:
+            raise StartupError(f"{size} is not a multiple of --dp-size {dp_size}")
+        cp_size = 1
+        if splits_prompts and (role == "prefill" or self.prefill_workers == 0):
+            cp_size = self.attn_cp_size or ranks // dp_size
+        if ranks % (dp_size * cp_size):
+            replicas = f"--dp-size {dp_size} times " if dp_size > 1 else ""
+            raise StartupError(f"{size} is not a multiple of {replicas}--attn-cp-size {cp_size}")
+        if ranks % self.nnodes:
+            raise StartupError(f"{size} is not a multiple of --nnodes {self.nnodes}")
+        return Layout(ranks, dp_size, cp_size)
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give a child process these settings."""
+        given = self.model_dump(exclude_unset=True)
+        return {
+            f"BATON_{name.upper()}": "" if value is None else str(value)
+            for name, value in given.items()
+        }

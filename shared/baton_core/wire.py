@@ -1,0 +1,85 @@
+"""Converts the types in `generation` to and from their `baton.v1` messages."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from baton_core.generation import Delta, FinishReason, GenerationRequest, Sampling, TokenLogprobs
+from baton_proto.v1 import decode_pb2, generation_pb2
+
+FINISH_REASON_TO_WIRE = {
+    None: generation_pb2.FINISH_REASON_UNSPECIFIED,
+    FinishReason.STOP: generation_pb2.FINISH_REASON_STOP,
+    FinishReason.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
+}
+_FINISH_REASON_FROM_WIRE = {number: reason for reason, number in FINISH_REASON_TO_WIRE.items()}
+
+
+def sampling_from_wire(message: generation_pb2.Sampling) -> Sampling:
+    given = {field.name: value for field, value in message.ListFields()}
+    given["logit_bias"] = dict(message.logit_bias)
+    return Sampling(**given)
+
+
+def request_to_wire(
+    request: GenerationRequest, prefill: decode_pb2.PrefillPeer | None = None
+) -> decode_pb2.DecodeRequest:
+    return decode_pb2.DecodeRequest(
+        id=request.id,
+        prompt=request.prompt,
+        sampling=generation_pb2.Sampling(**asdict(request.sampling)),
+        max_tokens=request.max_tokens,
+        stop_tokens=request.stop_tokens,
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        grammar=request.grammar,
+        prefill=prefill,
+    )
+
+
+def request_from_wire(message: decode_pb2.DecodeRequest) -> GenerationRequest:
+    return GenerationRequest(
+        id=message.id,
+        prompt=list(message.prompt),
+        sampling=sampling_from_wire(message.sampling),
+        max_tokens=message.max_tokens,
+        stop_tokens=frozenset(message.stop_tokens),
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+        prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
+        grammar=message.grammar if message.HasField("grammar") else None,
+    )
+
+
+def logprobs_to_wire(entries: Iterable[TokenLogprobs]) -> list[generation_pb2.TokenLogprobs]:
+    return [
+        generation_pb2.TokenLogprobs(
+            logprob=entry.logprob, top_tokens=entry.top_tokens, top_logprobs=entry.top_logprobs
+        )
+        for entry in entries
+    ]
+
+
+def logprobs_from_wire(entries: Iterable[generation_pb2.TokenLogprobs]) -> list[TokenLogprobs]:
+    return [
+        TokenLogprobs(entry.logprob, list(entry.top_tokens), list(entry.top_logprobs))
+        for entry in entries
+    ]
+
+
+def delta_to_wire(delta: Delta) -> decode_pb2.DecodeResponse:
+    return decode_pb2.DecodeResponse(
+        tokens=delta.tokens,
+        logprobs=logprobs_to_wire(delta.logprobs),
+        prompt_logprobs=logprobs_to_wire(delta.prompt_logprobs),
+        cached_tokens=delta.cached_tokens,
+        finish_reason=FINISH_REASON_TO_WIRE[delta.finish_reason],
+    )
+
+
+def delta_from_wire(message: decode_pb2.DecodeResponse) -> Delta:
+    return Delta(
+        tokens=list(message.tokens),
+        logprobs=logprobs_from_wire(message.logprobs),
+        prompt_logprobs=logprobs_from_wire(message.prompt_logprobs),
+        cached_tokens=message.cached_tokens,
+        finish_reason=_FINISH_REASON_FROM_WIRE[message.finish_reason],
+    )
