@@ -37,6 +37,24 @@ class Paged:
 
 
 @dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS norm without a bias, and layer norm with one."""
+
+    weight: Tensor  # [width] float32
+    bias: Tensor | None  # [width] float32
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """The arguments of `Ops.rotate_`."""
+
+    positions: Tensor  # [tokens] int32
+    table: Tensor  # [positions, R] float32
+    interleaved: bool
+
+
+@dataclass(frozen=True, slots=True)
 class TokenMap:
     """Where each query token stands. It sees its own sequence up to and including its position.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton_kernels import fp8, noise
-from baton_kernels.operands import Matrix, Paged, SamplingRows, TokenMap
+from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
 
 _QUERY_BLOCK = 64  # bounds the score matrices, so that memory grows linearly with a prompt
 
@@ -83,12 +83,43 @@ class Ops:
     # The cache and attention
 
     def store(self, cache: Paged, slots: Tensor, x: Tensor) -> None:
-        """Write x [T, heads, width] at int32 slots (page × page_size + offset); FP8 is quantised."""
+        """Write x [T, heads, width] at int32 slots, page × page_size + offset. FP8 is scaled."""
         where = slots // cache.page_size, slice(None), slots % cache.page_size
         if cache.scales is None:
             cache.values[where] = x.to(cache.values.dtype)
         else:
             cache.values[where], cache.scales[where] = fp8.quantise(x)
+
+    def write_cache(
+        self,
+        cache: Paged,
+        slots: Tensor,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        rotation: Rotation | None = None,
+    ) -> None:
+        """Normalise each head of x [T, heads, width], rotate it, and store it. May overwrite x."""
+        if norm is not None:
+            rows = x.flatten(0, 1)
+            if norm.bias is None:
+                x = self.rms_norm(rows, norm.weight, norm.eps).view(x.shape)
+            else:
+                x = self.layer_norm(rows, norm.weight, norm.bias, norm.eps).view(x.shape)
+        if rotation is not None:
+            self.rotate_(x, rotation.positions, rotation.table, interleaved=rotation.interleaved)
+        self.store(cache, slots, x)
+
+    def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor) -> None:
+        """Copy int32 `pages` of a uint8 cache [pages, heads, page_size, bytes] to contiguous `out`.
+
+        The cache may be a slice along its heads.
+        """
+        torch.index_select(source, 0, pages, out=out)
+
+    def scatter_pages(self, target: Tensor, pages: Tensor, data: Tensor) -> None:
+        """The inverse of `gather_pages`. No page may be named twice."""
+        target.index_copy_(0, pages.long(), data)
 
     def attention(
         self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
@@ -118,7 +149,7 @@ class Ops:
                 "th,ths->ts", head_weights[rows], (queries[rows].float() @ k.T).relu()
             )
             best = _top(scores.masked_fill(~visible, -inf), count).sort(-1).values
-            out[rows, : best.shape[1]] = best.where(visible.gather(1, best), -1)
+            out[rows, : best.shape[1]] = best.where(visible.gather(1, best), -1).int()
         return out
 
     def latent_attention(
