@@ -1,0 +1,66 @@
+"""Real NATS and Redis servers on loopback, as pytest fixtures."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+
+from baton_core.network import LOOPBACK, free_port
+
+
+class Broker:
+    """A server process that a test may stop and start again on the same port."""
+
+    def __init__(self, scheme, program, *arguments):
+        # Debian puts nats-server in /usr/sbin, which an ordinary user's PATH lacks.
+        path = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+        if path is None:
+            pytest.skip(f"{program} is not installed")
+        self.port = free_port()
+        self.url = f"{scheme}://{LOOPBACK}:{self.port}"
+        self._command = [path, *arguments, "--port", str(self.port)]
+
+    def start(self):
+        self._process = subprocess.Popen(
+            self._command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        while self._process.poll() is None:
+            try:
+                socket.create_connection((LOOPBACK, self.port)).close()
+                return
+            except ConnectionRefusedError:
+                time.sleep(0.01)
+        raise RuntimeError(f"{self._command} exited with status {self._process.returncode}")
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def _running(broker):
+    broker.start()
+    yield broker
+    broker.stop()
+
+
+@pytest.fixture
+def nats_server():
+    yield from _running(Broker("nats", "nats-server", "--addr", LOOPBACK))
+
+
+@pytest.fixture
+def redis_server():
+    yield from _running(Broker("redis", "redis-server", "--bind", LOOPBACK, "--save", ""))
+
+
+@pytest.fixture
+def nats_url(nats_server):
+    return nats_server.url
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    return redis_server.url
