@@ -1,0 +1,122 @@
+"""What a call format provides, and where its reader puts the calls that it finds."""
+
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from baton_gateway import jsontext, schemas
+from baton_gateway.events import CallEnd, CallStart, Event, Piece
+from baton_gateway.lark import Lark
+from baton_gateway.request import Call, Schema, Tool
+from baton_gateway.scanner import Scanner, Steps
+
+# Names under which models wrap all of a call's arguments by mistake.
+_WRAPPERS = ("arguments", "args", "input", "parameters", "params")
+_FIRST_KEY = re.compile(r'\s*\{\s*"([^"]*)"')
+_FIRST_KEY_WITHIN = 64
+
+
+class Calls:
+    """Turns the calls of one block into events."""
+
+    def __init__(
+        self, tools: Mapping[str, Tool], scan: Scanner, events: list[Event], *, repair: bool
+    ) -> None:
+        self.quoted = False  # the block stands in Markdown code
+        self.starts_line = True
+        self.count = 0
+        self.consumed: list[str] = []  # the output that whole calls account for
+        self.schema: Schema = {}  # of the open call
+        self._tools = tools
+        self._scan = scan
+        self._events = events
+        self._repair = repair
+        self._fragments: list[str] = []
+        self._streams: bool | None = None  # unknown until the first key is in
+
+    def begin(self, name: str, *, marked: bool) -> bool:
+        """Open a call, unless this is more likely prose about one.
+
+        Two of three signs must agree: a control token marks it, the request declared the tool,
+        and it does not stand in Markdown code.
+        """
+        tool = self._tools.get(name)
+        if not name or marked + (tool is not None) + (not self.quoted) < 2:
+            return False
+        self.schema = tool.parameters if tool else {}
+        self._fragments, self._streams = [], None
+        self._events.append(CallStart(f"call_{secrets.token_hex(12)}", name))
+        return True
+
+    def write(self, fragment: str) -> None:
+        """More of the open call's arguments, as JSON text."""
+        self._fragments.append(fragment)
+        if self._streams is None:
+            fragment = "".join(self._fragments)
+            key = _FIRST_KEY.match(fragment, 0, _FIRST_KEY_WITHIN)
+            if key or len(fragment) >= _FIRST_KEY_WITHIN:
+                self._streams = not (key and self._may_be_wrapper(key[1]))
+        if self._streams:
+            self._events.append(Piece("call", fragment))
+
+    def end(self) -> bool:
+        """Close the open call, if its arguments are a JSON object."""
+        text = "".join(self._fragments) or "{}"
+        arguments = jsontext.load_object(text)
+        if arguments is None:
+            return False
+        if not self._streams:
+            inner = self._unwrap(arguments)
+            self._events.append(Piece("call", text if inner is None else jsontext.dumps(inner)))
+        self._events.append(CallEnd())
+        self.count += 1
+        self.consumed.append(self._scan.release())
+        self._scan.mark()
+        return True
+
+    def _may_be_wrapper(self, key: str) -> bool:
+        declared = self.schema.get("properties")
+        return (
+            self._repair and key in _WRAPPERS and isinstance(declared, dict) and key not in declared
+        )
+
+    def _unwrap(self, arguments: dict[str, object]) -> dict[str, object] | None:
+        """The content of a lone wrapper, if it holds only fields that the tool declares."""
+        if len(arguments) != 1:
+            return None
+        [(key, value)] = arguments.items()
+        inner = jsontext.load_object(value) if isinstance(value, str) else value
+        if self._may_be_wrapper(key) and isinstance(inner, dict):
+            return inner if inner.keys() <= schemas.properties(self.schema).keys() else None
+        return None
+
+
+class CallFormat(ABC):
+    name: str
+    openers: tuple[str, ...]  # what starts a block of calls
+    slips: tuple[str, ...] = ()  # what models write for an opener by mistake
+    control_tokens: tuple[str, ...]  # never hidden from the reader, even if flagged as special
+
+    def appears_in(self, template: str) -> bool:
+        return self.control_tokens[0] in template
+
+    @abstractmethod
+    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+        """Read a block, from its opener on. False if what was consumed last is not a call."""
+
+    @abstractmethod
+    def write(self, calls: Sequence[Call]) -> str:
+        """The block as the model writes it, to follow the turn's text."""
+
+    @abstractmethod
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        """What may follow an opener."""
+
+
+def arguments_grammar(lark: Lark, tool: Tool) -> str:
+    return lark.json({**tool.parameters, "type": "object"}, strict=tool.strict)
+
+
+def one_or_more(item: str, separator: str, *, parallel: bool) -> str:
+    return f"{item} ({separator} {item})*" if parallel else item

@@ -1,0 +1,98 @@
+"""The calls of DeepSeek-V3, R1 and V3.1: a name and JSON arguments between control tokens."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from baton_gateway import jsontext
+from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, one_or_more
+from baton_gateway.calls.json_reader import read_value
+from baton_gateway.lark import Lark, either
+from baton_gateway.request import Call, Tool
+from baton_gateway.scanner import Markers, Scanner, Steps
+
+OPEN_BLOCK = "<｜tool▁calls▁begin｜>"
+CLOSE_BLOCK = "<｜tool▁calls▁end｜>"
+OPEN_CALL = "<｜tool▁call▁begin｜>"
+CLOSE_CALL = "<｜tool▁call▁end｜>"
+SEPARATOR = "<｜tool▁sep｜>"
+
+_OPEN_BLOCK, _CLOSE_BLOCK = Markers(OPEN_BLOCK), Markers(CLOSE_BLOCK)
+_OPEN_CALL, _CLOSE_CALL = Markers(OPEN_CALL), Markers(CLOSE_CALL)
+_AFTER_NAME = Markers(SEPARATOR, CLOSE_CALL, CLOSE_BLOCK, OPEN_CALL, "\n", "`", "{")
+_FENCE = Markers("```json", "```")
+
+
+class _TokenDelimited(CallFormat):
+    """The two generations differ only within a call, and either reads both."""
+
+    openers = (OPEN_BLOCK,)
+    slips = (OPEN_CALL,)
+    control_tokens = (OPEN_BLOCK, CLOSE_BLOCK, OPEN_CALL, CLOSE_CALL, SEPARATOR)
+    between_calls: str
+
+    @abstractmethod
+    def around_arguments(self, name: str) -> tuple[str, str]: ...
+
+    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+        yield from scan.accept(_OPEN_BLOCK)
+        while (yield from scan.accept_after_space(_OPEN_CALL)):
+            if not (yield from _read_call(scan, calls)):
+                return False
+            yield from scan.accept_after_space(_FENCE)
+            yield from scan.accept_after_space(_CLOSE_CALL)
+        yield from scan.accept(_CLOSE_BLOCK)
+        return calls.count > 0
+
+    def write(self, calls: Sequence[Call]) -> str:
+        written = (
+            jsontext.dumps(call.arguments).join(self.around_arguments(call.name)) for call in calls
+        )
+        return OPEN_BLOCK + self.between_calls.join(written) + CLOSE_BLOCK
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        options = []
+        for tool in tools:
+            before, after = map(lark.syntax, self.around_arguments(tool.name))
+            options.append(f"{before} {arguments_grammar(lark, tool)} {after}")
+        call = lark.rule(either(options))
+        calls = one_or_more(call, lark.syntax(self.between_calls), parallel=parallel)
+        return f"{calls} {lark.syntax(CLOSE_BLOCK)}"
+
+
+def _read_call(scan: Scanner, calls: Calls) -> Steps[bool]:
+    name, marker = yield from scan.read(_AFTER_NAME)
+    if marker == SEPARATOR:
+        second, marker = yield from scan.read(_AFTER_NAME)
+        name = second if second.strip() else name  # V3 puts the call's type first
+    scan.put_back(marker or "")
+    yield from scan.accept_after_space(_FENCE)
+    yield from scan.skip_space()
+    has_arguments = (yield from scan.peek()) == "{"
+    if not has_arguments:
+        yield from scan.accept(_FENCE)
+        if not (yield from scan.accept_after_space(_CLOSE_CALL)):
+            return False
+    if not calls.begin(name.strip(), marked=True):
+        return False
+    if has_arguments and not (yield from read_value(scan, calls.write)):
+        return False
+    return calls.end()
+
+
+class DeepSeekV3(_TokenDelimited):
+    name = "deepseekv3"
+    between_calls = "\n"
+
+    def appears_in(self, template: str) -> bool:
+        return super().appears_in(template) and "```json" in template
+
+    def around_arguments(self, name: str) -> tuple[str, str]:
+        return f"{OPEN_CALL}function{SEPARATOR}{name}\n```json\n", f"\n```{CLOSE_CALL}"
+
+
+class DeepSeekV31(_TokenDelimited):
+    name = "deepseekv31"
+    between_calls = ""
+
+    def around_arguments(self, name: str) -> tuple[str, str]:
+        return f"{OPEN_CALL}{name}{SEPARATOR}", CLOSE_CALL

@@ -1,0 +1,246 @@
+"""DSML, the calls of DeepSeek-V3.2: XML-like tags that a control token marks.
+
+<｜DSML｜function_calls>
+<｜DSML｜invoke name="read_file">
+<｜DSML｜parameter name="path" string="true">a.py</｜DSML｜parameter>
+<｜DSML｜parameter name="limit" string="false">40</｜DSML｜parameter>
+</｜DSML｜invoke>
+</｜DSML｜function_calls>
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from baton_gateway import jsontext, schemas
+from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar
+from baton_gateway.calls.json_reader import read_value
+from baton_gateway.lark import ANY_TEXT, Lark, either, string
+from baton_gateway.request import Call, Schema, Tool
+from baton_gateway.scanner import Markers, Scanner, Sink, Steps
+
+MARK = "｜DSML｜"
+OPEN_BLOCK, CLOSE_BLOCK = f"<{MARK}function_calls>", f"</{MARK}function_calls>"
+OPEN_INVOKE, CLOSE_INVOKE = f"<{MARK}invoke ", f"</{MARK}invoke>"
+OPEN_PARAMETER, CLOSE_PARAMETER = f"<{MARK}parameter ", f"</{MARK}parameter>"
+
+
+def _bare(tag: str) -> str:
+    return tag.replace(MARK, "")
+
+
+def _marked_or_bare(*tags: str) -> Markers:
+    return Markers(*tags, *map(_bare, tags))
+
+
+_OPEN_BLOCK = _marked_or_bare(OPEN_BLOCK)
+_CLOSE_BLOCK = _marked_or_bare(CLOSE_BLOCK)
+_OPEN_INVOKE = _marked_or_bare(OPEN_INVOKE)
+_STRUCTURE = (OPEN_PARAMETER, CLOSE_INVOKE, OPEN_INVOKE, CLOSE_BLOCK)
+_IN_INVOKE = _marked_or_bare(*_STRUCTURE)
+# A value cannot hold a marked tag, so one ends it even if the closer is missing or bare.
+_GAPS = ("", "\n", _bare(CLOSE_PARAMETER), _bare(CLOSE_PARAMETER) + "\n")
+_NEXT_TAG = {gap + tag: tag for gap in _GAPS for tag in _STRUCTURE}
+_AFTER_MARKED_VALUE = Markers(CLOSE_PARAMETER, *_NEXT_TAG)
+_AFTER_BARE_VALUE = Markers(CLOSE_PARAMETER, _bare(CLOSE_PARAMETER), *_NEXT_TAG)
+_IN_TAG = Markers(">", "\n", '"')
+_IN_ATTRIBUTE = Markers('"', "\n", MARK)
+_ATTRIBUTE = re.compile(r"""\b(name|string)\s*=\s*(?:"([^"]*)"|'([^']*)'|([\w.-]+))""")
+
+
+class Dsml(CallFormat):
+    name = "deepseekv32"
+    openers = (OPEN_BLOCK,)
+    slips = (OPEN_INVOKE, _bare(OPEN_BLOCK), _bare(OPEN_INVOKE))
+    control_tokens = (MARK,)
+
+    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+        block = (yield from scan.accept(_OPEN_BLOCK)) or ""
+        on_own_line = calls.starts_line or (block and (yield from scan.peek()) == "\n")
+        while invoke := (yield from scan.accept_after_space(_OPEN_INVOKE)):
+            marked = MARK in block + invoke
+            if not (marked or on_own_line):
+                return False
+            if not (yield from _read_invoke(scan, calls, marked=marked)):
+                return False
+        yield from scan.accept(_CLOSE_BLOCK)
+        return calls.count > 0
+
+    def write(self, calls: Sequence[Call]) -> str:
+        lines = [OPEN_BLOCK]
+        for call in calls:
+            parameters = "\n".join(_write_parameter(*each) for each in call.arguments.items())
+            lines += [f'{OPEN_INVOKE}name="{call.name}">', parameters, CLOSE_INVOKE]
+        return "\n\n" + "\n".join([*lines, CLOSE_BLOCK])
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        bodies = (
+            string(f'name="{tool.name}">\n') + " " + _body_grammar(lark, tool) for tool in tools
+        )
+        invoke = f"{lark.syntax(OPEN_INVOKE)} {either(bodies)} {lark.syntax(CLOSE_INVOKE)}"
+        invokes = lark.rule(rf'{invoke} "\n"') + ("+" if parallel else "")
+        return rf'"\n" {invokes} {lark.syntax(CLOSE_BLOCK)}'
+
+
+def _write_parameter(name: str, value: Any) -> str:
+    is_string = isinstance(value, str)
+    head = f'{OPEN_PARAMETER}name="{name}" string="{jsontext.dumps(is_string)}">'
+    return head + (value if is_string else jsontext.dumps(value)) + CLOSE_PARAMETER
+
+
+# Reading
+
+
+def _read_invoke(scan: Scanner, calls: Calls, *, marked: bool) -> Steps[bool]:
+    attributes = yield from _read_attributes(scan)
+    if attributes is None:
+        return False
+    name = attributes["name"]
+    if "/" in attributes:
+        return calls.begin(name, marked=marked) and calls.end()
+    tag = yield from scan.accept_after_space(_IN_INVOKE)
+    has_json_body = tag is None and (yield from scan.peek()) == "{"
+    if not (tag or has_json_body) or not calls.begin(name, marked=marked):
+        return False
+    if has_json_body:
+        if not (yield from read_value(scan, calls.write)):
+            return False
+        tag = yield from scan.accept_after_space(_IN_INVOKE)
+        return _close_invoke(scan, calls, tag)
+    given: set[str] = set()
+    while tag and tag.endswith("parameter "):
+        attributes = yield from _read_attributes(scan)
+        if attributes is None:
+            return False
+        calls.write(f"{', ' if given else '{'}{jsontext.dumps(attributes['name'])}: ")
+        given.add(attributes["name"])
+        if not (yield from _read_parameter(scan, calls, attributes, marked=MARK in tag)):
+            return False
+        tag = yield from scan.accept_after_space(_IN_INVOKE)
+    # With no tag to end it, a call is whole only if the model meant to stop and gave all it must.
+    if tag is None and not (
+        scan.ran_out and not scan.truncated and schemas.required(calls.schema) <= given
+    ):
+        return False
+    calls.write("}" if given else "{}")
+    return _close_invoke(scan, calls, tag)
+
+
+def _close_invoke(scan: Scanner, calls: Calls, tag: str | None) -> bool:
+    if tag and not tag.endswith("invoke>"):
+        scan.put_back(tag)  # the closer was left out
+    return calls.end()
+
+
+def _read_attributes(scan: Scanner) -> Steps[dict[str, str] | None]:
+    """The rest of an opening tag, which must have a name. The key "/" says it closes itself."""
+    pieces: list[str] = []
+    while (marker := (yield from scan.until(_IN_TAG, pieces.append))) == '"':
+        value, marker = yield from scan.read(_IN_ATTRIBUTE)
+        if marker != '"':
+            return None
+        pieces.append(f'"{value}"')
+    text = "".join(pieces)
+    attributes = {key: "".join(forms) for key, *forms in _ATTRIBUTE.findall(text)}
+    if text.rstrip().endswith("/"):
+        attributes["/"] = ""
+    return attributes if marker == ">" and "name" in attributes else None
+
+
+def _read_parameter(
+    scan: Scanner, calls: Calls, attributes: dict[str, str], *, marked: bool
+) -> Steps[bool]:
+    """Write a value as JSON. Strings stream; anything else is checked first."""
+    declared = schemas.properties(calls.schema).get(attributes["name"])
+    is_string = attributes.get("string", "").lower()
+    types = set() if is_string == "false" else schemas.types(declared, calls.schema)
+    if is_string == "true" or types == {"string"}:
+        calls.write('"')
+        closed = yield from _read_raw_value(
+            scan, lambda text: calls.write(jsontext.dumps(text)[1:-1]), marked=marked
+        )
+        if closed:
+            calls.write('"')
+        return closed
+    pieces: list[str] = []
+    closed = yield from _read_raw_value(scan, pieces.append, marked=marked)
+    if closed:
+        calls.write(_as_json("".join(pieces), types))
+    return closed
+
+
+def _read_raw_value(scan: Scanner, sink: Sink, *, marked: bool) -> Steps[bool]:
+    end = yield from scan.until(_AFTER_MARKED_VALUE if marked else _AFTER_BARE_VALUE, sink)
+    scan.put_back(_NEXT_TAG.get(end or "", ""))
+    return end is not None
+
+
+def _as_json(text: str, types: set[str]) -> str:
+    """`text` itself if it is JSON, unless only a string would fit the schema's `types`."""
+    try:
+        found = schemas.type_of(jsontext.loads(text))
+    except ValueError:
+        return jsontext.dumps(text)
+    if "string" in types and (found == "string" or found not in types):
+        return jsontext.dumps(text)
+    return text.strip()
+
+
+# Enforcing
+
+_PLAIN_OBJECT = schemas.ANNOTATIONS | {
+    *("type", "properties", "required", "additionalProperties", "$defs", "definitions")
+}
+_PLAIN_STRING = schemas.ANNOTATIONS | {"type", "minLength", "maxLength"}
+_PLAIN_LISTING = schemas.ANNOTATIONS | {"type", "enum", "const"}
+_UNFIT_FOR_A_TAG = re.compile(f'["\n]|{MARK}')
+
+
+def _body_grammar(lark: Lark, tool: Tool) -> str:
+    """Parameter tags in the schema's order; or JSON, where tags cannot keep to the schema."""
+    schema = tool.parameters
+    declared, required = schemas.properties(schema), schemas.required(schema)
+    if (
+        "properties" not in schema
+        or not (schema.keys() <= _PLAIN_OBJECT and required <= declared.keys())
+        or any(map(_UNFIT_FOR_A_TAG.search, declared))
+    ):
+        return rf'{arguments_grammar(lark, tool)} "\n"'
+    lines = []
+    for name in declared:
+        values = either(dict.fromkeys(_value_grammars(lark, declared[name], tool)))
+        head = lark.syntax(OPEN_PARAMETER) + " " + string(f'name="{name}" string="')
+        lines.append(lark.rule(rf'{head} {values} "\n"') + ("" if name in required else "?"))
+    body = " ".join(lines) or r'"\n"'
+    return body if required else either([body, r'"\n"'])
+
+
+def _value_grammars(lark: Lark, schema: Any, tool: Tool) -> Iterator[str]:
+    """The ways to go on from `string="`, up to the closing tag."""
+    as_json = []
+    for branch in schemas.branches(schema, tool.parameters):
+        if pattern := isinstance(branch, dict) and _raw_string_pattern(branch):
+            yield string('true">') + " " + lark.text(pattern, without=[MARK], then=CLOSE_PARAMETER)
+        else:
+            as_json.append(branch)
+    if as_json:
+        value = lark.json(schemas.detach({"anyOf": as_json}, tool.parameters), strict=tool.strict)
+        yield " ".join([string('false">'), value, lark.syntax(CLOSE_PARAMETER)])
+
+
+def _raw_string_pattern(schema: Schema) -> str | None:
+    """The strings of `schema`, unquoted. Patterns and formats can be enforced only on JSON."""
+    if schema.get("type", "string") != "string":
+        return None
+    if (listed := schemas.listed_values(schema)) is not None:
+        strings = [value for value in listed if isinstance(value, str)]
+        is_plain = schema.keys() <= _PLAIN_LISTING and ("type" in schema or strings == listed)
+        return either(map(string, strings)) if is_plain and strings else None
+    shortest, longest = schema.get("minLength", 0), schema.get("maxLength")
+    if "type" not in schema or not schema.keys() <= _PLAIN_STRING:
+        return None
+    if type(shortest) is not int or type(longest) not in (int, type(None)):
+        return None
+    if (shortest, longest) == (0, None):
+        return ANY_TEXT
+    return f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"

@@ -1,0 +1,116 @@
+"""Calls as JSON objects with a `name` and `arguments`, after a tag: Hermes and granite."""
+
+from collections.abc import Sequence
+
+from baton_gateway import jsontext
+from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, one_or_more
+from baton_gateway.calls.json_reader import read_value, read_whole_value
+from baton_gateway.lark import Lark, either, string
+from baton_gateway.request import Call, Tool
+from baton_gateway.scanner import Markers, Scanner, Steps
+
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
+GRANITE_OPEN = "<|tool_call|>"
+
+_OPENERS = Markers(OPEN, GRANITE_OPEN)
+_CLOSE = Markers(CLOSE)
+_OPEN_LIST, _CLOSE_LIST = Markers("["), Markers("]")
+_OPEN_OBJECT, _CLOSE_OBJECT = Markers("{"), Markers("}")
+_COMMA, _COLON = Markers(","), Markers(":")
+_ARGUMENT_KEYS = ('"arguments"', '"parameters"')
+
+
+class _TaggedJson(CallFormat):
+    """Each family strays into the other's form, so both read an object or a list, closed or not."""
+
+    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+        marked = (yield from scan.accept(_OPENERS)) == GRANITE_OPEN
+        listed = yield from scan.accept_after_space(_OPEN_LIST)
+        while (yield from scan.accept_after_space(_OPEN_OBJECT)):
+            if not (yield from _read_call(scan, calls, marked=marked)):
+                return False
+            yield from scan.accept_after_space(_CLOSE_OBJECT)
+            yield from scan.accept_after_space(_COMMA)
+        if not calls.count:
+            return False
+        if listed:
+            yield from scan.accept(_CLOSE_LIST)
+        yield from scan.accept_after_space(_CLOSE)
+        return True
+
+
+def _read_call(scan: Scanner, calls: Calls, *, marked: bool) -> Steps[bool]:
+    """Read an object's members. The arguments stream if the name came before them."""
+    name, arguments, streamed = "", None, False
+    while True:
+        yield from scan.skip_space()
+        key = yield from read_whole_value(scan)
+        if key is None or not (yield from scan.accept_after_space(_COLON)):
+            return False
+        yield from scan.skip_space()
+        if key in _ARGUMENT_KEYS and name and not streamed and (yield from scan.peek()) == "{":
+            streamed = calls.begin(name, marked=marked)
+            if not (streamed and (yield from read_value(scan, calls.write))):
+                return False
+        elif (value := (yield from read_whole_value(scan))) is None:
+            return False
+        elif key == '"name"':
+            name = _as_string(value)
+        elif key in _ARGUMENT_KEYS:
+            arguments = value
+        if not (yield from scan.accept_after_space(_COMMA)):
+            break
+    if streamed:
+        return calls.end()
+    if arguments is None and (yield from scan.peek()) != "}":
+        return False  # they may have been still to come
+    parsed = jsontext.load_object("{}" if arguments in (None, "null") else arguments)
+    if parsed is None or not calls.begin(name, marked=marked):
+        return False
+    calls.write(arguments if arguments and arguments[0] == "{" else jsontext.dumps(parsed))
+    return calls.end()
+
+
+def _as_string(value: str) -> str:
+    try:
+        parsed = jsontext.loads(value)
+    except ValueError:
+        return ""
+    return parsed if isinstance(parsed, str) else ""
+
+
+def _as_object(call: Call) -> dict[str, object]:
+    return {"name": call.name, "arguments": call.arguments}
+
+
+def _name_first(lark: Lark, tool: Tool) -> str:
+    head = f'{{"name": {jsontext.dumps(tool.name)}, "arguments": '
+    return f'{string(head)} {arguments_grammar(lark, tool)} "}}"'
+
+
+class Hermes(_TaggedJson):
+    name = "hermes"
+    openers = (OPEN,)
+    control_tokens = (OPEN, CLOSE)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "\n".join(f"{OPEN}\n{jsontext.dumps(_as_object(call))}\n{CLOSE}" for call in calls)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        body = either(_name_first(lark, tool) for tool in tools)
+        call = lark.rule(rf'"\n" {body} "\n" {lark.syntax(CLOSE)}')
+        return one_or_more(call, lark.syntax(f"\n{OPEN}"), parallel=parallel)
+
+
+class Granite(_TaggedJson):
+    name = "granite"
+    openers = (GRANITE_OPEN, OPEN)  # the template asks for the first; granite 3.1 writes the second
+    control_tokens = (GRANITE_OPEN,)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return GRANITE_OPEN + jsontext.dumps([_as_object(call) for call in calls])
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        call = lark.rule(either(_name_first(lark, tool) for tool in tools))
+        return f'"[" {one_or_more(call, string(", "), parallel=parallel)} "]"'

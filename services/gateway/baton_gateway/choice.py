@@ -1,0 +1,127 @@
+"""Turns the tokens of one generation into events."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton_core.generation import Delta, FinishReason, GenerationRequest, TokenLogprobs
+from baton_gateway.events import (
+    CallEnd,
+    Event,
+    Finish,
+    FinishCause,
+    Piece,
+    PromptLogprobs,
+    Tokens,
+    Usage,
+)
+from baton_gateway.parser import Parser, Syntax
+from baton_gateway.scanner import Markers
+from baton_gateway.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How to read the output for one prompt."""
+
+    syntax: Syntax
+    stop: Markers
+    hidden_tokens: frozenset[int] = frozenset()
+    single_call: bool = False  # end the reply with its first call
+    trims_first_space: bool = False
+    prompt_only: bool = False  # a worker always samples a token, but none is wanted
+
+
+def finish_cause(*, truncated: bool, has_calls: bool) -> FinishCause:
+    return "length" if truncated else "tool_calls" if has_calls else "stop"
+
+
+class Choice:
+    def __init__(self, request: GenerationRequest, reading: Reading, tokenizer: Tokenizer) -> None:
+        self.finished = False
+        self._request = request
+        self._reading = reading
+        self._piece = tokenizer.piece
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        self._parser = Parser(reading.syntax)
+        self._prompt_logprobs: list[TokenLogprobs] = []
+        self._events: list[Event] = []
+        self._held = ""  # text that may be the start of a stop string
+        self._stop_string: str | None = None
+        self._has_calls = False
+        self._output_tokens = self._reasoning_tokens = self._cached_tokens = 0
+
+    def feed(self, delta: Delta) -> list[Event]:
+        events = self._events = []
+        self._cached_tokens = delta.cached_tokens or self._cached_tokens
+        self._prompt_logprobs += delta.prompt_logprobs
+        if self._prompt_logprobs and (delta.tokens or delta.finish_reason):
+            events.append(PromptLogprobs(self._prompt_logprobs))
+            self._prompt_logprobs = []
+
+        # One token at a time, so that the reply does not depend on how deltas group them.
+        used = 0
+        for token in () if self._reading.prompt_only else delta.tokens:
+            used += 1
+            self._read_token(token)
+            if self.finished:
+                break
+        if used:
+            events.append(Tokens(delta.tokens[:used], delta.logprobs[:used]))
+        if self.finished or delta.finish_reason:
+            self._finish(delta.finish_reason is FinishReason.LENGTH or self._reading.prompt_only)
+        return events
+
+    def _read_token(self, token: int) -> None:
+        self._output_tokens += 1
+        if token in self._reading.hidden_tokens:
+            self._reasoning_tokens += self._parser.is_reasoning
+            return
+        text = self._decode(self._piece(token))
+        if self._reading.trims_first_space and self._output_tokens == 1:
+            text = text.removeprefix(" ")
+        was_reasoning = self._parser.is_reasoning
+        self._pass_on(self._parser.feed(text))
+        self._reasoning_tokens += was_reasoning or self._parser.is_reasoning
+
+    def _finish(self, at_limit: bool) -> None:
+        if not self.finished:
+            self._pass_on(self._parser.feed(self._decode(b"", True)))
+            self._pass_on(self._parser.finish(truncated=at_limit))
+            self._release_held()
+        cause = finish_cause(truncated=at_limit and not self.finished, has_calls=self._has_calls)
+        prompt_tokens = len(self._request.prompt)
+        usage = Usage(
+            prompt_tokens, self._cached_tokens, self._output_tokens, self._reasoning_tokens
+        )
+        self._events.append(Finish(cause, usage, self._stop_string))
+        self.finished = True
+
+    def _pass_on(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if self.finished:
+                return
+            if self._reading.stop.all and isinstance(event, Piece) and event.kind == "text":
+                self._watch_for_stop(event.text)
+                continue
+            self._release_held()
+            self._events.append(event)
+            if isinstance(event, CallEnd):
+                self._has_calls = True
+                self.finished = self._reading.single_call
+
+    def _watch_for_stop(self, text: str) -> None:
+        text = self._held + text
+        if found := self._reading.stop.pattern.search(text):
+            self._stop_string, self.finished = found[0], True
+            safe, self._held = text[: found.start()], ""
+        else:
+            undecided = self._reading.stop.undecided(text)
+            safe, self._held = text[:undecided], text[undecided:]
+        if safe:
+            self._events.append(Piece("text", safe))
+
+    def _release_held(self) -> None:
+        if self._held:
+            self._events.append(Piece("text", self._held))
+            self._held = ""

@@ -1,0 +1,184 @@
+"""What the dialects share: reading a body, and writing a reply whole or as a stream."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from baton_core.errors import RequestError
+from baton_gateway import jsontext, limits
+from baton_gateway.errors import Failure
+from baton_gateway.events import Block, Event, Piece, Reply
+from baton_gateway.gateway import Gateway, Update
+from baton_gateway.planning import Plan
+
+Json = dict[str, Any]
+Frames = Iterable[Json]
+# Options that would change the answer if they were honoured, each with the values that would not.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
+# A name stands unescaped in the model's call syntax.
+ToolName = Annotated[str, Field(pattern=r'^[^\s"<>`{｜]+$', max_length=256)]
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    frames: AsyncGenerator[Frames]
+    failure: Callable[[Failure], Frames]
+    terminator: bytes
+
+
+class Fields(BaseModel):
+    """A JSON object in a request. Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) not in (None, *harmless):
+                raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
+        return {name: value for name, value in given.items() if value is not None}
+
+    @classmethod
+    def parse(cls, content: bytes | str, subject: str = "The request body") -> Self:
+        try:
+            given = jsontext.loads(content)
+        except ValueError as error:
+            raise RequestError(f"{subject} cannot be read as JSON: {error}.") from None
+        if not isinstance(given, dict):
+            raise RequestError(f"{subject} must be a JSON object.")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _most_telling(error.errors(include_url=False), given) from None
+
+
+class Body(Fields):
+    """The body of a POST, which knows how to answer itself."""
+
+    # What this API calls the fields that errors name in the typed request.
+    field_names: ClassVar[Mapping[str | None, str]] = {}
+
+    @staticmethod
+    def error_body(failure: Failure) -> Json:
+        kind = "invalid_request_error" if failure.status < 500 else "server_error"
+        details = {"message": failure.message, "param": failure.field, "code": failure.code}
+        return {"error": {"type": kind, **details}}
+
+    @abstractmethod
+    async def answer(self, gateway: Gateway, session: str | None) -> Json | Stream: ...
+
+
+def _most_telling(errors: list[ErrorDetails], given: Json) -> RequestError:
+    """A union has an error for each of its forms; the deepest is from the one that was meant."""
+    path, error = max(((_path(each, given), each) for each in errors), key=lambda e: len(e[0]))
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
+    message = error["msg"].removeprefix("Value error, ")
+    return RequestError(f"{field}: {message}." if field else f"{message}.", field or None)
+
+
+def _path(error: ErrorDetails, value: Any) -> list[str | int]:
+    """The error's location, without the names that pydantic gives to a union's forms."""
+    path = []
+    for step in error["loc"]:
+        with suppress(LookupError, TypeError):
+            value = value[step]
+            path.append(step)
+    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+
+
+class Writer(ABC):
+    """Writes the replies to one request."""
+
+    terminator: ClassVar[bytes] = b""
+
+    def __init__(self, gateway: Gateway, plan: Plan) -> None:
+        self.gateway = gateway
+        self.plan = plan
+        self.replies = [Reply() for _ in range(plan.size)]
+
+    async def respond(self, session: str | None, *, stream: bool) -> Json | Stream:
+        updates = self.gateway.run(self.plan, session)
+        if stream:
+            return Stream(self._frames(updates), self.failure, self.terminator)
+        async with aclosing(updates):
+            async for index, events in updates:
+                for event in events:
+                    self.replies[index].add(event)
+        await self.conclude()
+        return await asyncio.to_thread(self.whole)  # log-probabilities can run to megabytes
+
+    async def _frames(self, updates: AsyncGenerator[Update]) -> AsyncGenerator[Frames]:
+        opening = list(self.opening())
+        async with aclosing(updates):
+            async for index, events in updates:
+                yield [*opening, *self.update(index, events)]
+                opening = []
+        await self.conclude()
+        yield self.closing()
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def opening(self) -> Frames:
+        return ()
+
+    @abstractmethod
+    def update(self, index: int, events: list[Event]) -> Frames:
+        """Add the events to their reply, and say what is new."""
+
+    async def conclude(self) -> None:  # noqa: B027
+        """Runs once the replies are complete, before the client is told so."""
+
+    @abstractmethod
+    def closing(self) -> Frames: ...
+
+    @abstractmethod
+    def failure(self, failure: Failure) -> Frames: ...
+
+
+class BlockWriter(Writer):
+    """For APIs that stream one reply as numbered blocks, each opened, grown and closed."""
+
+    @property
+    def reply(self) -> Reply:
+        return self.replies[0]
+
+    def update(self, index: int, events: list[Event]) -> Frames:
+        blocks = self.reply.blocks
+        for event in events:
+            known = len(blocks)
+            self.reply.add(event)
+            if known and (len(blocks) > known or self.reply.finish):
+                yield from self.close_block(known - 1, blocks[known - 1])
+            if len(blocks) > known:
+                yield from self.open_block(known, blocks[known])
+            if isinstance(event, Piece):
+                yield from self.grow_block(len(blocks) - 1, blocks[-1], event.text)
+
+    @abstractmethod
+    def open_block(self, index: int, block: Block) -> Frames: ...
+
+    @abstractmethod
+    def grow_block(self, index: int, block: Block, text: str) -> Frames: ...
+
+    @abstractmethod
+    def close_block(self, index: int, block: Block) -> Frames: ...
+
+
+def join_parts(parts: Iterable[str]) -> str:
+    """The text parts of one message."""
+    return "\n".join(parts)

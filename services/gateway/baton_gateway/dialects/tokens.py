@@ -1,0 +1,56 @@
+"""The server's tokenizer, in vLLM's shapes, which lm-eval speaks."""
+
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
+import asyncio
+from typing import Annotated
+
+from pydantic import Field
+
+from baton_core.errors import RequestError
+from baton_core.generation import check_tokens
+from baton_gateway import limits, planning
+from baton_gateway.dialects.base import Body, Json
+from baton_gateway.dialects.chat import ChatFields, ChatMessage
+from baton_gateway.dialects.completions import TokenIds
+from baton_gateway.gateway import Gateway
+from baton_gateway.model import Model
+from baton_gateway.request import Conversation
+
+
+def tokenize(model: Model, prompt: Conversation | str, *, add_special: bool = False) -> list[int]:
+    """Also past the context length, since callers count tokens in order to cut a prompt down."""
+    text = prompt if isinstance(prompt, str) else model.render(prompt).prompt
+    return planning.encode(text, model, limits.COUNTED_TOKENS, add_special_tokens=add_special)
+
+
+class TokenizeRequest(ChatFields, Body):
+    """The tokens of a text, or of a chat request's prompt."""
+
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
+
+    async def answer(self, gateway: Gateway, session: str | None) -> Json:
+        if (self.prompt is None) == (not self.messages):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        tokens = await asyncio.to_thread(self._tokenize, gateway.model)
+        limit = gateway.router.context_length() if gateway.router.workers("decode") else None
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
+
+    def _tokenize(self, model: Model) -> list[int]:
+        if self.prompt is None:
+            return tokenize(model, self.conversation())
+        return tokenize(model, self.prompt, add_special=self.add_special_tokens)
+
+
+class DetokenizeRequest(Body):
+    """The text of some tokens."""
+
+    tokens: Annotated[TokenIds, Field(max_length=limits.COUNTED_TOKENS)]
+
+    async def answer(self, gateway: Gateway, session: str | None) -> Json:
+        model = gateway.model
+        check_tokens("tokens", self.tokens, model.vocab_size)
+        text = await asyncio.to_thread(model.tokenizer.decode, self.tokens)
+        return {"prompt": text.removeprefix(" ") if model.tokenizer.pads_first_word else text}

@@ -1,0 +1,45 @@
+"""What can go wrong with a request, in terms that every API can put in its own shape."""
+
+import logging
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from baton_core.errors import RequestError
+from baton_core.sessions import StoreError
+
+log = logging.getLogger(__name__)
+
+
+class UnavailableError(Exception):
+    """No worker can serve the request just now, or the one that was serving it failed."""
+
+
+class TooLargeError(RequestError):
+    pass
+
+
+class NotFoundError(RequestError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+
+def describe(error: Exception) -> Failure:
+    """What to tell the caller. An unexpected error goes to the log instead."""
+    match error:
+        case TooLargeError():
+            return Failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, str(error), error.field, error.code)
+        case NotFoundError():
+            return Failure(HTTPStatus.NOT_FOUND, str(error), error.field, error.code)
+        case RequestError():
+            return Failure(HTTPStatus.BAD_REQUEST, str(error), error.field, error.code)
+        case UnavailableError() | StoreError():
+            return Failure(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+    log.error("A request failed", exc_info=error)
+    return Failure(HTTPStatus.INTERNAL_SERVER_ERROR, "The gateway failed; its log says why.")

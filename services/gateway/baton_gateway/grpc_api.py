@@ -1,0 +1,100 @@
+"""The `baton.v1.Gateway` service."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import asdict
+from http import HTTPStatus
+from typing import cast
+
+import grpc
+
+from baton_core import wire
+from baton_core.errors import RequestError
+from baton_core.generation import FinishReason
+from baton_gateway import limits
+from baton_gateway.errors import describe
+from baton_gateway.events import Reply
+from baton_gateway.gateway import Gateway
+from baton_gateway.request import Conversation, Message, Prompt, Request, Role
+from baton_proto.v1 import gateway_pb2, gateway_pb2_grpc
+from baton_proto.v1.gateway_pb2 import GenerateRequest, GenerateResponse
+
+SERVICE_NAME = gateway_pb2.DESCRIPTOR.services_by_name["Gateway"].full_name
+
+_CODES: dict[int, grpc.StatusCode] = {
+    HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
+    HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class GatewayServicer(gateway_pb2_grpc.GatewayServicer):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Generate(
+        self,
+        request: GenerateRequest,
+        context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
+    ) -> AsyncIterator[GenerateResponse]:
+        try:
+            plan = await self._gateway.plan(_request(request))
+            async with aclosing(self._gateway.run(plan, request.session_id)) as updates:
+                async for _, events in updates:
+                    yield _response(Reply(events))
+        except Exception as error:
+            failure = describe(error)
+            await context.abort(
+                _CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message
+            )
+
+
+def _request(message: GenerateRequest) -> Request:
+    if len(message.stop) > limits.STOP_STRINGS or any(
+        len(stop) > limits.STOP_LENGTH for stop in message.stop
+    ):
+        raise RequestError(
+            f"stop takes at most {limits.STOP_STRINGS} strings of {limits.STOP_LENGTH} characters."
+        )
+    if message.max_tokens < 0:
+        raise RequestError("max_tokens must not be negative.")
+    sampling = {field.name: value for field, value in message.sampling.ListFields()}
+    prompt = _prompt(message)
+    return Request(
+        [prompt],
+        max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
+        sampling={**sampling, "logit_bias": dict(message.sampling.logit_bias)},
+        stop=list(message.stop),
+        ignore_eos=message.ignore_eos,
+        skip_special_tokens=not isinstance(prompt, Conversation),
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+        prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
+    )
+
+
+def _prompt(message: GenerateRequest) -> Prompt:
+    if message.HasField("tokens"):
+        return list(message.tokens.ids)
+    if not message.HasField("chat"):
+        return message.text
+    chat = message.chat
+    for each in chat.messages:
+        if each.role not in ("system", "user", "assistant"):
+            raise RequestError(f"A role is system, user or assistant, not {each.role!r}.")
+    return Conversation(
+        [Message(cast(Role, each.role), each.content) for each in chat.messages],
+        thinking=chat.thinking if chat.HasField("thinking") else None,
+    )
+
+
+def _response(new: Reply) -> GenerateResponse:
+    response = GenerateResponse(
+        text=new.joined("text"),
+        reasoning=new.joined("reasoning"),
+        tokens=new.tokens,
+        logprobs=wire.logprobs_to_wire(new.logprobs),
+        prompt_logprobs=wire.logprobs_to_wire(new.prompt_logprobs),
+    )
+    if new.finish:
+        response.finish_reason = wire.FINISH_REASON_TO_WIRE[FinishReason(new.finish.cause)]
+        response.usage.CopyFrom(gateway_pb2.Usage(**asdict(new.usage)))
+    return response

@@ -1,0 +1,189 @@
+"""Splits a model's output, as it arrives, into reasoning, answer and calls."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from baton_gateway.calls.base import CallFormat, Calls
+from baton_gateway.events import Event, Piece
+from baton_gateway.request import Tool
+from baton_gateway.scanner import Markers, Scanner, Steps
+
+THINK, END_THINK = "<think>", "</think>"
+
+_END_THINK = Markers(END_THINK)
+_THINK_TAGS = Markers(THINK, END_THINK)
+_BACKTICKS_AND_LINES = re.compile(r"`+|\n|[^`\n]+")
+_markers = cache(Markers)  # only the formats' own strings come here
+
+
+@dataclass(frozen=True, slots=True)
+class Syntax:
+    """What one reply may hold besides text."""
+
+    call_format: CallFormat | None = None
+    tools: Sequence[Tool] = ()
+    may_think: bool = False
+    starts_thinking: bool = False  # the prompt ends inside an open think block
+    constrained: bool = False  # a grammar rules out slips, so what looks like one is text
+
+
+class Parser:
+    def __init__(self, syntax: Syntax) -> None:
+        self.is_reasoning = syntax.starts_thinking
+        self._syntax = syntax
+        self._tools = {tool.name: tool for tool in syntax.tools}
+        self._openers: tuple[str, ...] = ()
+        if syntax.call_format and syntax.tools:
+            slips = () if syntax.constrained else syntax.call_format.slips
+            self._openers = syntax.call_format.openers + slips
+        self._scan = Scanner()
+        self._events: list[Event] = []
+        self._place = _Place()
+        self._blank: list[str] = []  # held back, since it belongs to a call if one follows
+        self._has_answered = False
+        self._steps = self._read_reply()
+
+    def feed(self, text: str) -> list[Event]:
+        self._scan.feed(text)
+        return self._resume()
+
+    def finish(self, *, truncated: bool) -> list[Event]:
+        self._scan.ended, self._scan.truncated = True, truncated
+        return self._resume()
+
+    def _resume(self) -> list[Event]:
+        next(self._steps, None)
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def _read_reply(self) -> Steps[None]:
+        if self._syntax.may_think:
+            # Some models open the block themselves, and some repeat the prompt's last tag.
+            self._scan.mark()
+            tag = yield from self._scan.accept_after_space(_THINK_TAGS)
+            consumed = self._scan.release()
+            if tag:
+                self.is_reasoning = tag == THINK
+            else:
+                self._scan.replay(consumed)
+            if tag or self.is_reasoning:
+                yield from self._read_reasoning()
+        yield from self._read_answer()
+
+    def _read_reasoning(self) -> Steps[None]:
+        ends = _markers(END_THINK, *(() if self._syntax.constrained else self._openers))
+        while self.is_reasoning:
+            marker = yield from self._scan.until(ends, self._reason)
+            if marker is None or marker == END_THINK:
+                self.is_reasoning = False
+            else:
+                yield from self._read_calls_in_reasoning(marker)
+        self._place = _Place()
+        while (yield from self._scan.peek()) == "\n":
+            yield from self._scan.take()
+
+    def _read_calls_in_reasoning(self, opener: str) -> Steps[None]:
+        """A whole call ends the reasoning, unless the model thinks on after it: that is a draft."""
+        calls, _, rest = yield from self._read_block(opener, events=[])
+        if not calls.count:
+            self._reason("" if self._is_cut_off(calls) else rest)
+            return
+        block = "".join(calls.consumed) + rest
+        after, marker = yield from self._scan.read(_END_THINK)
+        if after.strip() and (marker or self._scan.truncated):
+            self._reason(block + after)
+        else:
+            self._scan.replay(block + after)
+        self.is_reasoning = False
+
+    def _read_answer(self) -> Steps[None]:
+        openers = _markers(*self._openers)
+        while opener := (yield from self._scan.until(openers, self._answer)):
+            calls, is_whole, rest = yield from self._read_block(opener, self._events)
+            if calls.count:
+                # Text on both sides of the calls is set apart as two paragraphs.
+                self._blank = ["\n\n"] if self._has_answered else []
+                self._place = _Place()
+            if not is_whole and not self._is_cut_off(calls):
+                self._answer(rest.lstrip() if calls.count else rest)
+            elif self._is_cut_off(calls):
+                return
+            else:
+                yield from self._scan.skip_space()
+                if not (yield from self._scan.peek()):
+                    return
+        if self._blank:
+            self._events.append(Piece("text", "".join(self._blank)))
+
+    def _read_block(self, opener: str, events: list[Event]) -> Steps[tuple[Calls, bool, str]]:
+        """The calls, whether the block ended well, and the output that no call accounts for."""
+        assert self._syntax.call_format is not None
+        calls = Calls(self._tools, self._scan, events, repair=not self._syntax.constrained)
+        if not self._syntax.constrained:
+            calls.quoted, calls.starts_line = self._place.in_code, self._place.starts_line
+        self._scan.put_back(opener)
+        self._scan.mark()
+        is_whole = yield from self._syntax.call_format.read(self._scan, calls)
+        return calls, is_whole, self._scan.release()
+
+    def _is_cut_off(self, calls: Calls) -> bool:
+        return self._scan.truncated and self._scan.ran_out and not calls.quoted
+
+    def _reason(self, text: str) -> None:
+        if self._openers:
+            text = self._without_cut_opener(text)
+            self._place.advance(text)
+        if text:
+            self._events.append(Piece("reasoning", text))
+
+    def _answer(self, text: str) -> None:
+        if not self._openers:
+            self._events.append(Piece("text", text))
+            return
+        text = self._without_cut_opener(text)
+        self._place.advance(text)
+        if words := text.rstrip():
+            self._events.append(Piece("text", "".join(self._blank) + words))
+            self._blank.clear()
+            self._has_answered = True
+        if len(words) < len(text):
+            self._blank.append(text[len(words) :])
+
+    def _without_cut_opener(self, text: str) -> str:
+        """A lone "<" may be anything, but a control token's bar can only have begun a call."""
+        if self._scan.truncated:
+            start = _markers(*self._openers).undecided(text)
+            if text.startswith("<｜", start):
+                return text[:start]
+        return text
+
+
+class _Place:
+    """Where the text so far leaves off: at the start of a line, or in Markdown code."""
+
+    def __init__(self) -> None:
+        self.starts_line = True
+        self._opening = 0  # how many backticks opened the code that is still open
+        self._run = 0  # how many came last; more may follow
+
+    @property
+    def in_code(self) -> bool:
+        return self._opening_after_run() > 0
+
+    def advance(self, text: str) -> None:
+        for part in _BACKTICKS_AND_LINES.findall(text):
+            if part[0] == "`":
+                self._run += len(part)
+            else:
+                self._opening, self._run = self._opening_after_run(), 0
+            if part == "\n" and self._opening < 3:
+                self._opening = 0  # only a fence spans lines
+            self.starts_line = part == "\n" or (self.starts_line and part.isspace())
+
+    def _opening_after_run(self) -> int:
+        if not self._opening:
+            return self._run
+        return 0 if self._run >= self._opening else self._opening

@@ -1,0 +1,124 @@
+"""Puts a conversation in the order that every prompt format assumes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+from baton_core.errors import RequestError
+from baton_gateway import jsontext, limits
+from baton_gateway.request import Call, Conversation, Message
+
+T = TypeVar("T")
+
+MISSING_RESULT = "(no result)"
+
+
+def tidy(conversation: Conversation) -> Conversation:
+    """Check the conversation, and follow each assistant's calls with one result each, in order."""
+    _check_messages(conversation)
+    _check_tools(conversation)
+    conversation = replace(conversation, messages=list(_pair_results(conversation.messages)))
+    if conversation.tool_choice.mode == "none":
+        # A model that is shown tools will call them, and the call would come out as text.
+        return replace(conversation, tools=())
+    return conversation
+
+
+def map_strings(value: T, change: Callable[[str], str]) -> T:
+    """A copy of `value` with `change` applied to every string in it, keys included."""
+    mapped: Any = value
+    if isinstance(value, str):
+        mapped = change(value)
+    elif isinstance(value, Mapping):
+        mapped = {change(key): map_strings(item, change) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        mapped = [map_strings(item, change) for item in value]
+    elif is_dataclass(value):
+        kind: Any = type(value)
+        mapped = kind(*(map_strings(getattr(value, each.name), change) for each in fields(value)))
+    return mapped  # type: ignore[no-any-return]
+
+
+def _check_messages(conversation: Conversation) -> None:
+    messages = conversation.messages
+    if not 0 < len(messages) <= limits.MESSAGES:
+        raise RequestError(
+            f"A conversation needs from 1 to {limits.MESSAGES} messages, not {len(messages)}.",
+            "messages",
+        )
+    if conversation.ending == "continue" and (
+        messages[-1].role != "assistant" or messages[-1].calls
+    ):
+        raise RequestError(
+            "Only an assistant message without tool calls can be continued.", "messages"
+        )
+
+
+def _check_tools(conversation: Conversation) -> None:
+    tools, choice = conversation.tools, conversation.tool_choice
+    if len(tools) > limits.TOOLS:
+        raise RequestError(f"{len(tools)} tools are above the limit of {limits.TOOLS}.", "tools")
+    names: set[str] = set()
+    for tool in tools:
+        if tool.name in names:
+            raise RequestError(f"Two tools are named {tool.name!r}.", "tools")
+        names.add(tool.name)
+        _check_size(tool.definition, f"The tool {tool.name!r}", "tools")
+    _check_size(conversation.output_schema, "The output schema", "response_format")
+    if choice.mode == "required" and not tools:
+        raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    for name in choice.names or ():
+        if name not in names:
+            raise RequestError(f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
+
+
+def _check_size(schema: object, subject: str, field: str) -> None:
+    size = len(jsontext.dumps(schema).encode())
+    if size > limits.SCHEMA_BYTES:
+        raise RequestError(
+            f"{subject} takes {size} bytes, above the limit of {limits.SCHEMA_BYTES}.", field
+        )
+
+
+def _pair_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """Whatever was said between a call and its result comes after the results."""
+    calls: Sequence[Call] = ()
+    turn: list[Message] = []  # since the last assistant message
+    for message in messages:
+        if message.role == "assistant":
+            yield from _results_first(calls, turn)
+            yield message
+            calls, turn = message.calls, []
+        else:
+            turn.append(message)
+    if turn:
+        yield from _results_first(calls, turn)
+
+
+def _results_first(calls: Sequence[Call], turn: list[Message]) -> Iterator[Message]:
+    """Prompts match results to calls by position, and clients by id."""
+    places: dict[str, list[int]] = {}
+    for place, call in reversed(list(enumerate(calls))):
+        places.setdefault(call.id, []).append(place)
+    results: dict[int, Message] = {}
+    unclaimed = []
+    for result in (message for message in turn if message.role == "tool"):
+        if places.get(result.call_id):
+            results[places[result.call_id].pop()] = result
+        else:
+            unclaimed.append(result)
+    vacant = (place for place in range(len(calls)) if place not in results)
+    for result in unclaimed:
+        # Position decides only where one side has no ids.
+        place_or_none = next(vacant, None)
+        if place_or_none is None or (result.call_id and calls[place_or_none].id):
+            raise RequestError(
+                f"The tool result with id {result.call_id!r} answers no open call of the "
+                "assistant message before it.",
+                "messages",
+            )
+        results[place_or_none] = result
+    for place, call in enumerate(calls):
+        result = results.get(place, Message("tool", MISSING_RESULT))
+        yield replace(result, call_id=call.id, name=result.name or call.name)
+    yield from (message for message in turn if message.role != "tool")

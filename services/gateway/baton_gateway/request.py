@@ -1,0 +1,89 @@
+"""The one typed request that every API is translated into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from baton_gateway import jsontext
+
+Role = Literal["system", "user", "assistant", "tool"]
+Schema = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    # OpenAI's `function` object, with its keys in the caller's order, which the model will see.
+    definition: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["name"])
+
+    @property
+    def parameters(self) -> Schema:
+        return self.definition.get("parameters") or {"type": "object", "properties": {}}
+
+    @property
+    def strict(self) -> bool:
+        return self.definition.get("strict") is True
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A call that the model made earlier in the conversation."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def from_json(cls, id: str, name: str, arguments: str) -> Self:
+        """Broken arguments are kept as text: refusing them would fail every later turn too."""
+        parsed = jsontext.load_object(arguments.strip() or "{}")
+        return cls(id, name, {"arguments": arguments} if parsed is None else parsed)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    call_id: str = ""  # the call that a tool message answers
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] | None = None  # the tools that may be called, if not all
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    output_schema: Schema | None = None
+    thinking: bool | None = None  # None leaves it to the prompt format
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    # Whether the prompt opens a new assistant turn, leaves the last one open, or does neither.
+    ending: Literal["reply", "continue", "closed"] = "reply"
+
+
+Prompt = Conversation | str | list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompts: Sequence[Prompt]
+    n: int = 1
+    max_tokens: int | None = None  # None may fill the context
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were set
+    stop: Sequence[str] = ()
+    stop_tokens: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None

@@ -1,0 +1,48 @@
+import pytest
+from anthropic import AsyncAnthropic
+from openai import AsyncOpenAI
+
+from tests.gateway.harness import ScriptedWorker, gateway
+
+
+@pytest.fixture
+async def start_worker():
+    started = []
+
+    async def start(name, port=0, **options):
+        started.append(await ScriptedWorker(name, **options).start(port))
+        return started[-1]
+
+    yield start
+    for worker in started:
+        await worker.stop()
+
+
+@pytest.fixture
+async def worker(start_worker):
+    return await start_worker("decode-0")
+
+
+@pytest.fixture
+async def http(worker):
+    async with gateway(worker) as client:
+        yield client
+
+
+@pytest.fixture
+async def openai(http):
+    async with AsyncOpenAI(
+        base_url=str(http.base_url.join("/v1")),
+        api_key="none",
+        max_retries=0,
+        _strict_response_validation=True,
+    ) as client:
+        yield client
+
+
+@pytest.fixture
+async def anthropic(http):
+    async with AsyncAnthropic(
+        base_url=str(http.base_url), api_key="none", max_retries=0, _strict_response_validation=True
+    ) as client:
+        yield client

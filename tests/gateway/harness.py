@@ -1,0 +1,181 @@
+"""A real gateway in front of gRPC workers that say what a test tells them to."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import httpx
+from tokenizers import Tokenizer
+
+from baton_core import wire
+from baton_core.generation import Delta, FinishReason, TokenLogprobs
+from baton_core.network import LOOPBACK, free_port
+from baton_core.rpc import RpcServer
+from baton_core.settings import Settings
+from baton_gateway import service
+from baton_proto.v1 import decode_pb2_grpc, worker_pb2_grpc
+from baton_proto.v1.worker_pb2 import WorkerStatus
+
+V32 = Path(__file__).parents[1] / "data" / "recall-v32"
+TOKENIZER = Tokenizer.from_file(str(V32 / "tokenizer.json"))
+EOS = TOKENIZER.token_to_id("<｜end▁of▁sentence｜>")
+MODEL = "scripted"
+CONTEXT = 4096
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def tool(name, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+READ_FILE = tool("read_file", ["path"], path={"type": "string"}, limit={"type": "integer"})
+
+
+def dsml(*paths, name="read_file", key="path"):
+    invokes = "".join(
+        f'<｜DSML｜invoke name="{name}">\n'
+        f'<｜DSML｜parameter name="{key}" string="true">{path}</｜DSML｜parameter>\n'
+        "</｜DSML｜invoke>\n"
+        for path in paths
+    )
+    return f"\n\n<｜DSML｜function_calls>\n{invokes}</｜DSML｜function_calls>"
+
+
+def encode(text):
+    return TOKENIZER.encode(text, add_special_tokens=False).ids
+
+
+def score(token, alternatives):
+    """Made up, but different for each token, and exact in float32."""
+    return TokenLogprobs(
+        -1 - token / 1024, list(range(100, 100 + alternatives)), [-0.5] * alternatives
+    )
+
+
+class ScriptedWorker:
+    """Replies with `script`, then EOS. With `hang_after` set, it stalls after that many tokens."""
+
+    def __init__(self, name, role="decode", model=MODEL):
+        self.status = WorkerStatus(id=name, role=role, model=model, context_length=CONTEXT)
+        self.script = "Hi there."
+        self.tokens_per_delta = 1
+        self.hang_after = None
+        self.refusal = None  # a status code and its details
+        self.requests = []
+        self.prefill_peers = []
+        self.running = 0
+
+    @property
+    def prompt(self):
+        return TOKENIZER.decode(self.requests[-1].prompt, skip_special_tokens=False)
+
+    async def start(self, port=0):
+        self._rpc = RpcServer(LOOPBACK, port)
+        self.port = self._rpc.port
+        self.status.address = f"{LOOPBACK}:{self.port}"
+        decode_pb2_grpc.add_DecodeServicer_to_server(self, self._rpc.server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, self._rpc.server)
+        await self._rpc.start()
+        return self
+
+    async def stop(self):
+        await self._rpc.stop()
+
+    async def heartbeats(self):
+        while True:
+            yield self.status
+            await asyncio.sleep(0.05)
+
+    async def Status(self, request, context):
+        return self.status
+
+    async def Watch(self, request, context):
+        async for status in self.heartbeats():
+            yield status
+
+    async def Generate(self, message, context):
+        request = wire.request_from_wire(message)
+        self.requests.append(request)
+        self.prefill_peers.append(message.prefill.id)
+        if self.refusal:
+            await context.abort(*self.refusal)
+        self.running += 1
+        try:
+            for sent, delta in self._deltas(request):
+                if self.hang_after is not None and sent >= self.hang_after:
+                    await asyncio.Event().wait()
+                yield wire.delta_to_wire(delta)
+        finally:
+            self.running -= 1
+
+    def _deltas(self, request):
+        script = self.script(request) if callable(self.script) else self.script
+        tokens = [*(encode(script) if isinstance(script, str) else script), EOS]
+        tokens = tokens[: request.max_tokens]
+        if request.prompt_logprobs is not None:
+            for token in request.prompt[1:]:
+                yield 0, Delta(prompt_logprobs=[score(token, request.prompt_logprobs)])
+        for start in range(0, len(tokens), self.tokens_per_delta):
+            delta = Delta(tokens[start : start + self.tokens_per_delta], cached_tokens=1)
+            if request.logprobs is not None:
+                delta.logprobs = [score(token, request.logprobs) for token in delta.tokens]
+            if start + self.tokens_per_delta >= len(tokens):
+                stopped = tokens[-1] in request.stop_tokens
+                delta.finish_reason = FinishReason.STOP if stopped else FinishReason.LENGTH
+            yield start, delta
+
+
+async def eventually(condition):
+    """Wait until `condition`, which may be a coroutine function, holds."""
+    async with asyncio.timeout(30):
+        while not (await met if asyncio.iscoroutine(met := condition()) else met):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def running(coroutine):
+    task = asyncio.create_task(coroutine)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+@asynccontextmanager
+async def gateway(*workers, **flags):
+    """An HTTP client of a gateway that has heard from all of `workers`."""
+    defaults = {
+        "model_path": str(V32),
+        "served_model_name": MODEL,
+        "port": free_port(),
+        "worker_addresses": ",".join(worker.status.address for worker in workers),
+    }
+    settings = Settings.load(**defaults | flags)
+    url = f"http://{LOOPBACK}:{settings.port}"
+    expected = sum(worker.status.model == MODEL for worker in workers)
+    async with (
+        running(service.serve(settings)) as serving,
+        httpx.AsyncClient(base_url=url, timeout=60, trust_env=False, verify=False) as client,
+    ):
+
+        async def is_ready():
+            if serving.done():
+                serving.result()
+            with suppress(httpx.ConnectError):
+                return len((await client.get("/workers")).json()) == expected
+
+        await eventually(is_ready)
+        yield client
+
+
+def frames(response):
+    """The JSON of each server-sent event."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    lines = response.text.split("\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
