@@ -1,0 +1,74 @@
+from torch import Tensor
+
+from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
+
+def instruction_sets() -> dict[str, object]: ...
+
+class Context:
+    def __init__(self, instruction_set: object, bfloat16: bool, threads: int, /) -> None: ...
+    @property
+    def panel_width(self) -> int: ...
+    def pack(self, weight: Tensor, scales: Tensor | None, target: Matrix, /) -> None: ...
+    def embed(self, table: Matrix, tokens: Tensor, /) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Matrix, /) -> Tensor: ...
+    def linear_per_head(self, x: Tensor, weight: Matrix, /) -> Tensor: ...
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, /) -> Tensor: ...
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        float64: bool,
+        /,
+    ) -> Tensor: ...
+    def normalise(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, /
+    ) -> Tensor: ...
+    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, /) -> None: ...
+    def write_cache(
+        self,
+        cache: Paged,
+        slots: Tensor,
+        x: Tensor,
+        norm: Norm | None,
+        rotation: Rotation | None,
+        /,
+    ) -> None: ...
+    def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor, /) -> None: ...
+    def scatter_pages(self, target: Tensor, pages: Tensor, data: Tensor, /) -> None: ...
+    def attention(
+        self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float, /
+    ) -> Tensor: ...
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, keys: Paged, tokens: TokenMap, count: int, /
+    ) -> Tensor: ...
+    def latent_attention(
+        self,
+        latent_queries: Tensor,
+        rope_queries: Tensor,
+        latents: Paged,
+        rope_keys: Paged,
+        tokens: TokenMap,
+        selected: Tensor | None,
+        scale: float,
+        /,
+    ) -> Tensor: ...
+    def route_softmax(self, logits: Tensor, count: int, /) -> tuple[Tensor, Tensor]: ...
+    def route_grouped(
+        self,
+        logits: Tensor,
+        bias: Tensor,
+        groups: int,
+        kept_groups: int,
+        count: int,
+        normalise: bool,
+        scale: float,
+        /,
+    ) -> tuple[Tensor, Tensor]: ...
+    def sample(self, logits: Tensor, rows: SamplingRows, /) -> Tensor: ...
+    def logprobs(
+        self, logits: Tensor, tokens: Tensor, count: int, /
+    ) -> tuple[Tensor, Tensor, Tensor]: ...

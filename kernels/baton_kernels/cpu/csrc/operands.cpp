@@ -1,0 +1,89 @@
+#include "operands.h"
+
+namespace baton {
+namespace {
+
+float* checked_scales(const Tensor& values, const std::optional<Tensor>& scales, Shape shape) {
+  values.check_stored_type();
+  values.check_contiguous();
+  require(scales.has_value() == (values.dtype == Dtype::float8), values.name,
+          " must have scales if it is FP8, and only then");
+  if (!scales) return nullptr;
+  float* data = scales->view<float>(shape).data;
+  scales->check_contiguous();
+  return data;
+}
+
+}  // namespace
+
+Matrix::Matrix(Index count, Index out, Index in, Index panel_width, const Tensor& data,
+               const std::optional<Tensor>& scales)
+    : name(data.name),
+      count(count),
+      out(out),
+      in(in),
+      panel_width(panel_width),
+      panels(ceil_div(out, panel_width)),
+      steps(ceil_div(in, 2)),
+      blocks(ceil_div(in, kScaleBlock)),
+      dtype(data.dtype),
+      data(data.data) {
+  require(count >= 0 && out >= 0 && in > 0, name, " must have at least one input");
+  require(data.rank == 4 && data.shape == Extents{count, panels, steps, 2 * panel_width}, name,
+          " was not packed for this instruction set");
+  this->scales = checked_scales(data, scales, {count, panels, blocks, panel_width});
+}
+
+void Matrix::check_shape(Index expected_count, Index expected_out, Index expected_in) const {
+  require(count == expected_count && out == expected_out && in == expected_in, name, " must be ",
+          expected_count, " of [", expected_out, ", ", expected_in, "], not ", count, " of [", out,
+          ", ", in, "]");
+}
+
+Paged::Paged(const Tensor& values, const std::optional<Tensor>& scales)
+    : name(values.name),
+      pages(values.shape[0]),
+      heads(values.shape[1]),
+      page_size(values.shape[2]),
+      width(values.shape[3]),
+      dtype(values.dtype),
+      data(static_cast<char*>(values.data)) {
+  require(values.rank == 4 && heads > 0 && page_size > 0 && width > 0, name,
+          " must have shape [pages, heads, page_size, width]");
+  this->scales =
+      checked_scales(values, scales, {pages, heads, page_size, ceil_div(width, kScaleBlock)});
+}
+
+void Paged::check_shape(Index expected_heads, Index expected_width) const {
+  require(heads == expected_heads && width == expected_width, name, " must have ", expected_heads,
+          " heads of width ", expected_width, ", not ", heads, " of width ", width);
+}
+
+TokenMap::TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table)
+    : positions(positions.list<std::int32_t>(kAny)),
+      sequences(sequences.list<std::int32_t>(size())),
+      page_table(page_table.view<std::int32_t>({kAny, kAny})) {
+  check_indices(this->sequences, page_table.shape[0], "sequences");
+}
+
+void TokenMap::check_pages(const Paged& cache) const {
+  check_indices(positions, page_table.shape[1] * cache.page_size, "positions");
+  Index checked = 0;
+  for (Index token = 0; token < size(); ++token) {
+    if (token > 0 && sequences[token] != sequences[token - 1]) checked = 0;
+    for (; checked * cache.page_size <= positions[token]; ++checked) {
+      const Index page = pages(token)[checked];
+      require(page >= 0 && page < cache.pages, "page_table holds ", page, ", but ", cache.name,
+              " has ", cache.pages, " pages");
+    }
+  }
+}
+
+void check_indices(const List<std::int32_t>& indices, Index limit, const char* name) {
+  for (Index i = 0; i < indices.size; ++i) {
+    require(indices[i] >= 0 && indices[i] < limit, name, " holds ", indices[i],
+            ", which is outside [0, ", limit, ")");
+  }
+}
+
+}  // namespace baton

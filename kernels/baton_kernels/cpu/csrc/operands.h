@@ -1,0 +1,111 @@
+// The operands of operands.py, checked once so that kernels can trust them.
+#pragma once
+
+#include <optional>
+
+#include "tensor.h"
+
+namespace baton {
+
+constexpr Index kScaleBlock = 128;  // FP8 values that share a scale
+
+// Packed weights [count, out, in].
+//
+// A *panel* holds as many output rows as two vectors have lanes, side by side. It is a sequence of
+// *steps*, each with two consecutive inputs of every row: [row][2] for bf16 and FP8, so that a
+// 32-bit lane holds a bf16 pair, and [2][row] for float32. An odd width ends with zeros.
+struct Matrix {
+  const char* name;
+  Index count, out, in;
+  Index panel_width, panels, steps, blocks;
+  Dtype dtype;
+  void* data;     // [count, panels, steps, 2 × panel_width]
+  float* scales;  // [count, panels, blocks, panel_width], for FP8
+
+  Matrix(Index count, Index out, Index in, Index panel_width, const Tensor& data,
+         const std::optional<Tensor>& scales);
+
+  void check_shape(Index expected_count, Index expected_out, Index expected_in) const;
+
+  Index panel_size() const { return steps * 2 * panel_width; }
+
+  template <class Stored>
+  Stored* panel(Index matrix, Index index) const {
+    return static_cast<Stored*>(data) + (matrix * panels + index) * panel_size();
+  }
+
+  float* panel_scales(Index matrix, Index index) const {
+    return scales + (matrix * panels + index) * blocks * panel_width;
+  }
+};
+
+struct Slot {
+  std::int32_t page, offset;
+};
+
+struct Paged {
+  const char* name;
+  Index pages, heads, page_size, width;
+  Dtype dtype;
+  char* data;
+  float* scales = nullptr;
+
+  Paged(const Tensor& values, const std::optional<Tensor>& scales);
+
+  void check_shape(Index expected_heads, Index expected_width) const;
+
+  Index row_bytes() const { return width * stored_size(dtype); }
+  Index index(Slot slot, Index head) const {
+    return (slot.page * heads + head) * page_size + slot.offset;
+  }
+  void* row(Slot slot, Index head) const { return data + index(slot, head) * row_bytes(); }
+  float* row_scales(Slot slot, Index head) const {
+    return scales + index(slot, head) * ceil_div(width, kScaleBlock);
+  }
+};
+
+// RMS norm without a bias, and layer norm with one.
+struct Norm {
+  Tensor weight;
+  std::optional<Tensor> bias;
+  float eps;
+};
+
+struct Rotation {
+  Tensor positions, table;
+  bool interleaved;
+};
+
+struct TokenMap {
+  List<std::int32_t> positions, sequences;
+  View<std::int32_t> page_table;
+
+  TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table);
+
+  // Every position that a token sees must lie in a page of the cache.
+  void check_pages(const Paged& cache) const;
+
+  Index size() const { return positions.size; }
+  const std::int32_t* pages(Index token) const { return page_table.row(sequences[token]); }
+};
+
+struct Sampling {
+  float temperature, top_p, min_p;
+  Index top_k;
+  std::uint64_t noise_key;
+};
+
+struct SamplingRows {
+  List<float> temperature, top_p, min_p;
+  List<std::int32_t> top_k;
+  List<std::int64_t> noise_keys;
+
+  Sampling operator[](Index i) const {
+    return {temperature[i], top_p[i], min_p[i], top_k[i], std::uint64_t(noise_keys[i])};
+  }
+};
+
+// Every entry must lie in [0, limit).
+void check_indices(const List<std::int32_t>& indices, Index limit, const char* name);
+
+}  // namespace baton

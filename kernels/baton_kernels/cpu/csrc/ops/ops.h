@@ -1,0 +1,59 @@
+// The ops of reference.py. Each checks its arguments, divides the work, and calls the kernels.
+#pragma once
+
+#include <tuple>
+
+#include "ops/context.h"
+
+namespace baton {
+
+// weights.cpp
+void pack(Context&, const Tensor& weight, const std::optional<Tensor>& scales,
+          const Matrix& target);
+Array<float> embed(Context&, const Matrix& table, const Tensor& tokens);
+
+// products.cpp
+Array<float> linear(Context&, const Tensor& x, const Matrix& weight);
+Array<float> linear_per_head(Context&, const Tensor& x, const Matrix& weight);
+Array<float> swiglu(Context&, const Tensor& x, const Matrix& gate, const Matrix& up);
+template <class Total>
+Array<Total> experts(Context&, const Tensor& x, const Tensor& chosen, const Tensor& weights,
+                     const Matrix& gate, const Matrix& up, const Matrix& down);
+
+// rowwise.cpp
+Array<float> normalise(Context&, const Tensor& x, const Norm&);
+void rotate(Context&, const Tensor& x, const Rotation&);
+void write_cache(Context&, const Paged& cache, const Tensor& slots, const Tensor& x,
+                 const std::optional<Norm>&, const std::optional<Rotation>&);
+
+// pages.cpp
+void gather_pages(Context&, const Tensor& source, const Tensor& pages, const Tensor& out);
+void scatter_pages(Context&, const Tensor& target, const Tensor& pages, const Tensor& data);
+
+// attention.cpp
+Array<float> attention(Context&, const Tensor& queries, const Paged& keys, const Paged& values,
+                       const TokenMap&, float scale);
+Array<float> latent_attention(Context&, const Tensor& latent_queries, const Tensor& rope_queries,
+                              const Paged& latents, const Paged& rope_keys, const TokenMap&,
+                              const std::optional<Tensor>& selected, float scale);
+
+// indexer.cpp
+Array<std::int32_t> select_keys(Context&, const Tensor& queries, const Tensor& head_weights,
+                                const Paged& keys, const TokenMap&, Index count);
+
+// routing.cpp
+using Routes = std::tuple<Array<std::int32_t>, Array<float>>;
+struct GroupedRouter {
+  Index groups, kept_groups, count;
+  bool normalise;
+  float scale;
+};
+Routes route_softmax(Context&, const Tensor& logits, Index count);
+Routes route_grouped(Context&, const Tensor& logits, const Tensor& bias, const GroupedRouter&);
+
+// sampling.cpp
+using Logprobs = std::tuple<Array<float>, Array<std::int32_t>, Array<float>>;
+Array<std::int32_t> sample(Context&, const Tensor& logits, const SamplingRows&);
+Logprobs logprobs(Context&, const Tensor& logits, const Tensor& tokens, Index count);
+
+}  // namespace baton

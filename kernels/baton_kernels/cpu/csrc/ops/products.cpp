@@ -1,0 +1,170 @@
+// Every product is a list of rows, grouped by the matrix that multiplies them.
+#include <numeric>
+#include <utility>
+
+#include "ops/ops.h"
+
+namespace baton {
+namespace {
+
+constexpr Index kTaskRows = 192;  // their operands stay in cache while the weights pass by
+constexpr Index kTaskColumns = 64;
+
+class Batch {
+ public:
+  std::vector<const float*> inputs;
+  std::vector<float*> outputs;
+
+  explicit Batch(Index rows) : inputs(rows), outputs(rows) {}
+
+  void add_group(Index matrix, Range rows) {
+    split(rows, kTaskRows, [&](Range piece) { groups_.push_back({matrix, piece}); });
+  }
+
+  void multiply(Context& context, const Matrix& weight, const Matrix* gate = nullptr) const {
+    for (const Matrix* matrix : {&weight, gate}) {
+      require(!matrix || !context.bfloat16 || matrix->dtype != Dtype::float32,
+              "weights packed for float32 cannot be used in bfloat16");
+    }
+    const Index groups = groups_.size();
+    Index panels = kTaskColumns / weight.panel_width;
+    // With few tasks, the last one would leave the other threads idle for a large share of the op.
+    if (groups * weight.panels < 6 * panels * context.pool.threads()) panels /= 2;
+    const Index tasks_per_group = ceil_div(weight.panels, panels);
+    for (Scratch& scratch : context.scratch) scratch.staged = nullptr;
+    context.for_tasks(groups * tasks_per_group, [&](Index task, Scratch& scratch) {
+      const auto& [matrix, rows] = groups_[task / tasks_per_group];
+      const Index first = task % tasks_per_group * panels;
+      context.kernels.multiply({&inputs[rows.first], &outputs[rows.first], rows.count, &weight,
+                                gate, matrix, first, std::min(panels, weight.panels - first)},
+                               scratch);
+    });
+  }
+
+ private:
+  struct Group {
+    Index matrix;
+    Range rows;
+  };
+  std::vector<Group> groups_;
+};
+
+Array<float> project(Context& context, const Tensor& x, const Matrix& weight, const Matrix* gate) {
+  weight.check_shape(1, weight.out, weight.in);
+  const auto input = x.view<float>({kAny, weight.in});
+  const Index tokens = input.shape[0];
+  Array<float> out({tokens, weight.out});
+  Batch batch(tokens);
+  for (Index token = 0; token < tokens; ++token) {
+    batch.inputs[token] = input.row(token);
+    batch.outputs[token] = out.row(token);
+  }
+  batch.add_group(0, {0, tokens});
+  batch.multiply(context, weight, gate);
+  return out;
+}
+
+// Runs the chosen experts on some tokens. Returns where each choice's output is, or null for −1.
+std::vector<float*> run_experts(Context& context, const View<float>& x,
+                                const View<std::int32_t>& chosen, Range tokens, const Matrix& gate,
+                                const Matrix& up, const Matrix& down) {
+  const Index choices = chosen.shape[1];
+  std::vector<Index> next_row(gate.count + 1);  // a counting sort by expert
+  for (Index token = tokens.first; token < tokens.first + tokens.count; ++token) {
+    for (const Index expert : std::span(chosen.row(token), choices)) {
+      require(expert >= -1 && expert < gate.count, "chosen holds ", expert, ", but there are ",
+              gate.count, " experts");
+      if (expert >= 0) ++next_row[expert + 1];
+    }
+  }
+  std::partial_sum(next_row.begin(), next_row.end(), next_row.begin());
+
+  const Index rows = next_row.back();
+  Batch batch(rows);
+  for (Index expert = 0; expert < gate.count; ++expert) {
+    batch.add_group(expert, {next_row[expert], next_row[expert + 1] - next_row[expert]});
+  }
+  float* inner = context.shared[0].as<float>(rows * up.out);
+  float* outer = context.shared[1].as<float>(rows * down.out);
+  std::vector<float*> terms(tokens.count * choices);
+  for (Index t = 0; t < tokens.count; ++t) {
+    for (Index choice = 0; choice < choices; ++choice) {
+      const Index expert = chosen.row(tokens.first + t)[choice];
+      if (expert < 0) continue;
+      const Index row = next_row[expert]++;
+      batch.inputs[row] = x.row(tokens.first + t);
+      batch.outputs[row] = inner + row * up.out;
+      terms[t * choices + choice] = outer + row * down.out;
+    }
+  }
+  batch.multiply(context, up, &gate);
+  for (Index row = 0; row < rows; ++row) {
+    batch.inputs[row] = std::exchange(batch.outputs[row], outer + row * down.out);
+  }
+  batch.multiply(context, down);
+  return terms;
+}
+
+}  // namespace
+
+Array<float> linear(Context& context, const Tensor& x, const Matrix& weight) {
+  return project(context, x, weight, nullptr);
+}
+
+Array<float> swiglu(Context& context, const Tensor& x, const Matrix& gate, const Matrix& up) {
+  gate.check_shape(1, up.out, up.in);
+  return project(context, x, up, &gate);
+}
+
+Array<float> linear_per_head(Context& context, const Tensor& x, const Matrix& weight) {
+  const auto input = x.view<float>({kAny, weight.count, weight.in});
+  const Index tokens = input.shape[0];
+  Array<float> out({tokens, weight.count, weight.out});
+  Batch batch(weight.count * tokens);
+  for (Index head = 0; head < weight.count; ++head) {
+    for (Index token = 0; token < tokens; ++token) {
+      batch.inputs[head * tokens + token] = input.row(token, head);
+      batch.outputs[head * tokens + token] = out.row(token, head);
+    }
+    batch.add_group(head, {head * tokens, tokens});
+  }
+  batch.multiply(context, weight);
+  return out;
+}
+
+template <class Total>
+Array<Total> experts(Context& context, const Tensor& x, const Tensor& chosen, const Tensor& weights,
+                     const Matrix& gate, const Matrix& up, const Matrix& down) {
+  const Index hidden = gate.in;
+  up.check_shape(gate.count, gate.out, hidden);
+  down.check_shape(gate.count, hidden, gate.out);
+  const auto input = x.view<float>({kAny, hidden});
+  const auto choice = chosen.view<std::int32_t>({input.shape[0], kAny});
+  const Index choices = choice.shape[1];
+  const auto weight = weights.view<float>({input.shape[0], choices});
+  Array<Total> out({input.shape[0], hidden});
+
+  // Bounds the working memory, while leaving each expert enough rows to repay reading it.
+  constexpr Index kTermValues = 1 << 24, kFewestTokens = 512;
+  const Index limit = std::max(kFewestTokens, kTermValues / std::max<Index>(choices * hidden, 1));
+  split({0, input.shape[0]}, limit, [&](Range tokens) {
+    const std::vector<float*> terms = run_experts(context, input, choice, tokens, gate, up, down);
+    context.for_rows(tokens.count, choices * hidden, [&](Index t, Scratch&) {
+      const auto own = std::span(terms).subspan(t * choices, choices);
+      const Index token = tokens.first + t;
+      if constexpr (std::is_same_v<Total, double>) {
+        context.kernels.sum_to_double(own, weight.row(token), hidden, out.row(token));
+      } else {
+        context.kernels.sum_to_float(own, weight.row(token), hidden, out.row(token));
+      }
+    });
+  });
+  return out;
+}
+
+template Array<float> experts(Context&, const Tensor&, const Tensor&, const Tensor&, const Matrix&,
+                              const Matrix&, const Matrix&);
+template Array<double> experts(Context&, const Tensor&, const Tensor&, const Tensor&, const Matrix&,
+                               const Matrix&, const Matrix&);
+
+}  // namespace baton

@@ -1,0 +1,75 @@
+// Norms, RoPE, and writing to the cache.
+#include "ops/ops.h"
+
+namespace baton {
+namespace {
+
+// Returns normalise(row, out).
+auto checked_norm(const Kernels& kernels, const Norm& norm, Index width) {
+  const float* weight = norm.weight.view<float>({width}).data;
+  const float* bias = norm.bias ? norm.bias->view<float>({width}).data : nullptr;
+  return [=, &kernels, eps = norm.eps](const float* row, float* out) {
+    if (bias) return kernels.layer_norm(row, weight, bias, eps, width, out);
+    kernels.rms_norm(row, weight, eps, width, out);
+  };
+}
+
+// Returns rotate(token, row).
+auto checked_rotation(const Kernels& kernels, const Rotation& rotation, Index tokens, Index width) {
+  const auto positions = rotation.positions.list<std::int32_t>(tokens);
+  const auto table = rotation.table.view<float>({kAny, kAny});
+  require(table.shape[1] % 2 == 0 && table.shape[1] <= width,
+          "table must have an even width of at most ", width, ", not ", table.shape[1]);
+  check_indices(positions, table.shape[0], "positions");
+  return [=, &kernels, interleaved = rotation.interleaved](Index token, float* row) {
+    kernels.rotate(row, table.row(positions[token]), table.shape[1] / 2, interleaved);
+  };
+}
+
+}  // namespace
+
+Array<float> normalise(Context& context, const Tensor& x, const Norm& norm) {
+  const auto input = x.view<float>({kAny, kAny});
+  const Index tokens = input.shape[0], width = input.shape[1];
+  const auto apply = checked_norm(context.kernels, norm, width);
+  Array<float> out({tokens, width});
+  context.for_rows(tokens, width,
+                   [&](Index token, Scratch&) { apply(input.row(token), out.row(token)); });
+  return out;
+}
+
+void rotate(Context& context, const Tensor& x, const Rotation& rotation) {
+  const auto values = x.view<float>({kAny, kAny, kAny});
+  const Index tokens = values.shape[0], heads = values.shape[1], width = values.shape[2];
+  const auto apply = checked_rotation(context.kernels, rotation, tokens, width);
+  context.for_rows(tokens, heads * width, [&](Index token, Scratch&) {
+    for (Index head = 0; head < heads; ++head) apply(token, values.row(token, head));
+  });
+}
+
+void write_cache(Context& context, const Paged& cache, const Tensor& slots, const Tensor& x,
+                 const std::optional<Norm>& norm, const std::optional<Rotation>& rotation) {
+  const Kernels& kernels = context.kernels;
+  const auto values = x.view<float>({kAny, cache.heads, cache.width});
+  const auto where = slots.list<std::int32_t>(values.shape[0]);
+  check_indices(where, cache.pages * cache.page_size, "slots");
+  const auto normalise =
+      norm ? std::optional(checked_norm(kernels, *norm, cache.width)) : std::nullopt;
+  const auto rotate =
+      rotation ? std::optional(checked_rotation(kernels, *rotation, where.size, cache.width))
+               : std::nullopt;
+
+  context.for_rows(where.size, cache.heads * cache.width, [&](Index token, Scratch& scratch) {
+    const Slot slot{std::int32_t(where[token] / cache.page_size),
+                    std::int32_t(where[token] % cache.page_size)};
+    float* row = scratch.operands.as<float>(cache.width);
+    for (Index head = 0; head < cache.heads; ++head) {
+      std::copy_n(values.row(token, head), cache.width, row);
+      if (normalise) (*normalise)(row, row);
+      if (rotate) (*rotate)(token, row);
+      kernels.store(row, cache, slot, head);
+    }
+  });
+}
+
+}  // namespace baton

@@ -1,0 +1,236 @@
+// The module baton_kernels.cpu._native.
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include <nanobind/nanobind.h>
+
+#include "ops/ops.h"
+#include "python/exchange.h"
+
+namespace baton {
+namespace {
+
+namespace nb = nanobind;
+using nb::handle;
+
+constexpr const char* kCapsuleName = "baton.InstructionSet";
+
+// Those that this processor and its operating system can run, fastest first.
+nb::dict instruction_sets() {
+  nb::dict sets;
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+    sets["avx512"] = nb::capsule(&avx512::kInstructionSet, kCapsuleName);
+  }
+  if (has_avx2) sets["avx2"] = nb::capsule(&avx2::kInstructionSet, kCapsuleName);
+#endif
+  sets["portable"] = nb::capsule(&portable::kInstructionSet, kCapsuleName);
+  return sets;
+}
+
+// The dataclasses of operands.py are frozen, so they keep their tensors alive during a call.
+
+Matrix matrix(const Context& context, handle object, const char* name) {
+  const auto shape = nb::cast<nb::tuple>(object.attr("shape"));
+  const std::size_t rank = shape.size();
+  require(rank == 2 || rank == 3, name, " must be a matrix or a stack of matrices");
+  return {
+      rank == 3 ? nb::cast<Index>(shape[0]) : 1, nb::cast<Index>(shape[rank - 2]),
+      nb::cast<Index>(shape[rank - 1]),          context.kernels.panel_width,
+      borrow(object.attr("data"), name),         borrow_optional(object.attr("scales"), "scales")};
+}
+
+Paged paged(handle object, const char* name) {
+  return {borrow(object.attr("values"), name), borrow_optional(object.attr("scales"), "scales")};
+}
+
+Tensor field(handle object, const char* name) { return borrow(object.attr(name), name); }
+
+TokenMap token_map(handle object) {
+  return {field(object, "positions"), field(object, "sequences"), field(object, "page_table")};
+}
+
+std::optional<Norm> optional_norm(handle object) {
+  if (object.is_none()) return std::nullopt;
+  return Norm{field(object, "weight"), borrow_optional(object.attr("bias"), "bias"),
+              nb::cast<float>(object.attr("eps"))};
+}
+
+std::optional<Rotation> optional_rotation(handle object) {
+  if (object.is_none()) return std::nullopt;
+  return Rotation{field(object, "positions"), field(object, "table"),
+                  nb::cast<bool>(object.attr("interleaved"))};
+}
+
+SamplingRows sampling_rows(handle object) {
+  const auto temperature = field(object, "temperature").list<float>(kAny);
+  return {temperature, field(object, "top_p").list<float>(temperature.size),
+          field(object, "min_p").list<float>(temperature.size),
+          field(object, "top_k").list<std::int32_t>(temperature.size),
+          field(object, "noise_keys").list<std::int64_t>(temperature.size)};
+}
+
+// Taking the GIL back can cost a whole switch interval, so an op of microseconds keeps it.
+enum class Gil { keep, release };
+
+Gil by_size(handle x, const char* name) {
+  return borrow(x, name).size() < 1 << 16 ? Gil::keep : Gil::release;
+}
+
+template <class Result, class... Parameters, class... Arguments>
+nb::object call(Result (*op)(Context&, Parameters...), Gil gil, Context& context,
+                const Arguments&... arguments) {
+  const auto run = [&] {
+    if (gil == Gil::keep) {
+      if (std::unique_lock lock(context.mutex, std::try_to_lock); lock) {
+        return op(context, arguments...);
+      }
+    }
+    nb::gil_scoped_release released;
+    std::lock_guard lock(context.mutex);
+    return op(context, arguments...);
+  };
+  if constexpr (std::is_void_v<Result>) {
+    run();
+    return nb::none();
+  } else {
+    return publish(run());
+  }
+}
+
+void bind_products(nb::class_<Context>& type) {
+  type.def(
+      "pack",
+      [](Context& c, handle weight, handle scales, handle target) {
+        return call(pack, Gil::release, c, borrow(weight, "weight"),
+                    borrow_optional(scales, "scales"), matrix(c, target, "weight"));
+      },
+      nb::arg(), nb::arg().none(), nb::arg());
+  type.def("embed", [](Context& c, handle table, handle tokens) {
+    const Tensor ids = borrow(tokens, "tokens");
+    return call(embed, ids.size() <= 16 ? Gil::keep : Gil::release, c, matrix(c, table, "table"),
+                ids);
+  });
+  type.def("linear", [](Context& c, handle x, handle weight) {
+    return call(linear, Gil::release, c, borrow(x, "x"), matrix(c, weight, "weight"));
+  });
+  type.def("linear_per_head", [](Context& c, handle x, handle weight) {
+    return call(linear_per_head, Gil::release, c, borrow(x, "x"), matrix(c, weight, "weight"));
+  });
+  type.def("swiglu", [](Context& c, handle x, handle gate, handle up) {
+    return call(swiglu, Gil::release, c, borrow(x, "x"), matrix(c, gate, "gate"),
+                matrix(c, up, "up"));
+  });
+  type.def("experts", [](Context& c, handle x, handle chosen, handle weights, handle gate,
+                         handle up, handle down, bool float64) {
+    const auto run = [&](auto op) {
+      return call(op, Gil::release, c, borrow(x, "x"), borrow(chosen, "chosen"),
+                  borrow(weights, "weights"), matrix(c, gate, "gate"), matrix(c, up, "up"),
+                  matrix(c, down, "down"));
+    };
+    return float64 ? run(experts<double>) : run(experts<float>);
+  });
+}
+
+void bind_rowwise(nb::class_<Context>& type) {
+  type.def(
+      "normalise",
+      [](Context& c, handle x, handle weight, handle bias, float eps) {
+        return call(normalise, by_size(x, "x"), c, borrow(x, "x"),
+                    Norm{borrow(weight, "weight"), borrow_optional(bias, "bias"), eps});
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  type.def("rotate", [](Context& c, handle x, handle positions, handle table, bool interleaved) {
+    return call(rotate, by_size(x, "x"), c, borrow(x, "x"),
+                Rotation{borrow(positions, "positions"), borrow(table, "table"), interleaved});
+  });
+}
+
+void bind_cache(nb::class_<Context>& type) {
+  type.def(
+      "write_cache",
+      [](Context& c, handle cache, handle slots, handle x, handle norm, handle rotation) {
+        return call(write_cache, by_size(x, "x"), c, paged(cache, "cache"), borrow(slots, "slots"),
+                    borrow(x, "x"), optional_norm(norm), optional_rotation(rotation));
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  type.def("gather_pages", [](Context& c, handle source, handle pages, handle out) {
+    return call(gather_pages, by_size(out, "out"), c, borrow(source, "source"),
+                borrow(pages, "pages"), borrow(out, "out"));
+  });
+  type.def("scatter_pages", [](Context& c, handle target, handle pages, handle data) {
+    return call(scatter_pages, by_size(data, "data"), c, borrow(target, "target"),
+                borrow(pages, "pages"), borrow(data, "data"));
+  });
+}
+
+void bind_attention(nb::class_<Context>& type) {
+  type.def("attention",
+           [](Context& c, handle queries, handle keys, handle values, handle tokens, float scale) {
+             return call(attention, Gil::release, c, borrow(queries, "queries"),
+                         paged(keys, "keys"), paged(values, "values"), token_map(tokens), scale);
+           });
+  type.def("select_keys", [](Context& c, handle queries, handle head_weights, handle keys,
+                             handle tokens, Index count) {
+    return call(select_keys, Gil::release, c, borrow(queries, "queries"),
+                borrow(head_weights, "head_weights"), paged(keys, "keys"), token_map(tokens),
+                count);
+  });
+  type.def(
+      "latent_attention",
+      [](Context& c, handle latent_queries, handle rope_queries, handle latents, handle rope_keys,
+         handle tokens, handle selected, float scale) {
+        return call(latent_attention, Gil::release, c, borrow(latent_queries, "latent_queries"),
+                    borrow(rope_queries, "rope_queries"), paged(latents, "latents"),
+                    paged(rope_keys, "rope_keys"), token_map(tokens),
+                    borrow_optional(selected, "selected"), scale);
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+}
+
+void bind_choices(nb::class_<Context>& type) {
+  type.def("route_softmax", [](Context& c, handle logits, Index count) {
+    return call(route_softmax, by_size(logits, "logits"), c, borrow(logits, "logits"), count);
+  });
+  type.def("route_grouped", [](Context& c, handle logits, handle bias, Index groups,
+                               Index kept_groups, Index count, bool normalise, float scale) {
+    return call(route_grouped, by_size(logits, "logits"), c, borrow(logits, "logits"),
+                borrow(bias, "bias"), GroupedRouter{groups, kept_groups, count, normalise, scale});
+  });
+  type.def("sample", [](Context& c, handle logits, handle rows) {
+    return call(sample, by_size(logits, "logits"), c, borrow(logits, "logits"),
+                sampling_rows(rows));
+  });
+  type.def("logprobs", [](Context& c, handle logits, handle tokens, Index count) {
+    return call(logprobs, by_size(logits, "logits"), c, borrow(logits, "logits"),
+                borrow(tokens, "tokens"), count);
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  connect_to_torch();
+  nb::set_leak_warnings(false);  // a daemon thread may well hold a context at exit
+  module.def("instruction_sets", instruction_sets);
+
+  nb::class_<Context> type(module, "Context");
+  type.def("__init__", [](Context* self, nb::capsule set, bool bfloat16, int threads) {
+    require(threads >= 1, "threads must be at least 1, not ", threads);
+    new (self) Context(*static_cast<InstructionSet*>(set.data(kCapsuleName)), bfloat16, threads);
+  });
+  type.def_prop_ro("panel_width", [](const Context& c) { return c.kernels.panel_width; });
+  bind_products(type);
+  bind_rowwise(type);
+  bind_cache(type);
+  bind_attention(type);
+  bind_choices(type);
+}
+
+}  // namespace baton

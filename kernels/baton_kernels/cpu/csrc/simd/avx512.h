@@ -1,0 +1,77 @@
+// The primitives of portable.h, for AVX-512 with BF16 and VBMI, and two more for bf16 products.
+#pragma once
+
+#define BATON_ISA avx512
+#define BATON_LANES 16
+#include "simd/types.h"
+
+namespace baton::avx512 {
+
+using Rounded = Bf16;
+
+// Six rows by two panels is 24 sums: twice what Zen 5's two pipes need, at ten loads a step.
+constexpr int tile_panels(int) { return 2; }
+
+BATON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+BATON_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+BATON_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+BATON_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
+
+// Adds both products of each lane's bf16 pairs. Subnormal values count as zero.
+BATON_INLINE Floats dot(Words a, Words b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+
+BATON_INLINE Words extend(const Bf16* source) {
+  return Words(_mm512_cvtepu16_epi32(read<__m256i>(source)));
+}
+
+BATON_INLINE void store(Bf16* target, Floats x) { write(target, _mm512_cvtneps_pbh(x)); }
+
+// As in avx2.h, FP8 is read through float16.
+constexpr float kFp8Unit = 256;
+
+BATON_INLINE Floats load(const Fp8* source) {
+  const __m256i codes = _mm256_cvtepi8_epi16(read<__m128i>(source));
+  return _mm512_cvtph_ps(_mm256_slli_epi16(codes, 7) & _mm256_set1_epi16(short(0xBF80)));
+}
+
+// The two bytes of the bf16 for each FP8 code without its sign.
+struct alignas(64) Fp8Table {
+  std::uint8_t low[128], high[128];
+};
+
+constexpr Fp8Table kFp8Table = [] {
+  Fp8Table table{};
+  for (int code = 0; code < 128; ++code) {
+    const int exponent = code / 8, mantissa = code % 8;
+    const float value = (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) * 0x1p-9f;
+    const auto bits = std::bit_cast<std::uint32_t>(value / kFp8Unit);
+    table.low[code] = std::uint8_t(bits >> 16);
+    table.high[code] = std::uint8_t(bits >> 24);
+  }
+  return table;
+}();
+
+// Indexes by the low seven bits of each byte.
+BATON_INLINE __m512i look_up(const std::uint8_t* table, __m512i codes) {
+  return _mm512_permutex2var_epi8(read<__m512i>(table), codes, read<__m512i>(table + 64));
+}
+
+// A step as bf16 pairs.
+BATON_INLINE Across<Words> load_pairs(const Fp8* step) {
+  // Unpacking works within 128-bit lanes, so each gets eight bytes from either half of the step.
+  const __m512i codes =
+      _mm512_permutexvar_epi64(_mm512_set_epi64(7, 3, 6, 2, 5, 1, 4, 0), read<__m512i>(step));
+  const __m512i low = look_up(kFp8Table.low, codes);
+  const __m512i high = look_up(kFp8Table.high, codes) | __m512i(Words(codes) & 0x80808080);
+  return {Words(_mm512_unpacklo_epi8(low, high)), Words(_mm512_unpackhi_epi8(low, high))};
+}
+
+template <int kWhich>
+BATON_INLINE Across<Floats> load_step(const Fp8* step) {
+  const Across<Words> pairs = load_pairs(step);
+  return {unpair<kWhich>(pairs.low), unpair<kWhich>(pairs.high)};
+}
+
+}  // namespace baton::avx512

@@ -1,0 +1,73 @@
+// The indexer's scores: Σₕ wₕ·ReLU(qₕ·kₛ), added in the order of the heads.
+#pragma once
+
+namespace baton::BATON_ISA {
+
+// `products` is [heads, columns], with a whole number of panels in a row.
+inline void combine_heads(const float* products, const float* weights, Index heads, Index columns,
+                          float* scores) {
+  for (Index column = 0; column < columns; column += kPanelWidth) {
+    Floats low{}, high{};
+    for (Index head = 0; head < heads; ++head) {
+      const float* row = products + head * columns + column;
+      low = fma(splat(weights[head]), max(Floats{}, load(row)), low);
+      high = fma(splat(weights[head]), max(Floats{}, load(row + kLanes)), high);
+    }
+    store(scores + column, low), store(scores + column + kLanes, high);
+  }
+}
+
+template <class Operand, class Stored>
+void score_keys_as(const Indexer& op, Range tokens, Range positions, float* const* scores,
+                   Scratch& scratch) {
+  const Paged& keys = *op.keys;
+  const Index heads = op.queries.shape[1], stride = padded_stride<Operand>(keys.width + 1);
+  Operand* queries = scratch.operands.as<Operand>(tokens.count * heads * stride);
+  for (Index row = 0; row < tokens.count * heads; ++row) {
+    stage(op.queries.row(tokens.first + row / heads, row % heads), keys.width, 1,
+          queries + row * stride);
+  }
+
+  const Index steps = ceil_div(keys.width, 2), panel_size = steps * kStepSize;
+  const Index wide = panels_at_once(heads), columns = wide * kPanelWidth;
+  const Index turns = ceil_div(heads, kTileRows) * ceil_div(kKeyBlock, columns);
+  const Index end = positions.first + positions.count;
+  const std::int32_t* pages = op.tokens->pages(tokens.first);
+  Stored* panels = scratch.panels.as<Stored>(wide * panel_size);
+  float* products = scratch.sums.as<float>(heads * columns);
+
+  KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
+  block->locate(pages, keys.page_size, nullptr, positions.first, end);
+  for (Index first = positions.first; first < end; first += kKeyBlock, std::swap(block, next)) {
+    next->locate(pages, keys.page_size, nullptr, first + kKeyBlock, end);
+    Lookahead lookahead(*next, {&op.keys, 1}, 0, turns);
+    const void* rows[kKeyBlock];
+    block->read_rows<Stored>(keys, 0, scratch.converted[0], rows);
+    for (Index key = 0; key < block->count; key += columns) {
+      const Index count = std::min(wide, ceil_div(block->count - key, kPanelWidth));
+      for (Index p = 0, from = key; p < count; ++p, from += kPanelWidth) {
+        panel_from_rows(rows + from, block->count - from, keys.width, panels + p * panel_size);
+      }
+      for (Index t = 0; t < tokens.count; ++t) {
+        if (op.tokens->positions[tokens.first + t] < first + key) continue;
+        const Tile<Operand, Stored> tile{
+            queries + t * heads * stride, stride, panels, panel_size, steps, products,
+            count * kPanelWidth};
+        multiply_rows(tile, heads, count, [&](Index, Index) { lookahead.take_turn(); });
+        combine_heads(products, op.head_weights.row(tokens.first + t), heads, count * kPanelWidth,
+                      scores[t] + first + key);
+      }
+    }
+  }
+}
+
+template <class Operand>
+void score_keys(const Indexer& op, Range tokens, Range positions, float* const* scores,
+                Scratch& scratch) {
+  if (op.keys->dtype == Dtype::bfloat16) {
+    return score_keys_as<Operand, Bf16>(op, tokens, positions, scores, scratch);
+  }
+  score_keys_as<Operand, Operand>(op, tokens, positions, scores, scratch);
+}
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,62 @@
+// The primitives for any processor, on 128-bit vectors. This file says what each must do.
+#pragma once
+
+#define BATON_ISA portable
+#define BATON_LANES 4
+#include "simd/types.h"
+
+namespace baton::portable {
+
+using Rounded = float;  // what activations become when bf16 precision is enough
+
+// How many panels a tile of so many rows spans: enough sums to hide the latency of an addition,
+// and no more than the registers hold.
+constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+
+BATON_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#ifdef __FP_FAST_FMAF
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// Both give b if either is NaN.
+BATON_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+BATON_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+BATON_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+// Each value in the low half of a word.
+BATON_INLINE Words extend(const Bf16* source) {
+  return __builtin_convertvector(read<Halves>(source), Words);
+}
+
+BATON_INLINE void store(Bf16* target, Floats x) {
+  write(target, __builtin_convertvector(round_to_bf16(x), Halves));
+}
+
+// FP8 is read in a unit that suits the conversion: the value is what was read times this.
+constexpr float kFp8Unit = 1;
+
+// From the low byte of each word. A subnormal code, read as a normal n, is worth 2n − 2⁻⁶, and
+// that is less than n for those codes alone.
+BATON_INLINE Floats decode_fp8(Words codes) {
+  const Floats normal = Floats(((codes & 0x7F) << 20) + (120 << 23));
+  return Floats(Words(min(normal, normal + normal - 0x1p-6f)) | (codes & 0x80) << 24);
+}
+
+BATON_INLINE Floats load(const Fp8* source) {
+  return decode_fp8(__builtin_convertvector(read<Bytes>(source), Words));
+}
+
+// The first or second input of a step.
+template <int kWhich>
+BATON_INLINE Across<Floats> load_step(const Fp8* step) {
+  const auto* pairs = reinterpret_cast<const Bf16*>(step);
+  return {decode_fp8(extend(pairs) >> 8 * kWhich),
+          decode_fp8(extend(pairs + kLanes) >> 8 * kWhich)};
+}
+
+}  // namespace baton::portable

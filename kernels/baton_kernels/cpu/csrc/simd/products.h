@@ -1,0 +1,124 @@
+// Products with packed weights.
+#pragma once
+
+namespace baton::BATON_ISA {
+
+constexpr Index kDepth = 512;         // steps that many rows share while they are in cache
+constexpr Index kStreamAhead = 1024;  // bytes by which a single pass reads ahead in each panel
+
+inline void pack(const Matrix& matrix, Index index, Index panel,
+                 std::span<const void* const> rows) {
+  const auto fill = [&](auto* target) {
+    panel_from_rows(rows.data(), rows.size(), matrix.in, target);
+  };
+  if (matrix.dtype == Dtype::float32) fill(matrix.panel<float>(index, panel));
+  if (matrix.dtype == Dtype::bfloat16) fill(matrix.panel<Bf16>(index, panel));
+  if (matrix.dtype == Dtype::float8) fill(matrix.panel<Fp8>(index, panel));
+}
+
+// Fills sums [rows, panels × kPanelWidth], calling done(rows, columns) as each part is complete.
+template <class Stored, class Operand, class Done>
+void sweep_as(const Product& task, const Matrix& matrix, const Operand* x, float* sums,
+              Scratch& scratch, const Done& done) {
+  constexpr bool kScaled = std::is_same_v<Stored, Fp8>;
+  constexpr Index kStepBytes = kStepSize * sizeof(Stored);
+  const bool one_pass = task.rows <= kTileRows;
+  const Index wide = panels_at_once(task.rows), panel_size = matrix.panel_size();
+  const Index slices = one_pass ? 1 : ceil_div(matrix.steps, kDepth);
+  const Index depth = round_up(ceil_div(matrix.steps, slices), kScaleSteps);
+
+  for (Index panel = 0; panel < task.panels; panel += wide) {
+    const Index panels = std::min(wide, task.panels - panel);
+    const Stored* start = matrix.panel<Stored>(task.matrix, task.first_panel + panel);
+    for (Index step = 0; step < matrix.steps; step += depth) {
+      const Index steps = std::min(depth, matrix.steps - step);
+      const bool last = step + steps == matrix.steps;
+      const Stored* w = start + step * kStepSize;
+      // One pass reads a little ahead of itself. Several fetch the whole of the next slice.
+      const Stored* next = one_pass ? w + kStreamAhead / sizeof(Stored)
+                           : last   ? start + panels * panel_size
+                                    : w + steps * kStepSize;
+      const auto run = [&]<class Held>(const Held* weights, Index panel_stride) {
+        Tile<Operand, Held> tile{x + 2 * step,
+                                 padded_stride<Operand>(matrix.in + 1),
+                                 weights,
+                                 panel_stride,
+                                 steps,
+                                 sums + panel * kPanelWidth,
+                                 task.panels * kPanelWidth};
+        tile.resume = step > 0;
+        tile.ahead = {reinterpret_cast<const char*>(next), matrix.steps * kStepBytes, kStepBytes};
+        if constexpr (kScaled) {
+          tile.scales = matrix.panel_scales(task.matrix, task.first_panel + panel) +
+                        step / kScaleSteps * kPanelWidth;
+          tile.scales_stride = matrix.blocks * kPanelWidth;
+        }
+        multiply_rows(tile, task.rows, panels, [&](Index first, Index count) {
+          if (last) done(Range{first, count}, Range{panel * kPanelWidth, panels * kPanelWidth});
+        });
+      };
+      if constexpr (kScaled) {
+        if (!one_pass) {  // decode FP8 once for all the passes
+          Operand* widened = scratch.panels.as<Operand>(panels * steps * kStepSize);
+          for (Index p = 0; p < panels; ++p) {
+            widen_steps(w + p * panel_size, steps, widened + p * steps * kStepSize);
+          }
+          run(widened, steps * kStepSize);
+          continue;
+        }
+      }
+      run(w, panel_size);
+    }
+  }
+}
+
+template <class Operand, class Done>
+void sweep(const Product& task, const Matrix& matrix, const Operand* x, float* sums,
+           Scratch& scratch, const Done& done) {
+  if (matrix.dtype == Dtype::float8) sweep_as<Fp8>(task, matrix, x, sums, scratch, done);
+  if (matrix.dtype == Dtype::bfloat16) sweep_as<Bf16>(task, matrix, x, sums, scratch, done);
+  if constexpr (std::is_same_v<Operand, float>) {
+    if (matrix.dtype == Dtype::float32) sweep_as<float>(task, matrix, x, sums, scratch, done);
+  }
+}
+
+template <class Operand>
+void multiply_product(const Product& task, Scratch& scratch) {
+  const Matrix& weight = *task.weight;
+  const Index x_stride = padded_stride<Operand>(weight.in + 1);
+  Operand* x = scratch.operands.as<Operand>(task.rows * x_stride);
+  if (std::exchange(scratch.staged, task.inputs) != task.inputs) {
+    for (Index r = 0; r < task.rows; ++r) stage(task.inputs[r], weight.in, 1, x + r * x_stride);
+  }
+
+  const Index width = task.panels * kPanelWidth, origin = task.first_panel * kPanelWidth;
+  float* sums = scratch.sums.as<float>(2 * task.rows * width);
+  float* gates = task.gate ? sums + task.rows * width : nullptr;
+  if (gates) sweep(task, *task.gate, x, gates, scratch, [](Range, Range) {});
+  sweep(task, weight, x, sums, scratch, [&](Range rows, Range columns) {
+    const Index end = std::min(columns.first + columns.count, weight.out - origin);
+    for (Index r = rows.first; r < rows.first + rows.count; ++r) {
+      for (Index c = columns.first; c < end; c += kLanes) {
+        Floats value = load(sums + r * width + c);
+        if (gates) value *= silu(load(gates + r * width + c));
+        store(task.outputs[r] + origin + c, value, end - c);
+      }
+    }
+  });
+}
+
+template <class Total>
+void sum_terms(std::span<float* const> terms, const float* weights, Index width, Total* out) {
+  constexpr Index kChunk = 256;
+  for (Index first = 0; first < width; first += kChunk) {
+    const Index count = std::min(kChunk, width - first);
+    double totals[kChunk] = {};
+    for (std::size_t j = 0; j < terms.size(); ++j) {
+      if (!terms[j]) continue;
+      for (Index i = 0; i < count; ++i) totals[i] += terms[j][first + i] * weights[j];
+    }
+    for (Index i = 0; i < count; ++i) out[first + i] = Total(totals[i]);
+  }
+}
+
+}  // namespace baton::BATON_ISA

@@ -1,0 +1,48 @@
+// The vector types. Arithmetic, comparisons and ?: on them are the compiler's own.
+#pragma once
+
+namespace baton::BATON_ISA {
+
+constexpr int kLanes = BATON_LANES;
+constexpr int kPanelWidth = 2 * kLanes;
+constexpr int kStepSize = 2 * kPanelWidth;  // values in one step of a panel; see Matrix
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+
+// One value for each row of a panel.
+template <class Vector>
+struct Across {
+  Vector low, high;
+};
+
+template <class Vector>
+BATON_INLINE Vector read(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+BATON_INLINE void write(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
+
+BATON_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// The first or second bf16 of each pair.
+template <int kWhich>
+BATON_INLINE Floats unpair(Words pairs) {
+  return Floats(kWhich == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+}
+
+// To nearest, ties to even. The bf16 is in the low half of each word.
+BATON_INLINE Words round_to_bf16(Floats x) {
+  const Words bits = Words(x);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : Words{} + 0x7FC0;
+}
+
+}  // namespace baton::BATON_ISA

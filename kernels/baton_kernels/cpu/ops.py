@@ -1,0 +1,187 @@
+"""`Ops` on the C++ extension, which checks every argument and allocates the results."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from baton_kernels import fp8
+from baton_kernels.cpu._native import Context, instruction_sets
+from baton_kernels.cpu.arena import Arena
+from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
+from baton_kernels.reference import Ops
+
+INSTRUCTION_SETS = instruction_sets()  # those that this processor can run, fastest first
+
+
+class CpuOps(Ops):
+    """The ops on `threads` threads, the caller's included.
+
+    `isa`, or else the variable BATON_CPU_ISA, forces one of `INSTRUCTION_SETS`.
+    """
+
+    batch_invariant = True
+
+    def __init__(self, dtype: torch.dtype, threads: int = 1, isa: str | None = None) -> None:
+        if dtype not in (torch.bfloat16, torch.float32):
+            raise ValueError(f"the CPU kernels compute in bfloat16 or float32, not {dtype}")
+        self.isa = isa or os.environ.get("BATON_CPU_ISA") or next(iter(INSTRUCTION_SETS))
+        if self.isa not in INSTRUCTION_SETS:
+            raise ValueError(
+                f"{'isa' if isa else 'BATON_CPU_ISA'} asks for {self.isa!r}, "
+                f"but this CPU can run only: {', '.join(INSTRUCTION_SETS)}"
+            )
+        super().__init__(dtype)
+        self.name = f"C++ {self.isa}"
+        self._context = Context(INSTRUCTION_SETS[self.isa], dtype == torch.bfloat16, threads)
+        self._arena = Arena()
+
+    # Weights
+
+    def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
+        matrix = self._empty_matrix(weight, scales)
+        if not weight.is_meta:
+            rows = _stack(weight).to(matrix.data.dtype)
+            self._context.pack(rows, None if scales is None else _stack(scales), matrix)
+        return matrix
+
+    def _empty_matrix(self, weight: Tensor, scales: Tensor | None) -> Matrix:
+        """The layout is described with `Matrix` in csrc/operands.h."""
+        if weight.dim() not in (2, 3):
+            raise ValueError(f"weight must have 2 or 3 axes, not shape {list(weight.shape)}")
+        if (weight.dtype == fp8.DTYPE) != (scales is not None):
+            raise ValueError("weight must have scales if it is FP8, and only then")
+        count, out, width = (1, *weight.shape)[-3:]
+        across = self._context.panel_width
+
+        def panels(length: int, size: int, dtype: torch.dtype) -> Tensor:
+            shape = (count, -(-out // across), length, size)
+            if weight.is_meta:
+                return torch.empty(shape, dtype=dtype, device="meta")
+            return self._arena.empty(shape, dtype)
+
+        # Widening is exact, so these two stay narrow whatever the precision of the arithmetic.
+        stored = weight.dtype if weight.dtype in (torch.bfloat16, fp8.DTYPE) else self.dtype
+        return Matrix(
+            tuple(weight.shape),
+            panels(-(-width // 2), 2 * across, stored),
+            None if scales is None else panels(fp8.blocks(width), across, torch.float32),
+        )
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        return self._context.embed(table, tokens)
+
+    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        out = self._context.linear(x, weight)
+        return out if dtype in (None, torch.float32) else out.to(dtype)
+
+    def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self._context.linear_per_head(x, weight)
+
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        return self._context.swiglu(x, gate, up)
+
+    # Norms and positions
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._context.normalise(x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._context.normalise(x, weight, bias, eps)
+
+    def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
+        self._context.rotate(x, positions, table, interleaved)
+
+    # The cache and attention
+
+    def store(self, cache: Paged, slots: Tensor, x: Tensor) -> None:
+        self._context.write_cache(cache, slots, x, None, None)
+
+    def write_cache(
+        self,
+        cache: Paged,
+        slots: Tensor,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        rotation: Rotation | None = None,
+    ) -> None:
+        self._context.write_cache(cache, slots, x, norm, rotation)
+
+    def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor) -> None:
+        self._context.gather_pages(source, pages, out)
+
+    def scatter_pages(self, target: Tensor, pages: Tensor, data: Tensor) -> None:
+        self._context.scatter_pages(target, pages, data)
+
+    def attention(
+        self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+    ) -> Tensor:
+        return self._context.attention(queries, keys, values, tokens, scale)
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, keys: Paged, tokens: TokenMap, count: int
+    ) -> Tensor:
+        return self._context.select_keys(queries, head_weights, keys, tokens, count)
+
+    def latent_attention(
+        self,
+        latent_queries: Tensor,
+        rope_queries: Tensor,
+        latents: Paged,
+        rope_keys: Paged,
+        tokens: TokenMap,
+        selected: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        return self._context.latent_attention(
+            latent_queries, rope_queries, latents, rope_keys, tokens, selected, scale
+        )
+
+    # Experts
+
+    def route_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return self._context.route_softmax(logits, count)
+
+    def route_grouped(
+        self,
+        logits: Tensor,
+        bias: Tensor,
+        *,
+        groups: int,
+        kept_groups: int,
+        count: int,
+        normalise: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        return self._context.route_grouped(
+            logits, bias, groups, kept_groups, count, normalise, scale
+        )
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        if dtype is None or dtype == torch.float32:
+            return self._context.experts(x, chosen, weights, gate, up, down, False)
+        return self._context.experts(x, chosen, weights, gate, up, down, True).to(dtype)
+
+    # Sampling
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        return self._context.sample(logits, rows)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self._context.logprobs(logits, tokens, count)
+
+
+def _stack(matrices: Tensor) -> Tensor:
+    """With three axes, the last of them dense."""
+    stack = matrices[None] if matrices.dim() == 2 else matrices
+    return stack if stack.stride(-1) == 1 else stack.contiguous()
