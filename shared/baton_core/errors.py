@@ -1,4 +1,4 @@
-"""The two kinds of failure that are the user's to fix."""
+"""The failures that are told in one line, without a traceback."""
 
 
 class StartupError(Exception):
@@ -12,3 +12,7 @@ class RequestError(Exception):
         super().__init__(message)
         self.field = field
         self.code = code
+
+
+class WorkerFailure(Exception):
+    """A running worker has lost a rank or hung, and must exit."""

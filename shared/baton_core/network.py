@@ -44,3 +44,11 @@ def listen(host: str, port: int) -> socket.socket:
 def free_port(host: str = LOOPBACK) -> int:
     with listen(host, 0) as probe:
         return int(probe.getsockname()[1])
+
+
+def local_host_towards(peer: str) -> str:
+    """This machine's address on the route to `peer`. Connecting a UDP socket sends nothing."""
+    family, kind, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])

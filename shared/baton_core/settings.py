@@ -1,5 +1,6 @@
 """Every setting, validated once and frozen. Each is a flag and a `BATON_*` variable."""
 
+import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
-from baton_core.network import LOOPBACK, split_address
+from baton_core.network import LOOPBACK, is_wildcard, split_address
 
 GATEWAY_PORT = 8000
 DEFAULT_DRAFT_STEPS = 3
@@ -88,6 +89,11 @@ class MeshSettings(_Section):
     )
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "What to log.")
 
+    @property
+    def peer_host(self) -> str:
+        """Where other workers and gateways reach this one."""
+        return self.advertise_host or (socket.gethostname() if is_wildcard(self.host) else self.host)
+
 
 class EngineSettings(_Section):
     """Engine"""
@@ -112,7 +118,7 @@ class EngineSettings(_Section):
         300, "Seconds that a step may take before the worker gives up and exits."
     )
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] = _setting(
-        0.85, "Share of a GPU's memory for weights and cache."
+        0.85, "Most of the memory that weights and caches may take."
     )
     cuda_graph_max_bs: Count | None = _setting(None, "No effect on a CPU.")
 
@@ -260,6 +266,19 @@ class Settings(
         if ranks % self.nnodes:
             raise StartupError(f"{size} is not a multiple of --nnodes {self.nnodes}")
         return Layout(ranks, dp_size, cp_size)
+
+    def notices(self) -> list[str]:
+        """A line for each flag that was given and does nothing."""
+        reasons = {
+            "trust_remote_code": "code in a checkpoint never runs",
+            "model_loader_extra_config": "weights are memory-mapped",
+            "cuda_graph_max_bs": "there are no CUDA graphs on a CPU",
+        }
+        return [
+            f"{flag(name)} has no effect: {reason}"
+            for name, reason in reasons.items()
+            if getattr(self, name)
+        ]
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give a child process these settings."""

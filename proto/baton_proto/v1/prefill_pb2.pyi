@@ -130,7 +130,7 @@ class PrefillRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     link: _builtins.str
     transfer: _builtins.int
-    """unique on the link, and new for each attempt"""
+    """new for each attempt, and rising for each dp_rank"""
     dp_rank: _builtins.int
     """which of the decode worker's caches receives the pages"""
     first_page: _builtins.int
@@ -169,7 +169,9 @@ class PrefillResponse(_message.Message):
     """so far, counted from first_page"""
     cached_tokens: _builtins.int
     @_builtins.property
-    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprobs]: ...
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprobs]:
+        """all of them, in the last response"""
+
     def __init__(
         self,
         *,

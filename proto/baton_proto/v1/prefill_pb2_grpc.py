@@ -35,7 +35,7 @@ class PrefillStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Pair = channel.unary_unary(
+        self.Pair = channel.unary_stream(
                 '/baton.v1.Prefill/Pair',
                 request_serializer=baton__proto_dot_v1_dot_prefill__pb2.PairRequest.SerializeToString,
                 response_deserializer=baton__proto_dot_v1_dot_prefill__pb2.PairResponse.FromString,
@@ -52,7 +52,8 @@ class PrefillServicer:
     """
 
     def Pair(self, request, context):
-        """Opens a link between the ranks of the two workers. FAILED_PRECONDITION names a mismatch.
+        """Links the ranks of the two workers for as long as the call lasts; it has one response.
+        FAILED_PRECONDITION names a mismatch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -68,7 +69,7 @@ class PrefillServicer:
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Pair': grpc.unary_unary_rpc_method_handler(
+            'Pair': grpc.unary_stream_rpc_method_handler(
                     servicer.Pair,
                     request_deserializer=baton__proto_dot_v1_dot_prefill__pb2.PairRequest.FromString,
                     response_serializer=baton__proto_dot_v1_dot_prefill__pb2.PairResponse.SerializeToString,
@@ -101,7 +102,7 @@ class Prefill:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
+        return grpc.experimental.unary_stream(
             request,
             target,
             '/baton.v1.Prefill/Pair',

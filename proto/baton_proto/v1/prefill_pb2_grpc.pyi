@@ -33,8 +33,10 @@ class PrefillStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
-    Pair: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.PairRequest, _prefill_pb2.PairResponse]
-    """Opens a link between the ranks of the two workers. FAILED_PRECONDITION names a mismatch."""
+    Pair: _grpc.UnaryStreamMultiCallable[_prefill_pb2.PairRequest, _prefill_pb2.PairResponse]
+    """Links the ranks of the two workers for as long as the call lasts; it has one response.
+    FAILED_PRECONDITION names a mismatch.
+    """
     Compute: _grpc.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
     """Computes every prompt token but the last, and sends pages as they fill."""
 
@@ -43,8 +45,10 @@ class PrefillAsyncStub(PrefillStub):
     """Called by decode workers. Pages travel on the link; these calls carry everything else."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Pair: _aio.UnaryUnaryMultiCallable[_prefill_pb2.PairRequest, _prefill_pb2.PairResponse]  # type: ignore[assignment]
-    """Opens a link between the ranks of the two workers. FAILED_PRECONDITION names a mismatch."""
+    Pair: _aio.UnaryStreamMultiCallable[_prefill_pb2.PairRequest, _prefill_pb2.PairResponse]  # type: ignore[assignment]
+    """Links the ranks of the two workers for as long as the call lasts; it has one response.
+    FAILED_PRECONDITION names a mismatch.
+    """
     Compute: _aio.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
     """Computes every prompt token but the last, and sends pages as they fill."""
 
@@ -56,8 +60,10 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _prefill_pb2.PairRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_prefill_pb2.PairResponse, _abc.Awaitable[_prefill_pb2.PairResponse]]:
-        """Opens a link between the ranks of the two workers. FAILED_PRECONDITION names a mismatch."""
+    ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PairResponse], _abc.AsyncIterator[_prefill_pb2.PairResponse]]:
+        """Links the ranks of the two workers for as long as the call lasts; it has one response.
+        FAILED_PRECONDITION names a mismatch.
+        """
 
     @_abc_1.abstractmethod
     def Compute(

@@ -1,0 +1,97 @@
+"""A decode worker's links to prefill workers, each opened when a request first names the peer."""
+
+import asyncio
+import logging
+import secrets
+from dataclasses import asdict
+from typing import NoReturn
+
+import grpc
+
+from baton_core.layout import Layout
+from baton_core.network import join_address
+from baton_core.rpc import open_channel
+from baton_core.tasks import first_of
+from baton_engine.engine import Engine
+from baton_engine.fabric import host_store
+from baton_engine.plan import LinkSpec
+from baton_proto.v1 import prefill_pb2, prefill_pb2_grpc
+from baton_proto.v1.decode_pb2 import PrefillPeer
+
+log = logging.getLogger(__name__)
+
+
+class HandoffError(Exception):
+    """The prefill worker cannot supply the pages, for the reason given."""
+
+
+class Link:
+    """Lives as long as its `Pair` call, so each worker sees at once when the other is gone."""
+
+    def __init__(self, engine: Engine, address: str, rendezvous: str) -> None:
+        self.id = secrets.token_hex(8)
+        self.opened = asyncio.Event()
+        self.mismatch: str | None = None
+        self._channel = open_channel(address)
+        self.stub = prefill_pb2_grpc.PrefillStub(self._channel)
+        self._cause: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.task = asyncio.create_task(self._run(engine, rendezvous))
+
+    def fail(self, cause: str) -> None:
+        """Take the link down, and every transfer on it."""
+        if not self._cause.done():
+            self._cause.set_result(cause)
+
+    async def raise_when_down(self) -> NoReturn:
+        raise HandoffError(await asyncio.shield(self._cause))
+
+    async def _run(self, engine: Engine, rendezvous: str) -> None:
+        try:
+            self.fail(await first_of(self._pair(engine, rendezvous), asyncio.shield(self._cause)))
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+                self.mismatch = error.details()
+            self.fail(error.details() or error.code().name)
+        finally:
+            await self._channel.close()
+
+    async def _pair(self, engine: Engine, rendezvous: str) -> str:
+        request = prefill_pb2.PairRequest(
+            link=self.id,
+            rendezvous=rendezvous,
+            layout=prefill_pb2.RankLayout(**asdict(engine.layout)),
+            fingerprint=engine.fingerprint,
+        )
+        call = self.stub.Pair(request)
+        async for reply in call:
+            sender = Layout(reply.layout.ranks, reply.layout.dp_size, reply.layout.cp_size)
+            with engine.linked(LinkSpec(self.id, rendezvous, sender, engine.layout)) as failure:
+                self.opened.set()
+                return await first_of(failure, call.details())
+        return "the prefill worker closed the link"
+
+
+class Links:
+    def __init__(self, engine: Engine) -> None:
+        self.refused: dict[str, str] = {}  # peer id → how it differs, which cannot change
+        self._engine = engine
+        self._store = host_store(engine.settings.host)
+        self._rendezvous = join_address(engine.settings.peer_host, self._store.port)
+        self._links: dict[str, Link] = {}
+
+    def to(self, peer: PrefillPeer) -> Link:
+        if peer.id not in self._links:
+            link = self._links[peer.id] = Link(self._engine, peer.address, self._rendezvous)
+            link.task.add_done_callback(lambda _: self._forget(peer.id))
+        return self._links[peer.id]
+
+    async def close(self) -> None:
+        links = list(self._links.values())
+        for link in links:
+            link.fail("the decode worker is stopping")
+        await asyncio.gather(*(link.task for link in links))
+
+    def _forget(self, peer: str) -> None:
+        if mismatch := self._links.pop(peer).mismatch:
+            self.refused[peer] = mismatch
+            log.error("refusing to pair with %s: %s", peer, mismatch)

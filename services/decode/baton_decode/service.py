@@ -1,0 +1,100 @@
+"""The decode worker's gRPC service."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from baton_core.checkpoint import eos_tokens, locate
+from baton_core.endpoint import WorkerEndpoint
+from baton_core.errors import RequestError
+from baton_core.generation import Delta, GenerationRequest
+from baton_core.settings import Settings
+from baton_core.wire import delta_to_wire, request_from_wire
+from baton_decode.imports import import_pages
+from baton_decode.links import Links
+from baton_engine.engine import Engine
+from baton_engine.grammar import Grammars
+from baton_engine.scheduling.ngram import NgramDrafter
+from baton_engine.scheduling.sequence import Sequence
+from baton_engine.worker import run_worker
+from baton_proto.v1 import decode_pb2, decode_pb2_grpc
+from baton_proto.v1.worker_pb2 import WorkerStatus
+
+
+class DecodeService(decode_pb2_grpc.DecodeServicer):
+    def __init__(self, engine: Engine, links: Links) -> None:
+        folder = locate(engine.settings.model_path, weights=False)
+        self._engine, self._links = engine, links
+        self._grammars = Grammars(folder, engine.vocab_size, eos_tokens(folder))
+
+    def status(self) -> WorkerStatus:
+        status = self._engine.status()
+        status.refused_peers.update(self._links.refused)
+        return status
+
+    async def Generate(
+        self, request: decode_pb2.DecodeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[decode_pb2.DecodeResponse]:
+        try:
+            sequence = await self._sequence(request_from_wire(request), request.prefill)
+            with self._engine.running(sequence) as changed:
+                sent, finished = 0, False
+                while not finished:
+                    await self._progress(sequence, sent, request.prefill, changed)
+                    delta = _since(sequence, sent)  # a slow reader gets several steps at once
+                    sent, finished = sequence.generated, delta.finish_reason is not None
+                    yield delta_to_wire(delta)
+        except RequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def _sequence(self, request: GenerationRequest, peer: decode_pb2.PrefillPeer) -> Sequence:
+        settings = self._engine.settings
+        request.check(self._engine.vocab_size, self._engine.context_length)
+        sequence = Sequence(request)
+        if request.grammar is not None:
+            sequence.constraint = await asyncio.to_thread(self._grammars.compile, request.grammar)
+        if settings.speculative_algorithm == "NGRAM":
+            sequence.drafter = NgramDrafter(settings.draft_length)
+        if peer.address and peer.id not in self._links.refused:
+            sequence.import_threshold = settings.min_handoff_tokens
+        return sequence
+
+    async def _progress(
+        self, sequence: Sequence, sent: int, peer: decode_pb2.PrefillPeer, changed: asyncio.Event
+    ) -> None:
+        """Wait for a token beyond those sent, fetching pages whenever the sequence needs them."""
+        while sequence.generated == sent and not sequence.error:
+            if incoming := sequence.incoming:
+                await import_pages(self._engine, self._links.to(peer), sequence, incoming, changed)
+            else:
+                changed.clear()
+                await changed.wait()
+        if sequence.error:
+            raise sequence.error
+
+
+def _since(sequence: Sequence, sent: int) -> Delta:
+    return Delta(
+        tokens=sequence.tokens[len(sequence.request.prompt) + sent :],
+        logprobs=sequence.logprobs[sent:],
+        prompt_logprobs=[] if sent else sequence.prompt_logprobs,
+        cached_tokens=sequence.cached_tokens,
+        finish_reason=sequence.finish_reason,
+    )
+
+
+async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
+    links = Links(engine)
+    service = DecodeService(engine, links)
+    decode_pb2_grpc.add_DecodeServicer_to_server(service, endpoint.rpc.server)
+    try:
+        await endpoint.serve("baton.v1.Decode", service.status)
+    finally:
+        await links.close()
+
+
+async def serve(settings: Settings) -> None:
+    endpoint = WorkerEndpoint(settings, "decode")
+    await run_worker(settings, "decode", lambda engine: serve_engine(engine, endpoint))

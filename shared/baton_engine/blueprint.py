@@ -1,0 +1,101 @@
+"""A model and the settings that it runs under: all that can be known before a weight is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from baton_core.errors import StartupError
+from baton_core.layout import Layout, Role
+from baton_core.settings import Settings
+from baton_engine.models.config import DecoderConfig
+from baton_engine.models.decoder import Decoder, Options
+from baton_engine.models.deepseek.config import V3Config
+from baton_engine.models.registry import build_model, read_config
+from baton_engine.topology import Topology
+from baton_engine.weights.loader import Inventory, Loader
+from baton_engine.weights.sources import PublishedLayout, Source
+from baton_kernels import Ops
+
+# Raise it when the bytes of a page change their meaning. Version 1: rotated keys keep the order of
+# the checkpoint's own RoPE, FP8 scales are powers of two, and index keys have no Hadamard rotation.
+_PAGE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: Settings
+    role: Role
+    layout: Layout
+    config: DecoderConfig
+
+    @classmethod
+    def read(cls, folder: Path, settings: Settings, role: Role) -> Self:
+        """Raises `StartupError` for any flag that this model cannot honour."""
+        config, layout = read_config(folder), settings.layout(role)
+        config.check_layout(layout)
+        latent = isinstance(config, V3Config)
+        if settings.kv_cache_dtype != "auto" and not latent:
+            raise StartupError("--kv-cache-dtype fp8_e4m3 is only for DeepSeek's latent cache")
+        if settings.uses_draft_layer and not getattr(config, "num_nextn_predict_layers", 0):
+            raise StartupError(
+                f"--speculative-algorithm {settings.speculative_algorithm} needs an MTP layer, "
+                "which this model lacks; NGRAM works with any model"
+            )
+        if (settings.context_length or 0) > config.max_position_embeddings:
+            raise StartupError(
+                f"--context-length {settings.context_length} is above the model's limit of "
+                f"{config.max_position_embeddings}"
+            )
+        return cls(settings, role, layout, config)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.settings.dtype == "float32" else torch.bfloat16
+
+    @property
+    def context_limit(self) -> int:
+        return self.settings.context_length or self.config.max_position_embeddings
+
+    @property
+    def lookahead(self) -> int:
+        """How many positions past a step's last token the draft layer writes."""
+        return self.settings.draft_length - 1 if self.settings.uses_draft_layer else 0
+
+    def published_layout(self) -> PublishedLayout:
+        quantised = self.config.quantization_config is not None
+        return PublishedLayout(self.config.stored_dtype, quantised=quantised)
+
+    def load(
+        self, source: Source, ops: Ops, topology: Topology, on_load: Callable[[int], object]
+    ) -> Decoder:
+        load = Loader(source, ops, topology, on_load=on_load)
+        return self._build(load, positions=self.context_limit + self.lookahead)
+
+    def inventory(self, outline: Source, ops: Ops, rank: int = 0) -> Inventory:
+        """What a rank would hold, found by building its model from meta tensors."""
+        load = Loader(outline, ops, Topology.build(self.layout, rank))
+        self._build(load, positions=0)
+        return load.inventory
+
+    def fingerprint(self, checkpoint_digest: str) -> dict[str, str]:
+        """All that two workers must share for a page to mean the same to both."""
+        config = self.config.model_dump(exclude={"dtype"})
+        return {
+            "checkpoint": checkpoint_digest,
+            "page size": str(self.settings.page_size),
+            "page format": str(_PAGE_FORMAT),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "cache dtype": self.settings.kv_cache_dtype,
+            "draft layer": "on" if self.settings.uses_draft_layer else "off",
+        } | {f"config {name}": str(value) for name, value in config.items()}
+
+    def _build(self, load: Loader, positions: int) -> Decoder:
+        options = Options(
+            positions=positions,
+            fp8_cache=self.settings.kv_cache_dtype == "fp8_e4m3",
+            draft_layer=self.settings.uses_draft_layer,
+        )
+        return build_model(load, self.config, options)

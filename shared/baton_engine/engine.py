@@ -1,0 +1,145 @@
+"""The step loop of a worker. Schedulers live on the event loop; steps run on a thread beside it."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+
+from baton_core.errors import WorkerFailure
+from baton_engine.memory import context_length
+from baton_engine.plan import LinkSpec, Plan, Report
+from baton_engine.ranks.rank import Rank
+from baton_engine.scheduling.pages import PagePool
+from baton_engine.scheduling.scheduler import Policy, Scheduler, Totals
+from baton_engine.scheduling.sequence import Sequence
+from baton_proto.v1.worker_pb2 import WorkerStatus
+
+_ROLL_CALL_SECONDS = 2.0  # an idle worker takes an empty step this often, to notice a lost rank
+
+
+class Engine:
+    def __init__(self, leader: Rank, fingerprint: dict[str, str]) -> None:
+        blueprint, pages = leader.blueprint, leader.runner.cache.pages
+        self.settings, self.layout = settings, layout = blueprint.settings, blueprint.layout
+        self.fingerprint = fingerprint
+        self.vocab_size = blueprint.config.vocab_size
+        self.context_length = context_length(blueprint, pages)
+        self._leader = leader
+        self._totals = Totals()
+        self._kv_bytes = 0
+
+        chunk = settings.chunked_prefill_size
+        policy = Policy(
+            chunk_size=chunk if chunk > 0 else sys.maxsize,
+            max_running=-(-settings.max_running_requests // layout.dp_size),
+            prefix_cache=not settings.disable_radix_cache,
+            lookahead=blueprint.lookahead,
+        )
+        key_lookahead = int(settings.uses_draft_layer)
+        self.schedulers = [
+            Scheduler(PagePool(pages, settings.page_size, key_lookahead), policy, self._totals)
+            for _ in range(layout.dp_size)
+        ]
+        self._has_work = asyncio.Event()
+        self._opening: list[LinkSpec] = []
+        self._closing: list[str] = []
+        self._link_failures: dict[str, asyncio.Future[str]] = {}
+
+    @contextmanager
+    def running(self, sequence: Sequence) -> Iterator[asyncio.Event]:
+        """Schedule the sequence until the block is left. The event is set whenever it changes."""
+        changed = asyncio.Event()
+        sequence.on_change = changed.set
+        scheduler = min(self.schedulers, key=lambda scheduler: scheduler.cost_of(sequence))
+        sequence.replica = self.schedulers.index(scheduler)
+        scheduler.waiting.append(sequence)
+        self._has_work.set()
+        try:
+            yield changed
+        finally:
+            scheduler.end(sequence)
+            self._has_work.set()
+
+    def expect_pages(self, sequence: Sequence, announced: int) -> None:
+        """A prefill worker has sent this many pages of the sequence's import."""
+        if sequence.incoming:
+            sequence.incoming.announced = announced
+            self._has_work.set()
+
+    def abandon_import(self, sequence: Sequence) -> None:
+        """Compute the prompt here instead. Pages that still arrive for it are dropped."""
+        sequence.import_threshold, sequence.prompt_logprobs = None, []
+        self.schedulers[sequence.replica].stop_import(sequence)
+        self._has_work.set()
+
+    @contextmanager
+    def linked(self, link: LinkSpec) -> Iterator[asyncio.Future[str]]:
+        """Keep the ranks' ends of a link open for the block. The future says why one broke."""
+        failure = self._link_failures[link.id] = asyncio.get_running_loop().create_future()
+        self._opening.append(link)
+        self._has_work.set()
+        try:
+            yield failure
+        finally:
+            del self._link_failures[link.id]
+            self._closing.append(link.id)
+            self._has_work.set()
+
+    def status(self) -> WorkerStatus:
+        """The fields of a status that describe the engine."""
+        sends = self._leader.blueprint.role == "prefill"
+        return WorkerStatus(
+            **asdict(self.layout),
+            **asdict(self._totals),
+            context_length=self.context_length,
+            running=sum(len(scheduler.active) for scheduler in self.schedulers),
+            waiting=sum(len(scheduler.waiting) for scheduler in self.schedulers),
+            pages_total=sum(scheduler.pool.size for scheduler in self.schedulers),
+            pages_in_use=sum(scheduler.pool.in_use for scheduler in self.schedulers),
+            kv_bytes_sent=self._kv_bytes if sends else 0,
+            kv_bytes_received=0 if sends else self._kv_bytes,
+        )
+
+    async def run(self) -> None:
+        """Step until cancelled. Raises `WorkerFailure` if a step outlasts the watchdog."""
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "step")
+        limit = self.settings.watchdog_timeout
+        try:
+            while True:
+                plan = await self._next_plan(patience=min(_ROLL_CALL_SECONDS, limit / 4))
+                async with asyncio.timeout(limit):
+                    reports = await loop.run_in_executor(thread, self._leader.lead, plan)
+                self._apply(reports)
+        except TimeoutError:
+            raise WorkerFailure(f"a step took over {limit:g} s (--watchdog-timeout)") from None
+        finally:
+            thread.shutdown(wait=False)
+
+    async def _next_plan(self, patience: float) -> Plan:
+        self._has_work.clear()
+        if plan := self._plan():
+            return plan
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._has_work.wait()
+        return self._plan()
+
+    def _plan(self) -> Plan:
+        plan = Plan(
+            [scheduler.plan() for scheduler in self.schedulers], self._opening, self._closing
+        )
+        self._opening, self._closing = [], []
+        return plan
+
+    def _apply(self, reports: list[Report]) -> None:
+        for replica, scheduler in enumerate(self.schedulers):
+            own = [reports[rank] for rank in self.layout.replica_ranks(replica)]
+            landed = [min(pages) for pages in zip(*(report.landed for report in own), strict=True)]
+            scheduler.apply(own[0].outcomes, landed)
+        self._kv_bytes = sum(report.kv_bytes for report in reports)
+        for report in reports:
+            for link, cause in report.broken_links.items():
+                if (failure := self._link_failures.get(link)) and not failure.done():
+                    failure.set_result(cause)

@@ -1,0 +1,1 @@
+"""The served architectures. Each is plain PyTorch over `baton_kernels` ops."""

@@ -1,0 +1,50 @@
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from baton_core.layout import Layout
+from baton_engine.models.config import DecoderConfig, check_divides
+
+
+class V3Config(DecoderConfig):
+    q_lora_rank: PositiveInt
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    rope_interleave: Literal[True] = True
+
+    first_k_dense_replace: NonNegativeInt
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: PositiveInt
+    n_routed_experts: PositiveInt
+    n_shared_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    n_group: PositiveInt
+    topk_group: PositiveInt
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    num_nextn_predict_layers: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        size, remainder = divmod(self.n_routed_experts, self.n_group)
+        if remainder or size < 2:
+            raise ValueError("n_group must divide n_routed_experts into groups of two or more")
+        if self.topk_group > self.n_group or self.num_experts_per_tok > self.topk_group * size:
+            raise ValueError("topk_group must be at most n_group, and hold num_experts_per_tok")
+        return self
+
+    def check_layout(self, layout: Layout) -> None:
+        super().check_layout(layout)
+        check_divides(self.n_routed_experts, "experts", layout.ranks)
+
+
+class V32Config(V3Config):
+    index_n_heads: PositiveInt
+    index_head_dim: PositiveInt
+    index_topk: PositiveInt
+    indexer_rope_interleave: Literal[False] = False

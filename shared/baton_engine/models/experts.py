@@ -1,0 +1,60 @@
+"""Routed experts, spread over all the ranks of a worker."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from baton_engine.weights.loader import Loader, Weight
+
+# [T, hidden] → the chosen experts and their weights, both [T, count]
+Router = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class Experts:
+    def __init__(
+        self, load: Loader, router: Router, gate: Weight, up: Weight, down: Weight
+    ) -> None:
+        """The weights are stacks of this rank's `world.share` of the experts."""
+        self.ops, self.topology, self.router = load.ops, load.topology, router
+        self.matrices = load.pack(gate), load.pack(up), load.pack(down)
+        self.held = self.matrices[0].shape[0]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.topology.world.size == 1:
+            return self.ops.experts(x, *self.router(x), *self.matrices)
+        # Ranks that split the heads hold the same tokens, so each routes only some of them.
+        heads = self.topology.heads
+        return heads.collect(self._visit_experts(heads.deal(x)), len(x))
+
+    def _visit_experts(self, x: Tensor) -> Tensor:
+        """Send each token once to every rank that has one of its experts, and sum the replies."""
+        world = self.topology.world
+        chosen, weights = self.router(x)
+        ranks = torch.arange(world.size, device=x.device)
+        visits = (chosen // self.held == ranks[:, None, None]).any(-1)  # [ranks, T]
+        rows = visits.nonzero()[:, 1]
+        counts = world.all_gather(visits.sum(1))  # [from, to]
+        sent, received = counts[world.rank].tolist(), counts[:, world.rank].tolist()
+
+        fields = x, chosen, weights
+        parcels = world.all_to_all(_join_bytes(fields)[rows], sent, received)
+        guests, chosen, weights = _split_bytes(parcels, fields)
+        local = (chosen % self.held).where(chosen // self.held == world.rank, -1)
+        replies = self.ops.experts(guests, local, weights, *self.matrices, torch.float64)
+
+        total = replies.new_zeros(x.shape)
+        return total.index_add_(0, rows, world.all_to_all(replies, received, sent)).to(x.dtype)
+
+
+def _join_bytes(fields: tuple[Tensor, ...]) -> Tensor:
+    """Rows of several types side by side, so that one collective carries them all."""
+    return torch.cat([field.view(torch.uint8) for field in fields], dim=1)
+
+
+def _split_bytes(rows: Tensor, like: tuple[Tensor, ...]) -> list[Tensor]:
+    fields = [field.new_empty(len(rows), field.shape[1]) for field in like]
+    views = [field.view(torch.uint8) for field in fields]
+    for view, part in zip(views, rows.split([v.shape[1] for v in views], dim=1), strict=True):
+        view.copy_(part)
+    return fields

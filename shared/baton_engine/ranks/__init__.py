@@ -1,0 +1,1 @@
+"""The processes of a worker, and what each does with a plan."""

@@ -1,0 +1,76 @@
+"""The processes of a worker's ranks: starting them, and joining them into a topology.
+
+Run as a module, this is one follower: `python -m baton_engine.ranks.processes ROLE RANK STORE`.
+"""
+
+import faulthandler
+import sys
+from datetime import timedelta
+from typing import NoReturn, cast
+
+from baton_core.errors import StartupError
+from baton_core.layout import Layout, Role
+from baton_core.network import LOOPBACK, local_host_towards, split_address
+from baton_core.process import Child, exit_with
+from baton_core.settings import Settings
+from baton_engine.fabric import ProcessGroup, Store, host_store, join_store
+from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
+from baton_engine.topology import Topology
+
+_ASSEMBLY_PATIENCE = timedelta(hours=1)  # other machines may still be starting, or downloading
+
+
+def open_meeting_point(settings: Settings) -> Store:
+    """The store at which the ranks of this worker find each other."""
+    address = split_address(settings.dist_init_addr) if settings.dist_init_addr else (LOOPBACK, 0)
+    store = host_store(*address)
+    store.set_timeout(_ASSEMBLY_PATIENCE)
+    return store
+
+
+def start_followers(settings: Settings, role: Role, meeting_point: str) -> list[Child]:
+    """A process for each of this machine's ranks, except the leader."""
+    count = settings.layout(role).ranks // settings.nnodes
+    return [
+        Child(
+            f"rank {rank}",
+            [sys.executable, "-m", __name__, role, str(rank), meeting_point],
+            settings.as_environment(),
+        )
+        for rank in range(settings.node_rank * count, (settings.node_rank + 1) * count)
+        if rank > 0
+    ]
+
+
+def connect(store: Store, layout: Layout, rank: int) -> Topology:
+    host = local_host_towards(store.host)
+
+    def join(members: range) -> ProcessGroup:
+        name = ",".join(map(str, members))
+        return ProcessGroup(store, name, members.index(rank), len(members), host)
+
+    return Topology.build(layout, rank, join)
+
+
+def _follow(role: Role, index: int, meeting_point: str) -> NoReturn:
+    settings = Settings.load()
+    blueprint, ops = preflight(settings, role)
+    checkpoint = open_checkpoint(blueprint)
+    store = join_store(meeting_point, _ASSEMBLY_PATIENCE)
+    host = settings.peer_host if settings.node_rank == 0 else local_host_towards(store.host)
+    rank = load_rank(blueprint, checkpoint, ops, connect(store, blueprint.layout, index), host)
+    del checkpoint  # unmaps the files
+    while True:
+        # The leader's watchdog comes first. This one is for a leader that is itself frozen or cut
+        # off, and works while the main thread is stuck in native code.
+        faulthandler.dump_traceback_later(2 * settings.watchdog_timeout, exit=True)
+        rank.follow()
+
+
+if __name__ == "__main__":
+    try:
+        _follow(cast(Role, sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    except StartupError as error:
+        exit_with(str(error))
+    except RuntimeError as error:  # torch's, when a collective loses a peer
+        exit_with(str(error).partition("\n")[0])

@@ -1,0 +1,1 @@
+"""Deciding what each step does. Nothing here holds a tensor or does I/O."""

@@ -1,0 +1,23 @@
+"""Drafting from the context: what followed the last few tokens before may follow them again."""
+
+from itertools import cycle, islice
+
+_MATCH_LENGTHS = (8, 4, 3, 2)
+
+
+class NgramDrafter:
+    """Serves one sequence, whose tokens only ever grow."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._text = ""  # a character per token, for the sake of `str.rfind`
+
+    def draft(self, tokens: list[int]) -> list[int]:
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        for length in _MATCH_LENGTHS:
+            found = self._text.rfind(self._text[-length:], 0, -1)
+            if found >= 0:
+                # A match that runs into the end of the context is a loop.
+                followed = tokens[found + length : found + length + self._length]
+                return list(islice(cycle(followed), self._length))
+        return []

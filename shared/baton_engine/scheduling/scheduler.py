@@ -1,0 +1,188 @@
+"""Continuous batching for one data-parallel replica, first come first served."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from baton_core.errors import RequestError
+from baton_engine.plan import Landing, Outcome, ReplicaPlan, Segment, Shipment
+from baton_engine.scheduling.pages import PagePool
+from baton_engine.scheduling.segments import next_segment, next_shipment
+from baton_engine.scheduling.sequence import Import, Phase, Sequence
+
+
+@dataclass(frozen=True)
+class Policy:
+    chunk_size: int  # prompt tokens in a step
+    max_running: int
+    prefix_cache: bool = True
+    lookahead: int = 0  # positions past a segment that the draft layer writes
+
+
+@dataclass
+class Totals:
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    verify_steps: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """`plan` and `apply` alternate. Sequences may be added or ended between the two: pages freed
+    then are reused by a later plan only, when the step that wrote to them is over."""
+
+    def __init__(self, pool: PagePool, policy: Policy, totals: Totals) -> None:
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.active: list[Sequence] = []  # those that hold pages, oldest first
+        self._policy = policy
+        self._totals = totals
+        self._next_transfer = 0
+        self._stepping: list[tuple[Sequence, Segment | None, Shipment | None]] = []
+        self._landing: list[tuple[Sequence, Import]] = []
+
+    def cost_of(self, sequence: Sequence) -> int:
+        """In pages: those that the sequence would have to compute here, and those in its way."""
+        queued = sum(self.pool.pages_for(len(other.tokens)) for other in self.waiting)
+        uncached = self.pool.pages_for(len(sequence.tokens)) - len(self._cached_pages(sequence))
+        return uncached + queued + self.pool.in_use
+
+    def plan(self) -> ReplicaPlan:
+        self._stepping = []
+        budget, preemptions = self._policy.chunk_size, self._totals.preemptions
+        for sequence in list(self.active):
+            budget -= self._schedule(sequence, budget)
+        while budget and preemptions == self._totals.preemptions and (newcomer := self._admit()):
+            budget -= self._schedule(newcomer, budget)
+
+        imports = [(sequence, sequence.incoming) for sequence in self.active if sequence.incoming]
+        self._landing = [(sequence, i) for sequence, i in imports if i.landed < i.announced]
+        return ReplicaPlan(
+            segments=[segment for _, segment, _ in self._stepping if segment],
+            shipments=[shipment for _, _, shipment in self._stepping if shipment],
+            landings=[Landing(i.id, s.pages[i.first_page :][: i.pages]) for s, i in self._landing],
+            oldest_transfer=min((i.id for _, i in imports), default=self._next_transfer),
+        )
+
+    def apply(self, outcomes: list[Outcome], landed: list[int]) -> None:
+        remaining = iter(outcomes)
+        for sequence, segment, shipment in self._stepping:
+            outcome = next(remaining) if segment else Outcome()
+            if sequence.phase is not Phase.RUNNING:
+                continue
+            if segment:
+                self._advance(sequence, segment, outcome)
+            if sequence.export and shipment:
+                sequence.export.sent += len(shipment.pages)
+            if sequence.finish_reason or sequence.error or sequence.computed == sequence.goal:
+                self.end(sequence)
+            sequence.on_change()
+        for (sequence, incoming), pages in zip(self._landing, landed, strict=True):
+            incoming.landed = min(pages, incoming.announced)
+            if sequence.incoming is incoming and incoming.landed == incoming.pages:
+                self._mark_computed(sequence, len(sequence.tokens) - 1)
+                self.stop_import(sequence)
+
+    def stop_import(self, sequence: Sequence) -> None:
+        """Run the sequence here, from as far as it is computed."""
+        sequence.incoming, sequence.phase = None, Phase.RUNNING
+        sequence.on_change()
+
+    def end(self, sequence: Sequence) -> None:
+        """Finish or cancel a sequence, in any phase."""
+        if sequence.phase is Phase.WAITING:
+            self.waiting.remove(sequence)
+        self._release(sequence, Phase.DONE)
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        # Log-probabilities of the prompt need its hidden states, which no cache keeps.
+        if not self._policy.prefix_cache or sequence.prompt_logprobs_wanted is not None:
+            return []
+        self.pool.extend_keys(sequence.page_keys, sequence.tokens)
+        return self.pool.match(sequence.page_keys)
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting or len(self.active) >= self._policy.max_running:
+            return None
+        sequence, pool = self.waiting[0], self.pool
+        cached = self._cached_pages(sequence)
+        needed = pool.pages_for(sequence.goal + (0 if sequence.export else self._policy.lookahead))
+        # Leave a page for each that is generating, or the newcomer would be preempted at once.
+        spare = sum(other.export is None for other in self.active)
+        if (pages := pool.acquire(needed - len(cached), cached, spare)) is None:
+            return None
+        self.active.append(self.waiting.popleft())
+        sequence.phase, sequence.pages = Phase.RUNNING, pages
+        sequence.computed = len(cached) * pool.page_size
+        if not sequence.generated:
+            sequence.cached_tokens, sequence.prompt_logprobs = sequence.computed, []
+        uncached, threshold = len(sequence.tokens) - sequence.computed, sequence.import_threshold
+        if threshold is not None and uncached >= max(threshold, 2):
+            missing = pool.pages_for(len(sequence.tokens) - 1) - len(cached)
+            sequence.phase = Phase.RECEIVING
+            sequence.incoming = Import(self._next_transfer, len(cached), missing)
+            self._next_transfer += 1
+            sequence.on_change()
+        return sequence
+
+    def _schedule(self, sequence: Sequence, budget: int) -> int:
+        """Put the sequence in this step if it can run, and return the budget that it takes."""
+        if sequence.phase is not Phase.RUNNING:
+            return 0
+        try:
+            segment = next_segment(sequence, budget)
+        except RequestError as error:
+            sequence.error = error
+            self.end(sequence)
+            return 0
+        if segment and segment.draw and not self._grow(sequence, segment.end):
+            return 0
+        computed = segment.end if segment else sequence.computed
+        shipment = next_shipment(sequence, computed, self.pool.page_size)
+        self._stepping.append((sequence, segment, shipment))
+        return min(budget, len(segment.known_successors)) if segment else 0
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Find pages for `tokens`, preempting the youngest, which may be the sequence itself."""
+        missing = self.pool.pages_for(tokens + self._policy.lookahead) - len(sequence.pages)
+        while (pages := self.pool.acquire(max(missing, 0), [])) is None:
+            victim = next(other for other in reversed(self.active) if other.phase is Phase.RUNNING)
+            self._release(victim, Phase.WAITING)
+            self.waiting.appendleft(victim)
+            self._totals.preemptions += 1
+            if victim is sequence:
+                return False
+        sequence.pages += pages
+        return True
+
+    def _advance(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> None:
+        sequence.prompt_logprobs += outcome.prompt_logprobs
+        if segment.draw and segment.draw.drafts:
+            self._totals.verify_steps += 1
+            self._totals.draft_tokens += segment.draw.drafts
+            self._totals.accepted_tokens += len(outcome.tokens) - 1
+        try:
+            for token in outcome.tokens:
+                if sequence.finish_reason is None:
+                    sequence.append(token)
+        except RequestError as error:
+            sequence.error = error
+        sequence.logprobs += outcome.logprobs[: sequence.generated - len(sequence.logprobs)]
+        sequence.drafts = outcome.drafts
+        self._mark_computed(sequence, len(sequence.tokens) - 1 if segment.draw else segment.end)
+
+    def _mark_computed(self, sequence: Sequence, computed: int) -> None:
+        """Record progress, and publish the pages that it filled."""
+        if self._policy.prefix_cache:
+            self.pool.extend_keys(sequence.page_keys, sequence.tokens)
+            size = self.pool.page_size
+            for index in range(sequence.computed // size, computed // size):
+                self.pool.publish(sequence.pages[index], sequence.page_keys[index])
+        sequence.computed = computed
+
+    def _release(self, sequence: Sequence, phase: Phase) -> None:
+        """The only way that pages go back to the pool."""
+        if sequence.phase in (Phase.RECEIVING, Phase.RUNNING):
+            self.active.remove(sequence)
+            self.pool.release(sequence.pages)
+        sequence.phase, sequence.pages, sequence.incoming = phase, [], None
+        sequence.on_change()

@@ -1,0 +1,50 @@
+"""Turns the state of a sequence into its part of a plan."""
+
+from baton_engine.plan import Draw, Segment, Shipment
+from baton_engine.scheduling.sequence import Sequence
+
+
+def next_segment(sequence: Sequence, budget: int) -> Segment | None:
+    """Up to `budget` uncomputed tokens. The one token of a decode step needs no budget."""
+    start = sequence.computed
+    decoding = start == len(sequence.tokens) - 1
+    end = min(sequence.goal, start + (1 if decoding else budget))
+    if end == start:
+        return None
+    segment = Segment(
+        sequence.tokens[start:end],
+        start,
+        sequence.pages,
+        prompt_logprobs=sequence.prompt_logprobs_wanted,
+    )
+    if end < len(sequence.tokens):
+        segment.next_token = sequence.tokens[end]
+    else:
+        segment.draw, drafts = _draw(sequence)
+        segment.tokens += drafts
+    return segment
+
+
+def next_shipment(sequence: Sequence, computed: int, page_size: int) -> Shipment | None:
+    """The unsent pages that are complete once `computed` tokens are in the cache."""
+    if (export := sequence.export) is None:
+        return None
+    complete = len(sequence.pages) if computed == sequence.goal else computed // page_size
+    pages = sequence.pages[export.first_page + export.sent : complete]
+    return Shipment(export.destination, export.sent, pages) if pages else None
+
+
+def _draw(sequence: Sequence) -> tuple[Draw, list[int]]:
+    request = sequence.request
+    draw = Draw(request.sampling, logprobs=request.logprobs)
+    drafts = sequence.drafter.draft(sequence.tokens) if sequence.drafter else sequence.drafts
+    drafts = drafts[: request.max_tokens - sequence.generated - 1]
+    if sequence.constraint:
+        draw.masks = sequence.constraint.masks(drafts)
+        drafts = drafts[: len(draw.masks) - 1]
+    if request.sampling.penalises:
+        draw.output = sequence.tokens[len(request.prompt) :]
+    if request.sampling.repetition_penalty != 1:
+        draw.prompt = request.prompt
+    draw.drafts = len(drafts)
+    return draw, drafts

@@ -1,0 +1,105 @@
+"""The state of one request in a worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from baton_core.errors import RequestError
+from baton_core.generation import FinishReason, GenerationRequest, TokenLogprobs
+from baton_engine.plan import Destination
+
+
+class Phase(Enum):
+    """WAITING → (RECEIVING →) RUNNING → DONE. Preemption leads back to WAITING."""
+
+    WAITING = auto()  # holds no pages
+    RECEIVING = auto()  # holds pages that a prefill worker is to fill
+    RUNNING = auto()
+    DONE = auto()  # holds no pages
+
+
+class Constraint(Protocol):
+    """A grammar, part-way through an output."""
+
+    def masks(self, drafts: list[int]) -> list[bytes]: ...
+    def advance(self, token: int) -> None: ...
+    @property
+    def finished(self) -> bool: ...
+
+
+class Drafter(Protocol):
+    """Guesses from the tokens alone what follows them."""
+
+    def draft(self, tokens: list[int]) -> list[int]: ...
+
+
+@dataclass(slots=True)
+class Import:
+    """One attempt to have a prefill worker fill the pages from `first_page` on."""
+
+    id: int
+    first_page: int
+    pages: int
+    announced: int = 0  # how many the prefill worker says that it has sent
+    landed: int = 0
+
+
+@dataclass(slots=True)
+class Export:
+    """The pages from `first_page` on go to a decode worker, and nothing is sampled."""
+
+    destination: Destination
+    first_page: int
+    sent: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: GenerationRequest
+    constraint: Constraint | None = None
+    drafter: Drafter | None = None
+    export: Export | None = None
+    import_threshold: int | None = None  # fewest uncached tokens to ask a prefill worker for
+    on_change: Callable[[], None] = lambda: None
+
+    phase: Phase = Phase.WAITING
+    replica: int = 0
+    tokens: list[int] = field(init=False)  # the prompt, then the output
+    drafts: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    computed: int = 0  # leading tokens that are in the cache
+    incoming: Import | None = None
+
+    cached_tokens: int = 0
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: RequestError | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.prompt)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def goal(self) -> int:
+        """How many tokens this worker has to run. The last is always the decode worker's."""
+        return len(self.tokens) - (self.export is not None)
+
+    @property
+    def prompt_logprobs_wanted(self) -> int | None:
+        return None if self.generated else self.request.prompt_logprobs
+
+    def append(self, token: int) -> None:
+        """Add an output token, and set `finish_reason` if it is the last."""
+        self.tokens.append(token)
+        if self.constraint:
+            self.constraint.advance(token)
+        if token in self.request.stop_tokens or (self.constraint and self.constraint.finished):
+            self.finish_reason = FinishReason.STOP
+        elif self.generated == self.request.max_tokens:
+            self.finish_reason = FinishReason.LENGTH

@@ -1,0 +1,101 @@
+"""Who a rank works with. One `Topology` goes to the model, the draft layer and the hand-off."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton_core.layout import Layout
+
+
+class Group:
+    """Ranks that exchange tensors. A subclass supplies the two collectives; the rest follows.
+
+    Collectives only move data and never sum it, so no result depends on the number of ranks.
+    Unconnected, a group still knows its shares, which is all that memory planning needs.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's x, stacked. All must have the same shape."""
+        raise NotImplementedError
+
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send the next `sent[r]` rows of x to rank r; return the rows received, in rank order."""
+        raise NotImplementedError
+
+    def deal(self, x: Tensor) -> Tensor:
+        """This rank's rows, round-robin."""
+        return x if self.size == 1 else x[self.rank :: self.size].contiguous()
+
+    def collect(self, x: Tensor, rows: int) -> Tensor:
+        """The inverse of `deal`: all `rows` rows, in order."""
+        if self.size == 1 or rows == 0:
+            return x
+        padding = x.new_zeros(-(-rows // self.size) - len(x), *x.shape[1:])
+        return self.all_gather(torch.cat([x, padding])).transpose(0, 1).flatten(0, 1)[:rows]
+
+    def share(self, total: int) -> range:
+        """This rank's contiguous part of `total` things. The last ranks may get fewer."""
+        each = -(-total // self.size)
+        return range(total)[self.rank * each : (self.rank + 1) * each]
+
+    def join(self, x: Tensor, columns: int) -> Tensor:
+        """All `columns` columns, from each rank's `share` of them."""
+        if self.size == 1:
+            return x
+        if len(x) == 0:
+            return x.new_empty(0, columns)
+        padded = pad(x, (0, -(-columns // self.size) - x.shape[1]))
+        return self.all_gather(padded).transpose(0, 1).flatten(1)[:, :columns].contiguous()
+
+    def exchange(self, messages: list[bytes]) -> list[bytes]:
+        """Send `messages[r]` to rank r, and return what each rank sent here."""
+        sent = [len(message) for message in messages]
+        received = self.all_gather(torch.tensor(sent))[:, self.rank].tolist()
+        joined = bytearray(b"".join(messages) + b"\0")  # frombuffer refuses an empty buffer
+        data = self.all_to_all(torch.frombuffer(joined, dtype=torch.uint8)[:-1], sent, received)
+        return [part.numpy().tobytes() for part in data.split(received)]
+
+
+@dataclass(frozen=True)
+class Topology:
+    layout: Layout
+    world: Group  # all ranks of the worker; they split the experts
+    replica: Group  # the ranks that serve the same requests; they split the vocabulary
+    context: Group  # within a replica, the ranks that split the tokens
+    heads: Group  # within a replica, the ranks that split the heads and the dense layers
+
+    @classmethod
+    def build(
+        cls, layout: Layout, rank: int, connect: Callable[[range], Group] | None = None
+    ) -> Self:
+        """`connect` joins this rank to the given ranks; without it, the groups are unconnected."""
+
+        @cache
+        def group(members: range) -> Group:
+            if connect is None or len(members) == 1:
+                return Group(members.index(rank), len(members))
+            return connect(members)
+
+        return cls(
+            layout,
+            world=group(range(layout.ranks)),
+            replica=group(layout.replica_ranks(layout.replica_of(rank))),
+            context=group(layout.context_ranks(rank)),
+            heads=group(layout.head_ranks(rank)),
+        )
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    def heads_of(self, heads: int) -> range:
+        return self.layout.heads_of(self.rank, heads)

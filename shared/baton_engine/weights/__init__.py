@@ -1,0 +1,1 @@
+"""Reading checkpoints, one rank's share at a time."""
