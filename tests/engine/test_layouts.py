@@ -1,0 +1,90 @@
+"""Wide and unequal layouts, with ranks on threads."""
+
+import pytest
+
+from baton_core.generation import Sampling
+from tests.support.checkpoints import random_prompt
+from tests.support.drafts import draft_error, record_drafts
+from tests.support.oracle import TOLERANCE, oracle
+from tests.support.workers import generation, workers
+
+EAGLE = {"speculative_algorithm": "EAGLE"}
+DP_DEPLOYMENT = {"tp_size": 8, "dp_size": 8, "enable_dp_attention": True, **EAGLE}
+CP_DEPLOYMENT = {
+    "tp_size": 8,
+    "attn_cp_size": 8,
+    "enable_nsa_prefill_context_parallel": True,
+    "page_size": 64,
+    **EAGLE,
+}
+
+
+async def check_batch(model, lengths, **flags):
+    requests = [
+        generation(
+            random_prompt(length), 6, Sampling(temperature=4, seed=length), prompt_logprobs=1
+        )
+        for length in lengths
+    ]
+    async with workers(model, **flags) as pair:
+        chains = record_drafts(pair.decode)
+        replies = await pair.generate_all(requests)
+        if pair.prefill:
+            assert pair.prefill.status.kv_bytes_sent == pair.decode.status.kv_bytes_received > 0
+    for request, reply in zip(requests, replies, strict=True):
+        oracle(model).check(request.prompt, reply)
+        if "speculative_algorithm" in flags:
+            assert draft_error(oracle(model), chains, request, reply) < TOLERANCE
+
+
+@pytest.mark.parametrize("prefill_workers", [1, 0])
+@pytest.mark.parametrize("deployment", [DP_DEPLOYMENT, CP_DEPLOYMENT], ids=["dp", "cp"])
+async def test_both_deployments_at_width_8(deployment, prefill_workers, other_v32):
+    """Prompts of 3 and 5 tokens leave most context-parallel ranks with none of their tokens."""
+    await check_batch(other_v32, [3, 5, 14, 131], prefill_workers=prefill_workers, **deployment)
+
+
+async def test_replicas_that_split_both_tokens_and_heads(other_v32):
+    flags = {"tp_size": 8, "dp_size": 2, "enable_dp_attention": True, "attn_cp_size": 2}
+    await check_batch(other_v32, [1, 30, 47], prefill_workers=0, **flags, **EAGLE)
+
+
+async def test_a_width_that_is_no_power_of_two(other_v32):
+    await check_batch(
+        other_v32, [2, 40], prefill_tp_size=3, attn_cp_size=3, decode_tp_size=2, **EAGLE
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"prefill_tp_size": 4, "decode_tp_size": 2},
+        {"prefill_tp_size": 1, "decode_tp_size": 4},
+        {"prefill_tp_size": 2, "decode_tp_size": 8},  # more ranks than key heads
+        {"prefill_tp_size": 8, "decode_tp_size": 1},
+        {"tp_size": 4, "attn_cp_size": 2, "dp_size": 2, "enable_dp_attention": True},
+    ],
+    ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()),
+)
+async def test_the_hand_off_reshards_a_cache_that_is_split_by_head(flags, granite):
+    await check_batch(granite, [2, 19, 50], **flags)
+
+
+async def test_context_parallel_prefix_hit_with_an_odd_remainder(v32):
+    flags = {"tp_size": 4, "attn_cp_size": 4, "prefill_workers": 0, **EAGLE}
+    prefix = random_prompt(33)
+    async with workers(v32, **flags) as pair:
+        await pair.generate(generation(prefix, 1))
+        for extra in (1, 2, 6):
+            prompt = prefix + random_prompt(extra)
+            reply = await pair.generate(generation(prompt))
+            assert reply.cached_tokens == 32
+            oracle(v32).check(prompt, reply)
+
+
+async def test_each_rank_holds_only_its_share(other_v32):
+    async with workers(other_v32, prefill_workers=0, tp_size=4) as pair:
+        for rank in pair.decode.ranks:
+            block = rank.runner.model.blocks[-1]
+            assert block.mlp.routed.held == 24 // 4
+            assert block.attention.expand_value.shape[0] == 8 // 4

@@ -1,0 +1,126 @@
+"""Every combination of features gives the model's own answers.
+
+By default this runs a seeded set of cases in which every pair of choices meets at least once.
+`BATON_TEST_MATRIX=full` runs the whole product.
+"""
+
+import itertools
+import os
+import random
+
+import pytest
+
+from baton_core.generation import Sampling
+from tests.support.checkpoints import TOPK, random_prompt
+from tests.support.drafts import draft_error, record_drafts
+from tests.support.oracle import TOLERANCE, oracle
+from tests.support.workers import generation, workers
+
+CP = {"enable_nsa_prefill_context_parallel": True}
+DP = {"enable_dp_attention": True, "dp_size": 2}
+FACTORS = {
+    "layout": {
+        "single": {},
+        "tp": {"tp_size": 2},
+        "cp": {"prefill_tp_size": 2, **CP},
+        "dp+ep": {"tp_size": 2, **DP},
+        "unequal": {"prefill_tp_size": 4, "attn_cp_size": 2, "decode_tp_size": 2, **DP},
+        "colocated": {"prefill_workers": 0, "tp_size": 2, **CP},
+    },
+    "speculation": {
+        "plain": {},
+        "eagle": {"speculative_algorithm": "EAGLE"},
+        "ngram": {"speculative_algorithm": "NGRAM"},
+    },
+    "cache": {"float32": {}, "fp8": {"kv_cache_dtype": "fp8_e4m3"}},
+    "chunking": {"whole": {"chunked_prefill_size": -1}, "chunked": {"chunked_prefill_size": 13}},
+    "prefix": {"cold": {}, "hit": {}},
+    # Room for one request to finish, or for two to start.
+    "preemption": {"roomy": {}, "preempted": {"max_total_tokens": 80}},
+    "batch": {"alone": {}, "mixed": {}},
+}
+
+# Random weights never guess their own next token. Noise that swamps the logits is shared with the
+# draft layer, and a vocabulary of three repeats itself, so these two get drafts accepted.
+NOISY = {"temperature": 5, "frequency_penalty": 0.5}
+REPETITIVE = {"logit_bias": {7: 20, 8: 20, 9: 20}, "presence_penalty": 0.3, "top_p": 0.95}
+PREFIX = random_prompt(17)
+
+
+def requests_for(batch):
+    """Under "alone", preemption needs rivals, so the same kind of request comes several times."""
+    subject = [
+        generation(PREFIX + random_prompt(TOPK - 10, seed), 24, Sampling(seed=seed, **sampling))
+        for seed, sampling in enumerate([NOISY, REPETITIVE, NOISY, REPETITIVE, NOISY])
+    ]
+    others = [
+        generation(random_prompt(1), 9, Sampling(seed=10, temperature=0)),
+        generation(random_prompt(3), 1, Sampling(seed=11), prompt_logprobs=1),
+        generation(random_prompt(2 * TOPK + 1), 12, Sampling(seed=12, top_k=5), prompt_logprobs=0),
+    ]
+    return subject + (others if batch == "mixed" else [])
+
+
+def cases():
+    product = list(itertools.product(*FACTORS.values()))
+    if os.environ.get("BATON_TEST_MATRIX") == "full":
+        return product
+    random.Random(0).shuffle(product)
+    pairs = {case: set(itertools.combinations(case, 2)) for case in product}
+    chosen, unmet = [], set().union(*pairs.values())
+    while unmet:
+        chosen.append(max(product, key=lambda case: len(pairs[case] & unmet)))
+        unmet -= pairs[chosen[-1]]
+    return chosen
+
+
+_baselines = {}
+
+
+async def baseline(model, cache):
+    """By seed: each request alone on a single rank, with no feature but the cache type."""
+    if cache not in _baselines:
+        flags = {"prefill_workers": 0, "disable_radix_cache": True} | FACTORS["cache"][cache]
+        async with workers(model, **flags) as pair:
+            replies = {r.sampling.seed: await pair.generate(r) for r in requests_for("mixed")}
+        if cache == "float32":
+            for request in requests_for("mixed"):
+                oracle(model).check(request.prompt, replies[request.sampling.seed])
+        _baselines[cache] = replies
+    return _baselines[cache]
+
+
+@pytest.mark.parametrize("case", cases(), ids="-".join)
+async def test_combination(case, v32):
+    _, speculation, cache, _, prefix, preemption, batch = case
+    flags = {}
+    for choices, choice in zip(FACTORS.values(), case, strict=True):
+        flags |= choices[choice]
+    requests, expected = requests_for(batch), await baseline(v32, cache)
+
+    async with workers(v32, disable_radix_cache=prefix == "cold", **flags) as pair:
+        if prefix == "hit":
+            await pair.generate(generation([*PREFIX, 5], 1, Sampling(seed=99)))
+        chains = record_drafts(pair.decode)
+        if (batch, preemption) == ("alone", "roomy"):
+            requests = requests[:2]
+            replies = [await pair.generate(request) for request in requests]
+        else:
+            replies = await pair.generate_all(requests)
+        status = pair.decode.status
+
+    # The CPU kernels give the same bits in every configuration, so the baseline's distance from
+    # transformers is that of every case.
+    for request, reply in zip(requests, replies, strict=True):
+        wanted = expected[request.sampling.seed]
+        assert reply.tokens == wanted.tokens
+        assert reply.logprobs == wanted.logprobs
+        assert reply.prompt_logprobs == wanted.prompt_logprobs
+    if (speculation, cache) == ("eagle", "float32"):
+        assert draft_error(oracle(v32), chains, requests[0], replies[0]) < TOLERANCE
+
+    # Each feature was really at work.
+    assert (status.kv_bytes_received > 0) == (pair.prefill is not None)
+    assert (0 < status.accepted_tokens < status.draft_tokens) == (speculation != "plain")
+    assert any(reply.cached_tokens for reply in replies) == (prefix == "hit")
+    assert (status.preemptions > 0) == (preemption == "preempted")

@@ -1,0 +1,173 @@
+"""The scheduler and the page pool, driven by a model that only counts."""
+
+import random
+
+import pytest
+
+from baton_core.generation import FinishReason, GenerationRequest
+from baton_engine.plan import Outcome
+from baton_engine.scheduling.ngram import NgramDrafter
+from baton_engine.scheduling.pages import PagePool
+from baton_engine.scheduling.scheduler import Policy, Scheduler, Totals
+from baton_engine.scheduling.sequence import Phase, Sequence
+
+PAGE = 4
+
+
+def successor(tokens):
+    return sum(tokens[-3:]) % 5
+
+
+class Bench:
+    """Keeps tokens where a model keeps vectors, so a wrong page gives a wrong next token."""
+
+    def __init__(self, pages, chunk=6, max_running=8):
+        self.totals, self.slots = Totals(), {}
+        self.scheduler = Scheduler(PagePool(pages, PAGE), Policy(chunk, max_running), self.totals)
+
+    def add(self, prompt, max_tokens, stop_tokens=(), **options):
+        request = GenerationRequest("", prompt, max_tokens, stop_tokens=frozenset(stop_tokens))
+        self.scheduler.waiting.append(Sequence(request, **options))
+        return self.scheduler.waiting[-1]
+
+    def step(self, meanwhile=lambda: None):
+        plan = self.scheduler.plan()
+        meanwhile()
+        self.scheduler.apply([self._run(segment) for segment in plan.segments], [])
+        return plan
+
+    def finish(self):
+        while self.step():
+            pass
+        assert self.scheduler.pool.in_use == 0
+
+    def _run(self, segment):
+        where = [(segment.pages[p // PAGE], p % PAGE) for p in range(segment.end)]
+        self.slots.update(zip(where[segment.start :], segment.tokens, strict=True))
+        outcome, seen = Outcome(), [self.slots[slot] for slot in where]
+        if segment.draw:
+            for length in range(segment.end - segment.draw.drafts, segment.end + 1):
+                outcome.tokens.append(successor(seen[:length]))
+                if seen[length : length + 1] != outcome.tokens[-1:]:
+                    break
+        return outcome
+
+
+def expected(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(successor(tokens))
+    return tokens
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_traffic_gives_each_request_its_own_tokens_and_leaks_nothing(seed):
+    rng, bench = random.Random(seed), Bench(pages=12)
+    stem, sequences, cancelled = rng.choices(range(5), k=20), [], set()
+
+    def cancel_one():
+        if sequences and rng.random() < 0.05:
+            victim = rng.choice(sequences)
+            cancelled.add(victim)
+            bench.scheduler.end(victim)
+
+    for _ in range(150):
+        if rng.random() < 0.3:
+            prompt = stem[: rng.randrange(20)] + rng.choices(range(5), k=rng.randint(1, 5))
+            drafter = rng.choice([None, NgramDrafter(3)])
+            sequences.append(bench.add(prompt, rng.randint(1, 20), drafter=drafter))
+        bench.step(meanwhile=cancel_one)
+    bench.finish()
+
+    for sequence in sequences:
+        request = sequence.request
+        count = sequence.generated if sequence in cancelled else request.max_tokens
+        assert sequence.tokens == expected(request.prompt, count)
+    assert bench.totals.preemptions and bench.totals.accepted_tokens
+
+
+def test_a_long_prompt_comes_in_chunks_while_others_keep_decoding():
+    bench = Bench(pages=30)
+    bench.add([1, 2], 20)
+    bench.step()
+    bench.add(list(range(15)), 1)
+    sizes = [[len(segment.tokens) for segment in bench.step().segments] for _ in range(4)]
+    assert sizes == [[1, 6], [1, 6], [1, 3], [1]]
+
+
+def test_no_more_than_max_running_hold_pages():
+    bench = Bench(pages=30, max_running=2)
+    for _ in range(3):
+        bench.add([1], 5)
+    assert len(bench.step().segments) == 2
+
+
+def test_a_stop_token_ends_the_output_even_inside_accepted_drafts():
+    prompt = expected([1, 1, 2], 70)  # long enough to have looped
+    rest = expected(prompt, 2)[-2:]
+    assert rest[0] != rest[1]
+    bench = Bench(pages=30, chunk=100)
+    sequence = bench.add(prompt, 10, stop_tokens=[rest[1]], drafter=NgramDrafter(3))
+    bench.finish()
+    assert bench.totals.accepted_tokens == 3
+    assert (sequence.tokens, sequence.finish_reason) == (prompt + rest, FinishReason.STOP)
+
+
+def test_a_receiving_sequence_runs_only_once_its_pages_are_announced_and_landed():
+    bench = Bench(pages=30)
+    sequence = bench.add(list(range(10)), 1, import_threshold=10)
+    assert not bench.step() and sequence.phase is Phase.RECEIVING
+    for announced, landed, phase in [
+        (2, 3, Phase.RECEIVING),
+        (3, 2, Phase.RECEIVING),
+        (3, 3, Phase.RUNNING),
+    ]:
+        sequence.incoming.announced = announced
+        assert [len(landing.pages) for landing in bench.scheduler.plan().landings] == [3]
+        bench.scheduler.apply([], [landed])
+        assert sequence.phase is phase
+    assert [(s.start, s.tokens) for s in bench.scheduler.plan().segments] == [(9, [9])]
+
+
+def test_a_cached_prefix_counts_against_the_hand_off_threshold():
+    bench = Bench(pages=30)
+    bench.add(list(range(9)), 1)
+    bench.finish()
+    sequence = bench.add(list(range(17)), 1, import_threshold=10)
+    bench.finish()
+    assert (sequence.cached_tokens, sequence.finish_reason) == (8, FinishReason.LENGTH)
+
+
+def test_eviction_takes_the_tail_of_the_oldest_prefix_first():
+    pool, keys = PagePool(5, PAGE), {"old": [], "new": []}
+    for token, own in enumerate(keys.values()):
+        pool.extend_keys(own, [token] * 9)
+        pages = pool.acquire(2, [])
+        for page, key in zip(pages, own, strict=True):
+            pool.publish(page, key)
+        pool.release(pages)
+    pool.acquire(2, [])
+    assert [len(pool.match(own)) for own in keys.values()] == [1, 2]
+
+
+@pytest.mark.parametrize(("lookahead", "same"), [(0, True), (1, False)])
+def test_with_a_draft_layer_a_key_includes_the_token_after_the_page(lookahead, same):
+    pool, first, second = PagePool(1, PAGE, lookahead), [], []
+    pool.extend_keys(first, [1, 2, 3, 4, 5])
+    pool.extend_keys(second, [1, 2, 3, 4, 6])
+    assert (first == second) is same
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1], []),
+        ([1, 2, 3, 2], []),
+        ([1, 2, 7, 8, 9, 0, 1, 2], [7, 8, 9]),
+        ([5, 1, 2, 7, 7, 7, 6, 1, 2, 8, 8, 8, 5, 1, 2], [7, 7, 7]),  # the longer match wins
+        ([3, 4, 3, 4], [3, 4, 3]),
+        ([0xD800, 129_279, 4, 0xD800, 129_279], [4, 0xD800, 129_279]),
+    ],
+)
+def test_ngram_drafts(tokens, drafts):
+    assert NgramDrafter(3).draft(tokens) == drafts

@@ -1,0 +1,158 @@
+"""Real workers inside the test's process: gRPC and the hand-off as usual, ranks on threads."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+
+from baton_core.endpoint import WorkerEndpoint
+from baton_core.generation import Delta, GenerationRequest, Sampling
+from baton_core.network import LOOPBACK
+from baton_core.rpc import open_channel
+from baton_core.settings import Settings
+from baton_core.tasks import first_of
+from baton_core.wire import delta_from_wire, request_to_wire
+from baton_decode import service as decode_service
+from baton_engine.engine import Engine
+from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
+from baton_engine.topology import Topology
+from baton_prefill import service as prefill_service
+from baton_proto.v1.decode_pb2 import PrefillPeer
+from baton_proto.v1.decode_pb2_grpc import DecodeStub
+from tests.support.threads import ThreadFabric
+
+DEFAULTS = {
+    "dtype": "float32",
+    "cpu_threads": 1,
+    "page_size": 4,
+    "max_total_tokens": 2048,
+    "min_handoff_tokens": 2,
+}
+GREEDY = Sampling(temperature=0)
+
+
+def settings_for(model, **flags):
+    return Settings.load(model_path=str(model), **DEFAULTS | flags)
+
+
+def generation(prompt, max_tokens=8, sampling=GREEDY, **options):
+    return GenerationRequest("test", prompt, max_tokens, sampling, **{"logprobs": 2} | options)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+class Worker:
+    def __init__(self, settings, role, ops=None):
+        """Every cache starts full of NaN, so that reading what nobody wrote shows."""
+        self.role, self._fabric = role, ThreadFabric()
+        blueprint, _ = preflight(settings, role)
+        checkpoint = open_checkpoint(blueprint)
+
+        def load(index):
+            topology = Topology.build(blueprint.layout, index, self._fabric.connect(index))
+            own_ops = ops or preflight(settings, role)[1]
+            return load_rank(blueprint, checkpoint, own_ops, topology, LOOPBACK)
+
+        with ThreadPoolExecutor(blueprint.layout.ranks) as pool:
+            self.ranks = list(pool.map(load, range(blueprint.layout.ranks)))
+        for rank in self.ranks:
+            for buffer in rank.runner.cache.held:
+                for part in filter(torch.is_tensor, _parts(rank.runner.cache[buffer])):
+                    part.view(torch.uint8).fill_(0xFF)
+        self.engine = Engine(self.ranks[0], blueprint.fingerprint(checkpoint.digest()))
+
+    async def __aenter__(self):
+        self.endpoint = WorkerEndpoint(self.engine.settings, self.role)
+        for rank in self.ranks[1:]:
+            threading.Thread(target=self._follow, args=[rank], daemon=True).start()
+        service = prefill_service if self.role == "prefill" else decode_service
+        serving = service.serve_engine(self.engine, self.endpoint)
+        self._task = asyncio.create_task(first_of(self.engine.run(), serving))
+        self.channel = open_channel(self.endpoint.identity.address)
+        await first_of(self.channel.channel_ready(), asyncio.shield(self._task))
+        return self
+
+    async def __aexit__(self, *_):
+        await self.channel.close()
+        await self.stop()
+
+    async def stop(self):
+        self._task.cancel()
+        try:
+            with suppress(asyncio.CancelledError):
+                await self._task
+        finally:
+            self._fabric.close()
+
+    @property
+    def status(self):
+        return self.engine.status()
+
+    def _follow(self, rank):
+        try:
+            with suppress(threading.BrokenBarrierError):
+                while True:
+                    rank.follow()
+        finally:
+            self._fabric.close()
+
+
+@dataclass
+class Pair:
+    """A decode worker, and the prefill worker that its requests name, if any."""
+
+    prefill: Worker | None
+    decode: Worker
+
+    @property
+    def workers(self):
+        return [worker for worker in (self.prefill, self.decode) if worker]
+
+    def call(self, request):
+        peer = self.prefill and self.prefill.endpoint.identity
+        named = peer and PrefillPeer(id=peer.id, address=peer.address)
+        return DecodeStub(self.decode.channel).Generate(request_to_wire(request, named))
+
+    async def generate(self, request):
+        """All the deltas of a request, as one."""
+        whole = Delta()
+        async for message in self.call(request):
+            delta = delta_from_wire(message)
+            whole.tokens += delta.tokens
+            whole.logprobs += delta.logprobs
+            whole.prompt_logprobs += delta.prompt_logprobs
+            whole.cached_tokens, whole.finish_reason = delta.cached_tokens, delta.finish_reason
+        return whole
+
+    async def generate_all(self, requests):
+        return await asyncio.gather(*map(self.generate, requests))
+
+    async def until_idle(self):
+        await until(
+            lambda: not any(w.status.pages_in_use or w.status.waiting for w in self.workers)
+        )
+
+
+@asynccontextmanager
+async def workers(model, ops=None, prefill_flags=None, **flags):
+    """On leaving, checks that no page is still held."""
+    settings = settings_for(model, **flags)
+    async with AsyncExitStack() as stack:
+        prefill = None
+        if settings.prefill_workers:
+            own = settings_for(**{"model": model} | flags | (prefill_flags or {}))
+            prefill = await stack.enter_async_context(Worker(own, "prefill", ops))
+        pair = Pair(prefill, await stack.enter_async_context(Worker(settings, "decode", ops)))
+        yield pair
+        await pair.until_idle()
+
+
+def _parts(paged):
+    return paged.values, paged.scales
