@@ -5,6 +5,7 @@ import json
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+import grpc
 import httpx
 from tokenizers import Tokenizer
 
@@ -56,13 +57,14 @@ def score(token, alternatives):
 
 
 class ScriptedWorker:
-    """Replies with `script`, then EOS. With `hang_after` set, it stalls after that many tokens."""
+    """Replies with `script`, then EOS."""
 
     def __init__(self, name, role="decode", model=MODEL):
         self.status = WorkerStatus(id=name, role=role, model=model, context_length=CONTEXT)
         self.script = "Hi there."
         self.tokens_per_delta = 1
-        self.hang_after = None
+        self.hang_after = None  # tokens
+        self.fail_after = None
         self.refusal = None  # a status code and its details
         self.requests = []
         self.prefill_peers = []
@@ -107,6 +109,8 @@ class ScriptedWorker:
             for sent, delta in self._deltas(request):
                 if self.hang_after is not None and sent >= self.hang_after:
                     await asyncio.Event().wait()
+                if sent == self.fail_after:
+                    await context.abort(grpc.StatusCode.INTERNAL, "out of order")
                 yield wire.delta_to_wire(delta)
         finally:
             self.running -= 1

@@ -103,18 +103,18 @@ class Parser:
         openers = _markers(*self._openers)
         while opener := (yield from self._scan.until(openers, self._answer)):
             calls, is_whole, rest = yield from self._read_block(opener, self._events)
+            if self._is_cut_off(calls):
+                return
             if calls.count:
                 # Text on both sides of the calls is set apart as two paragraphs.
                 self._blank = ["\n\n"] if self._has_answered else []
                 self._place = _Place()
-            if not is_whole and not self._is_cut_off(calls):
+            if not is_whole:
                 self._answer(rest.lstrip() if calls.count else rest)
-            elif self._is_cut_off(calls):
+                continue
+            yield from self._scan.skip_space()
+            if not (yield from self._scan.peek()):
                 return
-            else:
-                yield from self._scan.skip_space()
-                if not (yield from self._scan.peek()):
-                    return
         if self._blank:
             self._events.append(Piece("text", "".join(self._blank)))
 
@@ -133,18 +133,14 @@ class Parser:
         return self._scan.truncated and self._scan.ran_out and not calls.quoted
 
     def _reason(self, text: str) -> None:
-        if self._openers:
-            text = self._without_cut_opener(text)
-            self._place.advance(text)
-        if text:
+        if text := self._advance(text) if self._openers else text:
             self._events.append(Piece("reasoning", text))
 
     def _answer(self, text: str) -> None:
         if not self._openers:
             self._events.append(Piece("text", text))
             return
-        text = self._without_cut_opener(text)
-        self._place.advance(text)
+        text = self._advance(text)
         if words := text.rstrip():
             self._events.append(Piece("text", "".join(self._blank) + words))
             self._blank.clear()
@@ -152,13 +148,12 @@ class Parser:
         if len(words) < len(text):
             self._blank.append(text[len(words) :])
 
-    def _without_cut_opener(self, text: str) -> str:
-        """A lone "<" may be anything, but a control token's bar can only have begun a call."""
-        if self._scan.truncated:
-            start = _markers(*self._openers).undecided(text)
-            if text.startswith("<｜", start):
-                return text[:start]
-        return text
+    def _advance(self, text: str) -> str:
+        """Move past `text`, and return it without the stump of an opener that a limit cut."""
+        end = _markers(*self._openers).undecided(text) if self._scan.truncated else len(text)
+        self._place.advance(text[:end])
+        is_stump = self._place.starts_line or text.startswith(("<｜", "<|"), end)
+        return text[:end] if is_stump else text
 
 
 class _Place:

@@ -82,10 +82,10 @@ class Scanner:
         """Consume a marker if one comes next."""
         while (partial := markers.could_grow(self._text, self._at)) and not self.ended:
             yield
+        self.ran_out |= partial
         if found := markers.pattern.match(self._text, self._at):
             self._at = found.end()
             return found[0]
-        self.ran_out |= partial
         return None
 
     def accept_after_space(self, markers: Markers) -> Steps[str | None]:

@@ -39,9 +39,11 @@ _OPEN_INVOKE = _marked_or_bare(OPEN_INVOKE)
 _STRUCTURE = (OPEN_PARAMETER, CLOSE_INVOKE, OPEN_INVOKE, CLOSE_BLOCK)
 _IN_INVOKE = _marked_or_bare(*_STRUCTURE)
 # A value cannot hold a marked tag, so one ends it even if the closer is missing or bare.
-_GAPS = ("", "\n", _bare(CLOSE_PARAMETER), _bare(CLOSE_PARAMETER) + "\n")
+_GAPS = ("", "\n", "</parameter>", "</parameter>\n", "</parameter>\n</invoke>\n")
 _NEXT_TAG = {gap + tag: tag for gap in _GAPS for tag in _STRUCTURE}
-_AFTER_MARKED_VALUE = Markers(CLOSE_PARAMETER, *_NEXT_TAG)
+# Bare closers are text within a marked value, unless the output ends with them.
+_BARE_ENDINGS = ("</parameter>\n</invoke>", "</parameter>\n</invoke>\n</function_calls>")
+_AFTER_MARKED_VALUE = Markers(CLOSE_PARAMETER, *_NEXT_TAG, *_BARE_ENDINGS)
 _AFTER_BARE_VALUE = Markers(CLOSE_PARAMETER, _bare(CLOSE_PARAMETER), *_NEXT_TAG)
 _IN_TAG = Markers(">", "\n", '"')
 _IN_ATTRIBUTE = Markers('"', "\n", MARK)
@@ -170,7 +172,11 @@ def _read_parameter(
 
 
 def _read_raw_value(scan: Scanner, sink: Sink, *, marked: bool) -> Steps[bool]:
-    end = yield from scan.until(_AFTER_MARKED_VALUE if marked else _AFTER_BARE_VALUE, sink)
+    ends = _AFTER_MARKED_VALUE if marked else _AFTER_BARE_VALUE
+    while (end := (yield from scan.until(ends, sink))) in _BARE_ENDINGS and (
+        yield from scan.peek()
+    ):
+        sink(end)
     scan.put_back(_NEXT_TAG.get(end or "", ""))
     return end is not None
 

@@ -92,12 +92,14 @@ def _most_telling(errors: list[ErrorDetails], given: Json) -> RequestError:
 
 def _path(error: ErrorDetails, value: Any) -> list[str | int]:
     """The error's location, without the names that pydantic gives to a union's forms."""
+    steps = list(error["loc"])
+    missing = [steps.pop()] if error["type"] == "missing" else []
     path = []
-    for step in error["loc"]:
+    for step in steps:
         with suppress(LookupError, TypeError):
             value = value[step]
             path.append(step)
-    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+    return path + missing
 
 
 class Writer(ABC):
