@@ -141,7 +141,7 @@ async def test_a_parcel_of_the_wrong_size_breaks_the_link_and_the_next_request_p
         held_parcels.append((end, replace(parcel, data=parcel.data.repeat(2))))
         held_parcels.release()
         oracle(v32).check(prompt, await reply)
-        assert "were announced as" in caplog.text
+        assert "hand-off failed" in caplog.text
         assert pair.decode.status.kv_bytes_received == 0
         await pair.generate(generation(random_prompt(61)))
         assert pair.decode.status.kv_bytes_received > 0

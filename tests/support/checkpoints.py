@@ -99,3 +99,11 @@ def granite(tmp_path_factory):
         residual_multiplier=0.6,
         logits_scaling=1.5,
     )
+
+
+@pytest.fixture(scope="session")
+def served_v32(tmp_path_factory):
+    """With SmolLM2's tokenizer and vocabulary, which a gateway needs."""
+    from tools.random_checkpoint import add_tokenizer
+
+    return add_tokenizer(write_v32(tmp_path_factory.mktemp("served_v32"), vocab_size=49152))

@@ -1,0 +1,183 @@
+"""`baton serve`: starts each service as its own process, and keeps the workers running."""
+
+import asyncio
+import http.client
+import json
+import logging
+import sys
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from baton_cli.brokers import start_broker
+from baton_core.checkpoint import locate
+from baton_core.errors import StartupError
+from baton_core.network import (
+    LOOPBACK,
+    free_port,
+    is_wildcard,
+    join_address,
+    listen,
+    local_host_towards,
+    split_address,
+)
+from baton_core.process import Child
+from baton_core.settings import GATEWAY_PORT, Settings
+from baton_core.tasks import first_of
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
+
+
+@dataclass
+class _Service:
+    name: str
+    command: str
+    settings: Settings
+
+    def start(self) -> None:
+        command = [sys.executable, "-m", "baton_cli", self.command]
+        self.child = Child(self.name, command, self.settings.as_environment())
+
+
+async def serve(settings: Settings) -> None:
+    log.info("%s", _describe(settings))
+    leads = settings.node_rank == 0
+    if leads:
+        with listen(
+            settings.host, GATEWAY_PORT if settings.port is None else settings.port
+        ) as probe:
+            settings = _changed(settings, port=probe.getsockname()[1])
+    folder = await asyncio.to_thread(_fetch_model, settings)
+    settings = _changed(settings, model_path=str(folder), served_model_name=settings.model_name)
+
+    async with AsyncExitStack() as stack:
+        if leads:
+            settings = await _with_brokers(settings, stack)
+        workers = _workers(settings)
+        gateways = [_gateway(settings, workers)] if leads else []
+        services = gateways + workers
+        for service in services:
+            service.start()
+        stack.push_async_callback(_stop, services)
+        if leads:
+            await first_of(_until_serving(settings), *(_fail_with(each) for each in services))
+        await first_of(*map(_fail_with, gateways), *map(_keep_running, workers))
+
+
+def _describe(settings: Settings) -> str:
+    sizes = {role: settings.layout(role).ranks for role in settings.roles}
+    parts = [f"{count} {role} × {sizes[role]}" for role, count in Counter(settings.roles).items()]
+    devices = sum(sizes[role] for role in settings.roles)
+    return f"the mesh needs {devices} device(s), one for each rank: {' + '.join(parts)}"
+
+
+def _fetch_model(settings: Settings) -> Path:
+    """Download once for all the workers, and only a model that they will be able to run."""
+    from baton_gateway.service import check
+
+    folder = locate(settings.model_path, weights=False)
+    if not any(folder.glob("*.safetensors")):
+        from baton_engine.ranks.loading import preflight
+
+        for worker in _workers(settings):
+            preflight(worker.settings, "prefill" if worker.command == "prefill" else "decode")
+    check(settings)
+    return locate(settings.model_path, weights=True)
+
+
+async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
+    urls, notes = {}, []
+    for scheme, name, without in [
+        ("nats", "NATS", "embedded discovery (no NATS)"),
+        ("redis", "Redis", "embedded sessions (no Redis)"),
+    ]:
+        if getattr(settings, f"{scheme}_url"):
+            notes.append(f"the given {name} server")
+        elif not settings.embedded and (url := await start_broker(scheme, stack)):
+            urls[f"{scheme}_url"] = url
+            notes.append(f"a private {name} server at {url}")
+        else:
+            notes.append(without)
+    log.info("using %s", " and ".join(notes))
+    return _changed(settings, **urls)
+
+
+def _workers(settings: Settings) -> list[_Service]:
+    """Workers listen on loopback, unless their ranks on other machines need to reach them."""
+    all_ranks = sum(settings.layout(role).ranks for role in settings.roles)
+    workers = []
+    for index, role in enumerate(settings.roles):
+        host, meeting_point = LOOPBACK, None
+        if settings.dist_init_addr:
+            first_machine, port = split_address(settings.dist_init_addr)
+            host = local_host_towards(first_machine)
+            meeting_point = join_address(first_machine, port + index)
+        own = _changed(
+            settings,
+            host=host,
+            port=free_port(host),
+            advertise_host=None,
+            dist_init_addr=meeting_point,
+            mem_fraction_static=settings.mem_fraction_static
+            * (settings.layout(role).ranks / all_ranks),
+        )
+        workers.append(_Service(f"{role} worker", role, own))
+    return workers
+
+
+def _gateway(settings: Settings, workers: list[_Service]) -> _Service:
+    addresses = [
+        join_address(worker.settings.host, worker.settings.port or 0) for worker in workers
+    ]
+    fixed_list = None if settings.nats_url else ",".join(addresses)
+    return _Service("gateway", "gateway", _changed(settings, worker_addresses=fixed_list))
+
+
+async def _until_serving(settings: Settings) -> None:
+    host, port = settings.host, settings.port or 0
+    if is_wildcard(host):
+        host = "::1" if ":" in host else LOOPBACK
+    while await asyncio.to_thread(_count_workers, host, port) < len(settings.roles):  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
+    log.info("serving %s at http://%s", settings.model_name, join_address(host, port))
+
+
+def _count_workers(host: str, port: int) -> int:
+    connection = http.client.HTTPConnection(host, port, timeout=5)
+    try:
+        connection.request("GET", "/workers")
+        return len(json.load(connection.getresponse()))
+    except (OSError, http.client.HTTPException):
+        return 0
+    finally:
+        connection.close()
+
+
+async def _fail_with(service: _Service) -> NoReturn:
+    raise StartupError(f"{service.name}: {await service.child.wait()}")
+
+
+async def _keep_running(worker: _Service) -> NoReturn:
+    backoff = _FIRST_BACKOFF
+    while True:
+        started = time.monotonic()
+        cause = await worker.child.wait()
+        if time.monotonic() - started > _LONGEST_BACKOFF:
+            backoff = _FIRST_BACKOFF
+        log.error("%s ended: %s; restarting it in %g s", worker.name, cause, backoff)
+        await asyncio.sleep(backoff)
+        backoff = min(2 * backoff, _LONGEST_BACKOFF)
+        worker.start()
+
+
+async def _stop(services: list[_Service]) -> None:
+    await asyncio.gather(*(service.child.stop() for service in services))
+
+
+def _changed(settings: Settings, **changes: Any) -> Settings:
+    return settings.model_copy(update=changes)

@@ -1,0 +1,71 @@
+"""The `baton` command. Each subcommand imports what it runs only when it runs."""
+
+import importlib
+import logging
+
+import typer
+
+from baton_cli.inspect import parse, render
+from baton_cli.options import with_settings
+from baton_cli.plan import plan
+from baton_core.errors import StartupError
+from baton_core.process import exit_with, is_child, run_until_signalled
+from baton_core.settings import Settings
+
+log = logging.getLogger(__name__)
+
+app = typer.Typer(
+    help="Serve DeepSeek-V3.2 with prefill and decode on separate workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_settings
+def serve(settings: Settings) -> None:
+    """Run the whole mesh on this machine: a gateway, prefill workers and decode workers."""
+    _run("baton", "baton_cli.launcher", settings)
+
+
+@app.command()
+@with_settings
+def gateway(settings: Settings) -> None:
+    """Run one gateway."""
+    _run("gateway", "baton_gateway.service", settings)
+
+
+@app.command()
+@with_settings
+def prefill(settings: Settings) -> None:
+    """Run one prefill worker."""
+    _run("prefill", "baton_prefill.service", settings)
+
+
+@app.command()
+@with_settings
+def decode(settings: Settings) -> None:
+    """Run one decode worker."""
+    _run("decode", "baton_decode.service", settings)
+
+
+app.command()(with_settings(plan))
+app.command()(render)
+app.command()(parse)
+
+
+def _run(name: str, module: str, settings: Settings) -> None:
+    async def service() -> None:
+        for notice in [] if is_child() else settings.notices():
+            log.info("%s", notice)
+        await importlib.import_module(module).serve(settings)
+
+    run_until_signalled(name, settings.log_level, service)
+
+
+def main() -> None:
+    try:
+        app(prog_name="baton")
+    except StartupError as error:
+        exit_with(str(error))
