@@ -71,7 +71,7 @@ struct Kernels {
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, Index width,
                      float* out);
   void (*rotate)(float* x, const float* angles, Index pairs, bool interleaved);
-  void (*store)(const float* x, const Paged&, Slot, Index head);
+  void (*store)(const float* x, const Paged&, Index row);
 
   void (*attend)(const Attention&, const AttentionTask&, Scratch&);
   // scores[token][position], for tokens of one sequence. Rows are padded to whole key blocks.

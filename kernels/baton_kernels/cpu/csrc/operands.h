@@ -39,10 +39,6 @@ struct Matrix {
   }
 };
 
-struct Slot {
-  std::int32_t page, offset;
-};
-
 struct Paged {
   const char* name;
   Index pages, heads, page_size, width;
@@ -54,14 +50,13 @@ struct Paged {
 
   void check_shape(Index expected_heads, Index expected_width) const;
 
+  // Rows are numbered through the whole cache.
+  Index row_at(Index page, Index head, Index offset) const {
+    return (page * heads + head) * page_size + offset;
+  }
   Index row_bytes() const { return width * stored_size(dtype); }
-  Index index(Slot slot, Index head) const {
-    return (slot.page * heads + head) * page_size + slot.offset;
-  }
-  void* row(Slot slot, Index head) const { return data + index(slot, head) * row_bytes(); }
-  float* row_scales(Slot slot, Index head) const {
-    return scales + index(slot, head) * ceil_div(width, kScaleBlock);
-  }
+  char* values_of(Index row) const { return data + row * row_bytes(); }
+  float* scales_of(Index row) const { return scales + row * ceil_div(width, kScaleBlock); }
 };
 
 // RMS norm without a bias, and layer norm with one.

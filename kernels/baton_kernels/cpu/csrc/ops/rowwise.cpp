@@ -60,14 +60,13 @@ void write_cache(Context& context, const Paged& cache, const Tensor& slots, cons
                : std::nullopt;
 
   context.for_rows(where.size, cache.heads * cache.width, [&](Index token, Scratch& scratch) {
-    const Slot slot{std::int32_t(where[token] / cache.page_size),
-                    std::int32_t(where[token] % cache.page_size)};
+    const Index page = where[token] / cache.page_size, offset = where[token] % cache.page_size;
     float* row = scratch.operands.as<float>(cache.width);
     for (Index head = 0; head < cache.heads; ++head) {
       std::copy_n(values.row(token, head), cache.width, row);
       if (normalise) (*normalise)(row, row);
       if (rotate) (*rotate)(token, row);
-      kernels.store(row, cache, slot, head);
+      kernels.store(row, cache, cache.row_at(page, head, offset));
     }
   });
 }

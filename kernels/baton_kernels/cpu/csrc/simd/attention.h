@@ -50,7 +50,8 @@ class Attender {
     query_stride_ = padded_stride<Operand>(2 * steps_);
     out_stride_ = padded_stride<float>(value_panels_ * kPanelWidth);
     queries_ = scratch.operands.as<Operand>(rows_ * query_stride_);
-    panels_ = scratch.panels.as<Stored>(wide_ * std::max(steps_, kKeyBlock / 2) * kStepSize);
+    panels_ = scratch.panels.as<Stored>(
+        std::max(wide_ * steps_ * kStepSize, kValuePanels * kValuePanelSize));
     scores_ = scratch.scores.as<float>(rows_ * kScoreStride);
     weights_ = scratch.probabilities.as<Operand>(rows_ * kWeightStride);
     softmax_ = scratch.softmax.as<Softmax>(rows_);
@@ -60,16 +61,19 @@ class Attender {
   void run() {
     begin_rows();
     const Index length = *std::max_element(task_.lengths, task_.lengths + task_.tokens.count);
-    const std::int32_t* pages = op_.tokens->pages(task_.tokens.first);
-    const Index turns = ceil_div(rows_, kTileRows) *
-                        (ceil_div(kKeyBlock / kPanelWidth, wide_) + ceil_div(value_panels_, wide_));
+    const KeySource source{*op_.values, op_.tokens->pages(task_.tokens.first), task_.cache_head,
+                           task_.positions, length};
+    // One for each gather and each pass that follows it.
+    const Index turns =
+        (1 + ceil_div(rows_, kTileRows)) *
+        (ceil_div(kKeyBlock / kPanelWidth, wide_) + ceil_div(value_panels_, kValuePanels));
     KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
-    block->locate(pages, op_.values->page_size, task_.positions, 0, length);
+    block->locate(source, 0);
     for (Index first = 0; first < length; first += kKeyBlock, std::swap(block, next)) {
-      next->locate(pages, op_.values->page_size, task_.positions, first + kKeyBlock, length);
-      Lookahead lookahead(*next, {caches_, cache_count_}, task_.cache_head, turns);
+      next->locate(source, first + kKeyBlock);
+      Lookahead lookahead(*next, {caches_, cache_count_}, turns);
       for (std::size_t i = 0; i < cache_count_; ++i) {
-        block->read_rows<Stored>(*caches_[i], task_.cache_head, scratch_.converted[i], keys_[i]);
+        block->read_rows<Stored>(*caches_[i], scratch_.converted[i], keys_[i]);
       }
       score(block->count, lookahead);
       weigh(first, block->count);
@@ -79,6 +83,10 @@ class Attender {
   }
 
  private:
+  // Values are gathered whole cache lines at a time: rows whose width is a power of two share a few
+  // cache sets, so a line would be gone before a second visit.
+  static constexpr Index kValuePanels = 64 / kPanelWidth;
+  static constexpr Index kValuePanelSize = padded_stride<Stored>(kKeyBlock * kPanelWidth);
   static constexpr Index kScoreStride = padded_stride<float>(kKeyBlock);
   static constexpr Index kWeightStride = padded_stride<Operand>(kKeyBlock);
 
@@ -108,6 +116,7 @@ class Attender {
           target += ceil_div(caches_[part]->width, 2) * kStepSize;
         }
       }
+      lookahead.take_turn();
       const Tile<Operand, Stored> tile{queries_, query_stride_, panels_,     steps_ * kStepSize,
                                        steps_,   scores_ + key, kScoreStride};
       multiply_rows(tile, rows_, panels, [&](Index, Index) { lookahead.take_turn(); });
@@ -128,14 +137,14 @@ class Attender {
   void add_values(Index count, Lookahead& lookahead) {
     const void* const* values = keys_[op_.values == caches_[0] ? 0 : cache_count_ - 1];
     const Index steps = ceil_div(count, 2);
-    for (Index panel = 0; panel < value_panels_; panel += wide_) {
-      const Index panels = std::min(wide_, value_panels_ - panel);
-      for (Index p = 0; p < panels; ++p) {
-        panel_from_columns(values, count, (panel + p) * kPanelWidth, op_.values->width,
-                           panels_ + p * steps * kStepSize);
-      }
-      Tile<Operand, Stored> tile{weights_,          kWeightStride, panels_,
-                                 steps * kStepSize, steps,         out_ + panel * kPanelWidth,
+    for (Index panel = 0; panel < value_panels_; panel += kValuePanels) {
+      const Index panels = std::min(kValuePanels, value_panels_ - panel);
+      const Index first = panel * kPanelWidth;
+      panels_from_columns<kValuePanels>(values, count, first, op_.values->width, panels_,
+                                        kValuePanelSize);
+      lookahead.take_turn();
+      Tile<Operand, Stored> tile{weights_,        kWeightStride, panels_,
+                                 kValuePanelSize, steps,         out_ + panel * kPanelWidth,
                                  out_stride_};
       tile.resume = true;
       multiply_rows(tile, rows_, panels, [&](Index, Index) { lookahead.take_turn(); });

@@ -12,6 +12,14 @@ using Rounded = float;
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 
 BATON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// A tile needs every register. Given the intrinsic, GCC moves the sums about until they spill.
+BATON_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+  Floats in_register = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(in_register) : "x"(a), "x"(b));
+  sum = in_register;
+}
+
 BATON_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 BATON_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 BATON_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
@@ -36,13 +44,19 @@ BATON_INLINE Floats load(const Fp8* source) {
   return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(kFp8InHalf));
 }
 
+// Float16, in the layout of float32. Converting it is twice as fast from memory as from a register.
+enum class Decoded : std::uint16_t {};
+
+BATON_INLINE void decode_step(const Fp8* step, Decoded* target) {
+  const __m256i pairs = read<__m256i>(step), mask = _mm256_set1_epi16(kFp8InHalf);
+  write(target, _mm256_srai_epi16(_mm256_slli_epi16(pairs, 8), 1) & mask);
+  write(target + kPanelWidth, _mm256_srai_epi16(pairs, 1) & mask);
+}
+
 template <int kWhich>
-BATON_INLINE Across<Floats> load_step(const Fp8* step) {
-  const __m256i pairs = read<__m256i>(step);
-  const __m256i codes = kWhich == 0 ? _mm256_slli_epi16(pairs, 8) : pairs;
-  const __m256i halves = _mm256_srai_epi16(codes, 1) & _mm256_set1_epi16(kFp8InHalf);
-  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
-          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+BATON_INLINE Across<Floats> load_step(const Decoded* step) {
+  const Decoded* inputs = step + kWhich * kPanelWidth;
+  return {_mm256_cvtph_ps(read<__m128i>(inputs)), _mm256_cvtph_ps(read<__m128i>(inputs + kLanes))};
 }
 
 }  // namespace baton::avx2

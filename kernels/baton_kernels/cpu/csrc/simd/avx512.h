@@ -13,13 +13,14 @@ using Rounded = Bf16;
 constexpr int tile_panels(int) { return 2; }
 
 BATON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+BATON_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 BATON_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 BATON_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 BATON_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
 
 // Adds both products of each lane's bf16 pairs. Subnormal values count as zero.
-BATON_INLINE Floats dot(Words a, Words b, Floats sum) {
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+BATON_INLINE void accumulate(Floats& sum, Words a, Words b) {
+  sum = _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
 
 BATON_INLINE Words extend(const Bf16* source) {
@@ -68,10 +69,12 @@ BATON_INLINE Across<Words> load_pairs(const Fp8* step) {
   return {Words(_mm512_unpacklo_epi8(low, high)), Words(_mm512_unpackhi_epi8(low, high))};
 }
 
-template <int kWhich>
-BATON_INLINE Across<Floats> load_step(const Fp8* step) {
+using Decoded = Bf16;
+
+BATON_INLINE void decode_step(const Fp8* step, Decoded* target) {
   const Across<Words> pairs = load_pairs(step);
-  return {unpair<kWhich>(pairs.low), unpair<kWhich>(pairs.high)};
+  write(target, pairs.low);
+  write(target + kPanelWidth, pairs.high);
 }
 
 }  // namespace baton::avx512

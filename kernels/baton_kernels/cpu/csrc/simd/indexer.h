@@ -32,17 +32,17 @@ void score_keys_as(const Indexer& op, Range tokens, Range positions, float* cons
   const Index wide = panels_at_once(heads), columns = wide * kPanelWidth;
   const Index turns = ceil_div(heads, kTileRows) * ceil_div(kKeyBlock, columns);
   const Index end = positions.first + positions.count;
-  const std::int32_t* pages = op.tokens->pages(tokens.first);
+  const KeySource source{keys, op.tokens->pages(tokens.first), 0, nullptr, end};
   Stored* panels = scratch.panels.as<Stored>(wide * panel_size);
   float* products = scratch.sums.as<float>(heads * columns);
 
   KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
-  block->locate(pages, keys.page_size, nullptr, positions.first, end);
+  block->locate(source, positions.first);
   for (Index first = positions.first; first < end; first += kKeyBlock, std::swap(block, next)) {
-    next->locate(pages, keys.page_size, nullptr, first + kKeyBlock, end);
-    Lookahead lookahead(*next, {&op.keys, 1}, 0, turns);
+    next->locate(source, first + kKeyBlock);
+    Lookahead lookahead(*next, {&op.keys, 1}, turns);
     const void* rows[kKeyBlock];
-    block->read_rows<Stored>(keys, 0, scratch.converted[0], rows);
+    block->read_rows<Stored>(keys, scratch.converted[0], rows);
     for (Index key = 0; key < block->count; key += columns) {
       const Index count = std::min(wide, ceil_div(block->count - key, kPanelWidth));
       for (Index p = 0, from = key; p < count; ++p, from += kPanelWidth) {

@@ -3,27 +3,39 @@
 
 namespace baton::BATON_ISA {
 
+// Where one sequence's keys are, for one head of caches that have the same pages.
+struct KeySource {
+  const Paged& cache;
+  const std::int32_t* pages;
+  Index head;
+  const std::int32_t* positions;  // or null for 0, 1, 2, ...
+  Index end;                      // of the keys
+};
+
 struct KeyBlock {
-  Slot slots[kKeyBlock];
+  Index indices[kKeyBlock];  // rows of the cache
   Index count;
 
-  // Takes up to kKeyBlock of the keys [first, end) of `positions`, or of 0, 1, 2, ... if it is
-  // null.
-  void locate(const std::int32_t* pages, Index page_size, const std::int32_t* positions,
-              Index first, Index end) {
-    count = std::clamp<Index>(end - first, 0, kKeyBlock);
-    Index page = 0;
-    for (Index i = 0; i < count; ++i) {
+  void locate(const KeySource& source, Index first) {
+    count = std::clamp<Index>(source.end - first, 0, kKeyBlock);
+    const std::int32_t* positions = source.positions;
+    const Index page_size = source.cache.page_size;
+    Index page_end = 0, origin = 0;  // a position before page_end is in the row origin + position
+    for (Index i = 0, size = count; i < size; ++i) {
       const Index position = positions ? positions[first + i] : first + i;
-      if (position >= (page + 1) * page_size) page = position / page_size;
-      slots[i] = {pages[page], std::int32_t(position - page * page_size)};
+      if (position >= page_end) {
+        const Index page = position / page_size;
+        origin = source.cache.row_at(source.pages[page], source.head, -page * page_size);
+        page_end = (page + 1) * page_size;
+      }
+      indices[i] = origin + position;
     }
   }
 
   // Points `rows` at the keys as Stored: in the cache if it holds that type, or else in `spare`.
   template <class Stored>
-  void read_rows(const Paged& cache, Index head, Buffer& spare, const void** rows) const {
-    for (Index i = 0; i < count; ++i) rows[i] = cache.row(slots[i], head);
+  void read_rows(const Paged& cache, Buffer& spare, const void** __restrict rows) const {
+    for (Index i = 0; i < count; ++i) rows[i] = cache.values_of(indices[i]);
     if (cache.dtype == kDtype<Stored>) return;
     const Index width = cache.width, stride = padded_stride<Stored>(width);
     Stored* copy = spare.as<Stored>(kKeyBlock * stride);
@@ -33,7 +45,7 @@ struct KeyBlock {
       } else if (cache.dtype == Dtype::bfloat16) {
         convert(static_cast<const Bf16*>(rows[i]), width, 1, copy);
       } else {
-        const float* scale = cache.row_scales(slots[i], head);
+        const float* scale = cache.scales_of(indices[i]);
         for (Index k = 0; k < width; k += kScaleBlock, ++scale) {
           convert(static_cast<const Fp8*>(rows[i]) + k, std::min(kScaleBlock, width - k),
                   *scale * kFp8Unit, copy + k);
@@ -46,17 +58,18 @@ struct KeyBlock {
 // Requests the next block's rows a few at a time, between the tiles that work on the present one.
 class Lookahead {
  public:
-  Lookahead(const KeyBlock& block, std::span<const Paged* const> caches, Index head, Index turns)
-      : block_(block), caches_(caches), head_(head), quota_(ceil_div(block.count, turns)) {}
+  Lookahead(const KeyBlock& block, std::span<const Paged* const> caches, Index turns)
+      : block_(block), caches_(caches), quota_(ceil_div(block.count, turns)) {}
 
   void take_turn() {
+    if (next_ == block_.count) return;
     const Index end = std::min(next_ + quota_, block_.count);
     for (const Paged* cache : caches_) {
       const Index bytes = cache->row_bytes();
       for (Index i = next_; i < end; ++i) {
-        const char* row = static_cast<const char*>(cache->row(block_.slots[i], head_));
-        for (Index byte = 0; byte < bytes; byte += kLine) __builtin_prefetch(row + byte, 0, 2);
-        if (cache->scales) __builtin_prefetch(cache->row_scales(block_.slots[i], head_), 0, 2);
+        const char* row = cache->values_of(block_.indices[i]);
+        for (Index byte = 0; byte < bytes; byte += kLine) prefetch(row + byte);
+        if (cache->scales) prefetch(cache->scales_of(block_.indices[i]));
       }
     }
     next_ = end;
@@ -65,7 +78,7 @@ class Lookahead {
  private:
   const KeyBlock& block_;
   std::span<const Paged* const> caches_;
-  Index head_, quota_, next_ = 0;
+  Index quota_, next_ = 0;
 };
 
 }  // namespace baton::BATON_ISA

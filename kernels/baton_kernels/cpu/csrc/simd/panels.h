@@ -57,43 +57,29 @@ inline void panel_from_rows(const void* const* rows, Index count, Index width, F
   }
 }
 
-// Makes one panel whose *inputs* are `count` rows, and whose outputs are their columns from
-// `first`.
-template <class Stored>
-void panel_from_columns(const void* const* rows, Index count, Index first, Index width,
-                        Stored* panel) {
-  const Index columns = std::min<Index>(width - first, kPanelWidth);
-  Stored padded[2][kPanelWidth] = {};
-  for (Index i = 0; i < count; i += 2, panel += kStepSize) {
+// Makes panels whose *inputs* are `count` rows, and whose outputs are their columns from `first`.
+template <int kPanels, class Stored>
+void panels_from_columns(const void* const* rows, Index count, Index first, Index width,
+                         Stored* panels, Index panel_stride) {
+  constexpr int kColumns = kPanels * kPanelWidth;
+  Stored padded[2][kColumns] = {};
+  for (Index i = 0; i < count; i += 2, panels += kStepSize) {
     const Stored* a = static_cast<const Stored*>(rows[i]) + first;
     const Stored* b = static_cast<const Stored*>(rows[std::min(i + 1, count - 1)]) + first;
-    if (columns < kPanelWidth) [[unlikely]] {
-      std::copy_n(a, columns, padded[0]), a = padded[0];
-      std::copy_n(b, columns, padded[1]), b = padded[1];
+    if (width - first < kColumns) [[unlikely]] {
+      std::copy_n(a, width - first, padded[0]), a = padded[0];
+      std::copy_n(b, width - first, padded[1]), b = padded[1];
     }
     BATON_UNROLL
-    for (int lane = 0; lane < kPanelWidth; lane += kLanes) {
+    for (int column = 0; column < kColumns; column += kLanes) {
+      Stored* step = panels + column / kPanelWidth * panel_stride;
+      const int lane = column % kPanelWidth;
       if constexpr (std::is_same_v<Stored, Bf16>) {
-        write(panel + 2 * lane, extend(a + lane) | extend(b + lane) << 16);
+        write(step + 2 * lane, extend(a + column) | extend(b + column) << 16);
       } else {
-        store(panel + lane, load(a + lane));
-        store(panel + kPanelWidth + lane, load(b + lane));
+        store(step + lane, load(a + column));
+        store(step + kPanelWidth + lane, load(b + column));
       }
-    }
-  }
-}
-
-// Rewrites steps in a wider type, exactly.
-template <class Stored, class Wide>
-void widen_steps(const Stored* source, Index steps, Wide* target) {
-  for (Index step = 0; step < steps; ++step, source += kStepSize, target += kStepSize) {
-    if constexpr (std::is_same_v<Wide, Bf16>) {
-      const Across<Words> pairs = load_pairs(source);
-      write(target, pairs.low), write(target + 2 * kLanes, pairs.high);
-    } else {
-      const Across<Floats> first = load_step<0>(source), second = load_step<1>(source);
-      store(target, first.low), store(target + kLanes, first.high);
-      store(target + 2 * kLanes, second.low), store(target + 3 * kLanes, second.high);
     }
   }
 }

@@ -22,6 +22,8 @@ BATON_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+BATON_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+
 // Both give b if either is NaN.
 BATON_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 BATON_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
@@ -51,12 +53,15 @@ BATON_INLINE Floats load(const Fp8* source) {
   return decode_fp8(__builtin_convertvector(read<Bytes>(source), Words));
 }
 
-// The first or second input of a step.
-template <int kWhich>
-BATON_INLINE Across<Floats> load_step(const Fp8* step) {
-  const auto* pairs = reinterpret_cast<const Bf16*>(step);
-  return {decode_fp8(extend(pairs) >> 8 * kWhich),
-          decode_fp8(extend(pairs + kLanes) >> 8 * kWhich)};
+// Rewrites a step of FP8 weights, exactly, in a type that tiles can read.
+using Decoded = float;
+
+BATON_INLINE void decode_step(const Fp8* step, Decoded* target) {
+  for (int row = 0; row < kPanelWidth; row += kLanes) {
+    const Words pairs = __builtin_convertvector(read<Halves>(step + 2 * row), Words);
+    write(target + row, decode_fp8(pairs));
+    write(target + kPanelWidth + row, decode_fp8(pairs >> 8));
+  }
 }
 
 }  // namespace baton::portable

@@ -16,58 +16,74 @@ inline void pack(const Matrix& matrix, Index index, Index panel,
   if (matrix.dtype == Dtype::float8) fill(matrix.panel<Fp8>(index, panel));
 }
 
+// The same tile on a decoded copy of its weights. Decoding takes over half of the prefetch.
+template <class Operand>
+Tile<Operand, Decoded> decode(const Tile<Operand, Fp8>& tile, Index panels, Buffer& spare) {
+  const Index steps = tile.steps, panel_size = steps * kStepSize, pace = tile.ahead.step / 2;
+  Decoded* decoded = spare.as<Decoded>(panels * panel_size);
+  for (Index p = 0; p < panels; ++p) {
+    const Fp8* source = tile.w + p * tile.panel_stride;
+    const char* ahead = tile.ahead.address + p * tile.ahead.panel_stride;
+    BATON_PRAGMA(GCC unroll 4)
+    for (Index step = 0; step < steps; ++step) {
+      prefetch(ahead + step * pace);
+      decode_step(source + step * kStepSize, decoded + p * panel_size + step * kStepSize);
+    }
+  }
+  const Prefetch rest{tile.ahead.address + steps * pace, tile.ahead.panel_stride, pace};
+  return {tile.x,           tile.x_stride, decoded,     panel_size,         steps, tile.sums,
+          tile.sums_stride, tile.resume,   tile.scales, tile.scales_stride, rest};
+}
+
 // Fills sums [rows, panels × kPanelWidth], calling done(rows, columns) as each part is complete.
 template <class Stored, class Operand, class Done>
 void sweep_as(const Product& task, const Matrix& matrix, const Operand* x, float* sums,
               Scratch& scratch, const Done& done) {
-  constexpr bool kScaled = std::is_same_v<Stored, Fp8>;
+  constexpr bool kFp8 = std::is_same_v<Stored, Fp8>;
+  constexpr bool kTilesCanRead = !kFp8 || std::is_same_v<Operand, Bf16>;
   constexpr Index kStepBytes = kStepSize * sizeof(Stored);
-  const bool one_pass = task.rows <= kTileRows;
+  const bool one_pass = task.rows <= kTileRows, streaming = one_pass && kTilesCanRead;
   const Index wide = panels_at_once(task.rows), panel_size = matrix.panel_size();
-  const Index slices = one_pass ? 1 : ceil_div(matrix.steps, kDepth);
-  const Index depth = round_up(ceil_div(matrix.steps, slices), kScaleSteps);
+  // A slice is all of a stream, what L1 holds if it is decoded for one pass, or else about kDepth.
+  const Index depth =
+      streaming  ? matrix.steps
+      : one_pass ? kScaleSteps
+                 : round_up(ceil_div(matrix.steps, ceil_div(matrix.steps, kDepth)), kScaleSteps);
 
   for (Index panel = 0; panel < task.panels; panel += wide) {
     const Index panels = std::min(wide, task.panels - panel);
     const Stored* start = matrix.panel<Stored>(task.matrix, task.first_panel + panel);
     for (Index step = 0; step < matrix.steps; step += depth) {
-      const Index steps = std::min(depth, matrix.steps - step);
-      const bool last = step + steps == matrix.steps;
-      const Stored* w = start + step * kStepSize;
-      // One pass reads a little ahead of itself. Several fetch the whole of the next slice.
-      const Stored* next = one_pass ? w + kStreamAhead / sizeof(Stored)
-                           : last   ? start + panels * panel_size
-                                    : w + steps * kStepSize;
-      const auto run = [&]<class Held>(const Held* weights, Index panel_stride) {
-        Tile<Operand, Held> tile{x + 2 * step,
-                                 padded_stride<Operand>(matrix.in + 1),
-                                 weights,
-                                 panel_stride,
-                                 steps,
-                                 sums + panel * kPanelWidth,
-                                 task.panels * kPanelWidth};
-        tile.resume = step > 0;
-        tile.ahead = {reinterpret_cast<const char*>(next), matrix.steps * kStepBytes, kStepBytes};
-        if constexpr (kScaled) {
-          tile.scales = matrix.panel_scales(task.matrix, task.first_panel + panel) +
-                        step / kScaleSteps * kPanelWidth;
-          tile.scales_stride = matrix.blocks * kPanelWidth;
-        }
-        multiply_rows(tile, task.rows, panels, [&](Index first, Index count) {
-          if (last) done(Range{first, count}, Range{panel * kPanelWidth, panels * kPanelWidth});
-        });
-      };
-      if constexpr (kScaled) {
-        if (!one_pass) {  // decode FP8 once for all the passes
-          Operand* widened = scratch.panels.as<Operand>(panels * steps * kStepSize);
-          for (Index p = 0; p < panels; ++p) {
-            widen_steps(w + p * panel_size, steps, widened + p * steps * kStepSize);
-          }
-          run(widened, steps * kStepSize);
-          continue;
-        }
+      Tile<Operand, Stored> tile{.x = x + 2 * step,
+                                 .x_stride = padded_stride<Operand>(matrix.in + 1),
+                                 .w = start + step * kStepSize,
+                                 .panel_stride = panel_size,
+                                 .steps = std::min(depth, matrix.steps - step),
+                                 .sums = sums + panel * kPanelWidth,
+                                 .sums_stride = task.panels * kPanelWidth,
+                                 .resume = step > 0};
+      if (kFp8) {
+        tile.scales = matrix.panel_scales(task.matrix, task.first_panel + panel) +
+                      step / kScaleSteps * kPanelWidth;
+        tile.scales_stride = matrix.blocks * kPanelWidth;
       }
-      run(w, panel_size);
+      // A stream reads a little ahead of itself. Otherwise the next slice comes in behind this one.
+      const bool last = step + tile.steps == matrix.steps;
+      const Stored* next = streaming ? tile.w + kStreamAhead / sizeof(Stored)
+                           : last    ? start + panels * panel_size
+                                     : tile.w + tile.steps * kStepSize;
+      tile.ahead = {reinterpret_cast<const char*>(next), matrix.steps * kStepBytes, kStepBytes};
+
+      const auto finish = [&](Index first, Index count) {
+        if (last) done(Range{first, count}, Range{panel * kPanelWidth, panels * kPanelWidth});
+      };
+      if constexpr (kTilesCanRead) {
+        if (!kFp8 || streaming) multiply_rows(tile, task.rows, panels, finish);
+      }
+      if constexpr (kFp8) {
+        if (!streaming)
+          multiply_rows(decode(tile, panels, scratch.panels), task.rows, panels, finish);
+      }
     }
   }
 }

@@ -53,11 +53,11 @@ inline float fp8_scale(const float* x, Index count) {
   return std::ldexp(1.0f, exponent - (mantissa == 0.5f));
 }
 
-inline void store_row(const float* x, const Paged& cache, Slot slot, Index head) {
-  void* row = cache.row(slot, head);
+inline void store_row(const float* x, const Paged& cache, Index index) {
+  void* row = cache.values_of(index);
   if (cache.dtype == Dtype::float32) return convert(x, cache.width, 1, static_cast<float*>(row));
   if (cache.dtype == Dtype::bfloat16) return convert(x, cache.width, 1, static_cast<Bf16*>(row));
-  float* scale = cache.row_scales(slot, head);
+  float* scale = cache.scales_of(index);
   for (Index i = 0; i < cache.width; i += kScaleBlock, ++scale) {
     const Index count = std::min(kScaleBlock, cache.width - i);
     *scale = fp8_scale(x + i, count);

@@ -10,6 +10,8 @@ constexpr int kTileRows = 6;
 constexpr int kLine = 64;                       // bytes
 constexpr Index kScaleSteps = kScaleBlock / 2;  // steps that share a scale
 
+BATON_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Memory to request while a tile runs: an address for each panel, which advances with each step.
 struct Prefetch {
   const char* address = nullptr;
@@ -45,96 +47,126 @@ Operand* stage(const float* x, Index width, float factor, Operand* target) {
   return target + round_up(width, 2);
 }
 
-template <int kWhich, int kRows, int kPanels, class Stored>
-BATON_INLINE void add_input(Across<Floats> (&sums)[kRows][kPanels], const float* x, Index x_stride,
-                            const Stored* w, Index panel_stride) {
-  // Hides that both inputs come from the same words, which would otherwise be held in registers.
-  if constexpr (kRows > 4) asm("" : "+r"(w) : "i"(kWhich));
-  Across<Floats> weights[kPanels];
-  BATON_UNROLL
-  for (int p = 0; p < kPanels; ++p) weights[p] = load_step<kWhich>(w + p * panel_stride);
+// Makes the compiler forget what it knows of a pointer. It then computes addresses and repeats
+// loads, which is free, where it would have kept them in registers that the sums need.
+template <class T>
+BATON_INLINE const T* forget(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+// The first or second input of a step, for one panel.
+template <int kWhich, int kRows, class Stored>
+BATON_INLINE void add_input(Across<Floats> (&sums)[kRows], const float* x, Index x_stride,
+                            const Stored* w) {
+  const Across<Floats> weights = load_step<kWhich>(kRows > 4 ? forget(w) : w);
   BATON_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Floats input = splat(x[r * x_stride + kWhich]);
+    accumulate(sums[r].low, input, weights.low);
+    accumulate(sums[r].high, input, weights.high);
+  }
+}
+
+template <int kRows, int kPanels, class Stored>
+BATON_INLINE void add_step(Across<Floats> (&sums)[kPanels][kRows], const float* x, Index x_stride,
+                           const Stored* w, Index panel_stride) {
+  BATON_UNROLL
+  for (int p = 0; p < kPanels; ++p) {
+    if (kRows > 1 && p > 0) x = forget(x);
+    add_input<0>(sums[p], x, x_stride, w + p * panel_stride);
+    add_input<1>(sums[p], x, x_stride, w + p * panel_stride);
+  }
+}
+
+template <int kRows, int kPanels, class Stored>
+BATON_INLINE void add_step(Across<Floats> (&sums)[kPanels][kRows], const Bf16* x, Index x_stride,
+                           const Stored* w, Index panel_stride) {
+  decltype(load_pairs(w)) weights[kPanels];
+  BATON_UNROLL
+  for (int p = 0; p < kPanels; ++p) weights[p] = load_pairs(w + p * panel_stride);
+  BATON_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Words inputs = Words{} + read<std::uint32_t>(x + r * x_stride);
     BATON_UNROLL
     for (int p = 0; p < kPanels; ++p) {
-      sums[r][p].low = fma(input, weights[p].low, sums[r][p].low);
-      sums[r][p].high = fma(input, weights[p].high, sums[r][p].high);
+      accumulate(sums[p][r].low, inputs, weights[p].low);
+      accumulate(sums[p][r].high, inputs, weights[p].high);
     }
   }
 }
 
+// Rows of sums in memory.
+struct Sums {
+  float* data;
+  Index stride;
+};
+
+// Sets `out` to x·w over some of the steps, or adds to it if `resume`.
 template <int kRows, int kPanels, class Operand, class Stored>
-BATON_INLINE void add_step(Across<Floats> (&sums)[kRows][kPanels], const Operand* x, Index x_stride,
-                           const Stored* w, Index panel_stride) {
-  if constexpr (std::is_same_v<Operand, float>) {
-    add_input<0>(sums, x, x_stride, w, panel_stride);
-    add_input<1>(sums, x, x_stride, w, panel_stride);
-  } else {
-    Across<Words> weights[kPanels];
+[[gnu::noinline]] void multiply_tile(const Tile<Operand, Stored>& tile, Index panel, Range steps,
+                                     bool resume, Sums out) {
+  alignas(kLine) static constexpr float kZeros[kPanels * kPanelWidth] = {};
+  const float* from = resume ? out.data : kZeros;
+  Across<Floats> sums[kPanels][kRows];
+  BATON_UNROLL
+  for (int r = 0; r < kRows; ++r, from += resume * out.stride) {
     BATON_UNROLL
-    for (int p = 0; p < kPanels; ++p) weights[p] = load_pairs(w + p * panel_stride);
-    BATON_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Words inputs = Words{} + read<std::uint32_t>(x + r * x_stride);
-      BATON_UNROLL
-      for (int p = 0; p < kPanels; ++p) {
-        sums[r][p].low = dot(inputs, weights[p].low, sums[r][p].low);
-        sums[r][p].high = dot(inputs, weights[p].high, sums[r][p].high);
-      }
+    for (int p = 0; p < kPanels; ++p) {
+      sums[p][r] = {load(from + p * kPanelWidth), load(from + p * kPanelWidth + kLanes)};
     }
   }
-}
 
-template <int kRows, int kPanels, class Operand, class Stored>
-[[gnu::noinline]] void multiply_tile(const Tile<Operand, Stored>& tile, Index first_panel) {
   const Index x_stride = tile.x_stride, panel_stride = tile.panel_stride;
-  const Index sums_stride = tile.sums_stride;
-  const Operand* x = tile.x;
-  const Stored* w = tile.w + first_panel * panel_stride;
-  float* const out = tile.sums + first_panel * kPanelWidth;
+  const Operand *x = tile.x + 2 * steps.first, *end = x + 2 * steps.count;
+  const Stored* w = tile.w + panel * panel_stride + steps.first * kStepSize;
   Prefetch ahead = tile.ahead;
-  ahead.address += first_panel * ahead.panel_stride;
-
-  // Scaled weights are summed from zero for each scale, and then added to the total in memory.
-  const Index span = tile.scales ? kScaleSteps : tile.steps;
-  for (Index done = 0; done < tile.steps; done += span) {
-    Across<Floats> sums[kRows][kPanels];
-    const bool resume = tile.resume || done > 0;
+  ahead.address += panel * ahead.panel_stride + steps.first * ahead.step;
+  do {
     BATON_UNROLL
-    for (int i = 0; i < kRows * kPanels; ++i) {
-      const float* from = out + i / kPanels * sums_stride + i % kPanels * kPanelWidth;
-      Across<Floats>& sum = sums[i / kPanels][i % kPanels];
-      sum.low = resume && !tile.scales ? load(from) : Floats{};
-      sum.high = resume && !tile.scales ? load(from + kLanes) : Floats{};
-    }
-
-    const Operand* end = x + 2 * std::min(span, tile.steps - done);
-    do {
+    for (int p = 0; p < kPanels; ++p) {
       BATON_UNROLL
-      for (int p = 0; p < kPanels; ++p) {
-        BATON_UNROLL
-        for (int byte = 0; byte < int(kStepSize * sizeof(Stored)); byte += kLine) {
-          __builtin_prefetch(ahead.address + p * ahead.panel_stride + byte, 0, 2);
-        }
+      for (int byte = 0; byte < int(kStepSize * sizeof(Stored)); byte += kLine) {
+        prefetch(ahead.address + p * ahead.panel_stride + byte);
       }
-      add_step(sums, x, x_stride, w, panel_stride);
-      x += 2, w += kStepSize, ahead.address += ahead.step;
-    } while (x != end);
+    }
+    add_step(sums, x, x_stride, w, panel_stride);
+    x = forget(x + 2), w += kStepSize, ahead.address += ahead.step;
+  } while (x != end);
 
-    const float* scales = tile.scales;
+  BATON_UNROLL
+  for (int r = 0; r < kRows; ++r, out.data += out.stride) {
     BATON_UNROLL
-    for (int i = 0; i < kRows * kPanels; ++i) {
-      const int p = i % kPanels;
-      float* to = out + i / kPanels * sums_stride + p * kPanelWidth;
-      Floats low = sums[i / kPanels][p].low, high = sums[i / kPanels][p].high;
-      if (scales) {
-        const float* scale =
-            scales + (first_panel + p) * tile.scales_stride + done / kScaleSteps * kPanelWidth;
-        low = fma(low, load(scale) * kFp8Unit, resume ? load(to) : Floats{});
-        high = fma(high, load(scale + kLanes) * kFp8Unit, resume ? load(to + kLanes) : Floats{});
+    for (int p = 0; p < kPanels; ++p) {
+      store(out.data + p * kPanelWidth, sums[p][r].low);
+      store(out.data + p * kPanelWidth + kLanes, sums[p][r].high);
+    }
+  }
+}
+
+// Scaled weights are summed from zero for each scale, and only then added to the total.
+template <int kRows, int kPanels, class Operand, class Stored>
+void multiply_panels(const Tile<Operand, Stored>& tile, Index panel) {
+  const Sums total{tile.sums + panel * kPanelWidth, tile.sums_stride};
+  if (!tile.scales) {
+    return multiply_tile<kRows, kPanels>(tile, panel, {0, tile.steps}, tile.resume, total);
+  }
+  constexpr int kWidth = kPanels * kPanelWidth;
+  alignas(kLine) float part[kRows][kWidth];
+  const float* scales = tile.scales + panel * tile.scales_stride;
+  for (Index step = 0; step < tile.steps; step += kScaleSteps, scales += kPanelWidth) {
+    const Range steps{step, std::min(kScaleSteps, tile.steps - step)};
+    multiply_tile<kRows, kPanels>(tile, panel, steps, false, {part[0], kWidth});
+    const bool resume = tile.resume || step > 0;
+    for (int c = 0; c < kWidth; c += kLanes) {
+      const float* own = scales + c / kPanelWidth * tile.scales_stride + c % kPanelWidth;
+      const Floats scale = load(own) * kFp8Unit;
+      prefetch(own + 2 * kPanelWidth);
+      BATON_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        float* sum = total.data + r * total.stride + c;
+        store(sum, fma(load(part[r] + c), scale, resume ? load(sum) : Floats{}));
       }
-      store(to, low), store(to + kLanes, high);
     }
   }
 }
@@ -147,8 +179,8 @@ void multiply(const Tile<Operand, Stored>& tile, Index rows, Index panels) {
   }
   constexpr int kWide = tile_panels(kRows);
   Index panel = 0;
-  for (; panel + kWide <= panels; panel += kWide) multiply_tile<kRows, kWide>(tile, panel);
-  for (; panel < panels; ++panel) multiply_tile<kRows, 1>(tile, panel);
+  for (; panel + kWide <= panels; panel += kWide) multiply_panels<kRows, kWide>(tile, panel);
+  for (; panel < panels; ++panel) multiply_panels<kRows, 1>(tile, panel);
 }
 
 // Any number of rows, in passes of nearly equal size. After each, calls done(first row, rows).
