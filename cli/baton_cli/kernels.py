@@ -1,0 +1,99 @@
+"""`baton kernels`: what the compiler makes of the GPU kernels, and how fast they run."""
+
+import json
+import os
+from dataclasses import asdict
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from baton_core.errors import StartupError
+
+if TYPE_CHECKING:
+    from baton_kernels.gpu.benchmark import Limits, Timing
+
+
+def kernels(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    bench: Annotated[bool, typer.Option("--bench", help="Time the kernels on a GPU.")] = False,
+) -> None:
+    """Compile every Triton kernel at V3.2's widths for sm_90 and sm_100. Needs no GPU."""
+    if find_spec("triton") is None:
+        raise StartupError("baton kernels needs Triton, which is missing: pip install triton")
+    os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it on import, and would compile nothing
+    if bench:
+        _bench(as_json)
+    else:
+        _compile(as_json)
+
+
+def _compile(as_json: bool) -> None:
+    from baton_kernels.gpu.compilation import PROCESSORS, compile_kernels
+    from baton_kernels.gpu.workloads import Sizes
+
+    with Console(stderr=True).status("Compiling"):
+        binaries = [binary for arch in PROCESSORS for binary in compile_kernels(arch, Sizes())]
+    rows = [
+        {
+            "kernel": f"{binary.kernel} ({binary.workload})",
+            "arch": f"sm_{binary.arch}",
+            "registers": binary.registers,
+            "spill_bytes": binary.spill_bytes,
+            "shared_bytes": binary.shared_bytes,
+            "mma": binary.mma,
+        }
+        for binary in binaries
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        table = _table("kernel", "arch", "registers", "spill bytes", "shared bytes", "mma")
+        for row in rows:
+            table.add_row(*("-" if value is None else str(value) for value in row.values()))
+        Console().print(table)
+    if faults := [fault for binary in binaries for fault in binary.faults]:
+        typer.echo("\n".join(faults), err=True)
+        raise typer.Exit(1)
+
+
+def _bench(as_json: bool) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise StartupError("--bench needs a CUDA GPU, and torch sees none")
+
+    from baton_kernels.gpu import TritonOps
+    from baton_kernels.gpu.benchmark import Limits, benchmark
+    from baton_kernels.gpu.workloads import Sizes
+
+    ops = TritonOps(torch.bfloat16, "cuda")
+    with Console(stderr=True).status("Timing"):
+        limits = Limits.measure(ops.device)
+        timings = list(benchmark(ops, Sizes(), limits))
+    print_timings(torch.cuda.get_device_name(), limits, timings, as_json=as_json)
+
+
+def print_timings(device: str, limits: "Limits", timings: list["Timing"], *, as_json: bool) -> None:
+    if as_json:
+        rows = [asdict(timing) for timing in timings]
+        print(json.dumps({"device": device, "limits": asdict(limits), "timings": rows}, indent=2))
+        return
+    table = _table("workload", "µs", "TFLOPS", "GB/s", "of limit", "PyTorch µs")
+    table.title = f"{device}: cuBLAS {limits.tflops:,.0f} TFLOPS, copy {limits.gb_per_s:,.0f} GB/s"
+    for timing in timings:
+        table.add_row(
+            timing.workload,
+            f"{timing.microseconds:,.1f}",
+            f"{timing.tflops:,.1f}" if timing.tflops else "-",
+            f"{timing.gb_per_s:,.0f}",
+            f"{timing.limit_microseconds / timing.microseconds:.0%}",
+            f"{timing.pytorch_microseconds:,.1f}",
+        )
+    Console().print(table)
+
+
+def _table(name: str, *figures: str) -> Table:
+    return Table(name, *(Column(figure, justify="right") for figure in figures), box=None)

@@ -1,0 +1,97 @@
+"""Causal grouped-query attention over pages.
+
+The rows of a tile are a run of tokens times the query heads of one key head, so a prompt fills
+the tile with tokens, and a decode step still reads each key once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernels.gpu.numerics import INFINITY, Pointer, Scalar, dot, load_rows
+from baton_kernels.gpu.paging import find_runs, locate, own_keys
+from baton_kernels.gpu.softmax import LOG2_E, MOST_SPLITS, absorb, begin, finish, split_results
+from baton_kernels.gpu.target import Target, cdiv, padded
+from baton_kernels.operands import Paged, TokenMap
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def attention_kernel(
+    queries: Pointer,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    runs: Pointer,
+    positions: Pointer,
+    sequences: Pointer,
+    page_table: Pointer,
+    out: Pointer,
+    log_totals: Pointer,
+    scale: Scalar,
+    table_stride: Scalar,
+    query_strides: tl.tuple,
+    PAGE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    run = tl.num_programs(0) - 1 - tl.program_id(0)  # the latest tokens take longest, so go first
+    first_token, end_token = tl.load(runs + run), tl.load(runs + run + 1)
+    if first_token == end_token:
+        return
+    key_head, rows = tl.program_id(2), tl.arange(0, ROWS)
+    tokens, heads = (first_token + rows // GROUP).to(tl.int64), key_head * GROUP + rows % GROUP
+    real = tokens < end_token
+    q = load_rows(
+        queries + tokens * query_strides[0] + heads * query_strides[1], real, WIDTH, PADDED
+    )
+    horizons = tl.load(positions + tokens, real, 0)
+    pages = page_table + tl.load(sequences + first_token) * table_stride
+    start, end = own_keys(tl.max(horizons) + 1, KEYS)
+
+    peak, total, mixed = begin(ROWS, PADDED)
+    for first in tl.range(start, end, KEYS, num_stages=STAGES):
+        keys = first + tl.arange(0, KEYS)
+        places = locate(pages, keys, keys < end, key_head, KEY_HEADS, PAGE) * WIDTH
+        k = load_rows(key_cache + places, None, WIDTH, PADDED)
+        v = load_rows(value_cache + places, None, WIDTH, PADDED)
+        scores = dot(q, tl.trans(k), tl.zeros((ROWS, KEYS), tl.float32))
+        scores = tl.where(keys[None, :] <= horizons[:, None], scores * scale, -INFINITY)
+        peak, total, mixed = absorb(peak, total, mixed, scores, v)
+    finish(peak, total, mixed, out, log_totals, tokens * KEY_HEADS * GROUP + heads, real, WIDTH)
+
+
+def attention(
+    target: Target, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+) -> Tensor:
+    (count, heads, width), (sequences, pages) = queries.shape, tokens.page_table.shape
+    key_heads = keys.values.shape[1]
+    group = heads // key_heads
+    few = count * group <= 16 * sequences
+    tile = target.tile("attention, few rows" if few else "attention", queries.dtype)
+    rows = padded(group, least=tile.rows)
+    bounds = find_runs(target, tokens.sequences, sequences, longest=rows // group)
+    runs = len(bounds) - 1
+    key_tiles = cdiv(pages * keys.page_size, tile.columns)
+    splits = target.splits(runs * key_heads, most=min(key_tiles, MOST_SPLITS))
+    out = queries.new_empty(queries.shape)
+    with split_results(target, out, splits) as results:
+        target.launch(
+            attention_kernel,
+            (runs, splits, key_heads),
+            *(queries, keys.values, values.values, bounds),
+            *(tokens.positions, tokens.sequences, tokens.page_table, *results),
+            *(scale * LOG2_E, tokens.page_table.stride(0), queries.stride()[:2]),
+            PAGE=keys.page_size,
+            KEY_HEADS=key_heads,
+            GROUP=group,
+            WIDTH=width,
+            PADDED=padded(width, least=16),
+            ROWS=rows,
+            KEYS=tile.columns,
+            **tile.options,
+        )
+    return out

@@ -1,0 +1,85 @@
+"""How programs divide the tokens of a batch and the keys of a paged cache between them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton_kernels.gpu.numerics import Block, Pointer, Scalar
+from baton_kernels.gpu.target import Target, cdiv
+
+_CHUNK = 1024
+
+
+@triton.jit
+def locate(
+    pages: Pointer,
+    positions: Block,
+    seen: Block,
+    head: Scalar,
+    HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> Block:
+    """Which vectors of a cache hold these positions. int64: times a width, they may pass 2³¹.
+
+    Unseen slots may hold NaN, which a weight of 0 would not cancel. Position 0 stands in for them:
+    every token sees it, so the wide loads that follow need no mask.
+    """
+    positions = tl.where(seen, positions, 0).to(tl.uint32)  # unsigned division is a shift
+    page = tl.load(pages + positions // PAGE)
+    return ((page * HEADS + head) * PAGE + positions % PAGE).to(tl.int64)
+
+
+@triton.jit
+def own_keys(count: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """This program's share of `count` keys, in whole tiles. Grid axis 1 numbers the shares.
+
+    Sharing out on the device keeps the shares even, whatever context the grid was sized for.
+    """
+    share = tl.cdiv(count, tl.num_programs(1) * KEYS) * KEYS
+    first = tl.program_id(1) * share
+    return first, tl.minimum(first + share, count)
+
+
+@triton.jit(do_not_specialize=["tokens", "entries"])
+def find_runs_kernel(
+    sequences: Pointer,
+    bounds: Pointer,
+    tokens: Scalar,
+    entries: Scalar,
+    LONGEST: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, CHUNK)
+    found = 0
+    for first in range(0, tokens, CHUNK):
+        token = first + lanes
+        present = token < tokens
+        previous = tl.load(sequences + token - 1, present & (token > 0), -1)
+        starts = present & (
+            (token % LONGEST == 0) | (tl.load(sequences + token, present) != previous)
+        )
+        places = found + tl.cumsum(starts.to(tl.int32)) - 1
+        tl.store(bounds + places, token, starts & (places < entries))
+        found += tl.sum(starts.to(tl.int32))
+    for first in range(found, entries, CHUNK):
+        tl.store(bounds + first + lanes, tokens, first + lanes < entries)
+
+
+def find_runs(target: Target, sequences: Tensor, sequence_count: int, longest: int) -> Tensor:
+    """Cut the tokens into runs of one sequence, which can share the keys that they load.
+
+    Run i is bounds[i]:bounds[i + 1]. There are as many as the shapes allow; the last may be empty.
+    """
+    tokens = len(sequences)
+    bounds = sequences.new_empty(min(tokens, cdiv(tokens, longest) + sequence_count - 1) + 1)
+    target.launch(
+        find_runs_kernel,
+        (1,),
+        sequences,
+        bounds,
+        tokens,
+        len(bounds),
+        LONGEST=longest,
+        CHUNK=_CHUNK,
+    )
+    return bounds

@@ -1,0 +1,225 @@
+"""Calls of every op as a server makes them: what `baton kernels` compiles and times."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton_kernels import Matrix, Norm, Ops, Paged, Rotation, SamplingRows, TokenMap, fp8
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """DeepSeek-V3.2's widths, and the steps to run at them."""
+
+    hidden: int = 7168
+    heads: int = 128
+    query_rank: int = 1536
+    latent: int = 512
+    rope: int = 64
+    head_width: int = 128
+    index_heads: int = 64
+    index_topk: int = 2048
+    experts: int = 256
+    experts_per_token: int = 8
+    expert_width: int = 2048
+    vocab: int = 129280
+    ranks: int = 8  # that split the experts, and perhaps the heads
+    page_size: int = 64
+    context: int = 8192
+    prefill_tokens: int = 2048
+    decode_sequences: int = 64
+    decode_tokens: int = 2  # of each sequence: its last, and a draft
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    run: Callable[[], object]
+    flops: int
+    moved: int  # the fewest bytes that must cross device memory
+    fp8: bool = False  # whether the FP8 tensor cores set the limit
+
+
+def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
+    """Operands are made as each is asked for. On the meta device they take no memory."""
+    prefill = _Step(ops, sizes, "prefill", 1, sizes.prefill_tokens)
+    decode = _Step(ops, sizes, "decode", sizes.decode_sequences, sizes.decode_tokens)
+    single = _Step(ops, sizes, "one sequence", 1, sizes.decode_tokens)
+    for step in prefill, decode, single:
+        yield step.linear(sizes.query_rank + sizes.latent + sizes.rope, sizes.hidden)
+        yield step.swiglu()
+        yield step.experts(quantised=True)
+        yield step.experts(quantised=False)
+    for step in prefill, single:
+        for heads in sizes.heads, sizes.heads // sizes.ranks:
+            yield step.latent_attention(heads, ops.dtype, sparse=True)
+            yield step.latent_attention(heads, fp8.DTYPE, sparse=True)
+            yield step.latent_attention(heads, ops.dtype, sparse=False)
+            yield step.latent_attention(heads, fp8.DTYPE, sparse=False)
+        yield step.linear_per_head()
+        yield step.attention()
+    yield decode.latent_attention(sizes.heads, fp8.DTYPE, sparse=True)
+    yield prefill.linear(sizes.hidden, sizes.heads * sizes.head_width)
+    yield prefill.select_keys()
+    yield decode.select_keys()
+    yield _Step(ops, sizes, "no drafts", sizes.decode_sequences, 1).select_keys()
+    yield from prefill.vectors()
+    yield from prefill.routers()
+    yield from prefill.page_copies()
+    yield from decode.sampling()
+
+
+class _Step:
+    """Random operands for the last `length` tokens of each of some full contexts."""
+
+    def __init__(self, ops: Ops, sizes: Sizes, name: str, sequences: int, length: int) -> None:
+        self.ops, self.sizes, self.name = ops, sizes, name
+        self.count, self.cached = sequences * length, sequences * sizes.context
+        self.visible = self.count * (2 * sizes.context - length + 1) // 2  # token-key pairs
+        self.pages = self.cached // sizes.page_size
+        index = torch.arange(self.count, dtype=torch.int32, device=ops.device)
+        table = self._random(self.pages).argsort().int().view(sequences, -1)
+        self.tokens = TokenMap(sizes.context - length + index % length, index // length, table)
+
+    def linear(self, outputs: int, inputs: int) -> Workload:
+        x, weight = self._activations(inputs), self._matrix(outputs, inputs)
+        run = partial(self.ops.linear, x, weight)
+        moved = x.nbytes + weight.nbytes + self.count * outputs * x.itemsize
+        return self._workload(
+            f"FP8 linear {outputs}×{inputs}", run, x.numel() * outputs, moved, True
+        )
+
+    def linear_per_head(self) -> Workload:
+        s = self.sizes
+        x = self._activations(s.heads, s.latent)
+        weight = self._matrix(s.heads, s.head_width, s.latent)
+        run = partial(self.ops.linear_per_head, x, weight)
+        moved = x.nbytes + weight.nbytes + x.nbytes // s.latent * s.head_width
+        return self._workload("FP8 linear per head", run, x.numel() * s.head_width, moved)
+
+    def swiglu(self) -> Workload:
+        width, x = self.sizes.expert_width, self._activations(self.sizes.hidden)
+        gate, up = (self._matrix(width, self.sizes.hidden) for _ in range(2))
+        run = partial(self.ops.swiglu, x, gate, up)
+        moved = x.nbytes + 2 * gate.nbytes + self.count * width * x.itemsize
+        return self._workload("FP8 SwiGLU", run, 2 * x.numel() * width, moved, True)
+
+    def experts(self, *, quantised: bool) -> Workload:
+        s, x = self.sizes, self._activations(self.sizes.hidden)
+        held, pairs = s.experts // s.ranks, self.count * s.experts_per_token
+        gate, up = (self._matrix(held, s.expert_width, s.hidden, quantised=quantised) for _ in "gu")
+        down = self._matrix(held, s.hidden, s.expert_width, quantised=quantised)
+        weights = self._random(self.count, s.experts_per_token)
+        chosen = (torch.arange(pairs, device=x.device) % held).int().view(weights.shape)
+        run = partial(self.ops.experts, x, chosen, weights, gate, up, down)
+        moved = 2 * x.nbytes + 3 * gate.nbytes // held * min(held, pairs)
+        name = "FP8 experts" if quantised else "experts"
+        return self._workload(name, run, 3 * pairs * s.hidden * s.expert_width, moved, quantised)
+
+    def latent_attention(self, heads: int, dtype: torch.dtype, *, sparse: bool) -> Workload:
+        s = self.sizes
+        queries = self._activations(heads, s.latent), self._activations(heads, s.rope)
+        caches = self._cache(1, s.latent, dtype), self._cache(1, s.rope, self.ops.dtype)
+        selected, pairs = None, self.visible
+        if sparse:
+            seen_by_all = s.context - self.count // len(self.tokens.page_table)
+            selected = self._random(self.count, seen_by_all).topk(s.index_topk).indices
+            selected, pairs = selected.sort().values.int(), selected.numel()
+        run = partial(self.ops.latent_attention, *queries, *caches, self.tokens, selected, 0.05)
+        keys = sum(map(_nbytes, caches)) // self.cached * min(pairs, self.cached)
+        name = f"{'sparse' if sparse else 'dense'} latent attention, {heads} heads"
+        name += ", FP8 cache" if dtype == fp8.DTYPE else ""
+        moved = keys + 2 * queries[0].nbytes + queries[1].nbytes
+        return self._workload(name, run, pairs * heads * (2 * s.latent + s.rope), moved)
+
+    def attention(self) -> Workload:
+        """V3.2 has none, so this one has 32 query heads and 8 key heads, as Llama 3 8B does."""
+        heads, width = self.sizes.heads // 4, self.sizes.head_width
+        queries = self._activations(heads, width)
+        keys, values = (self._cache(heads // 4, width, self.ops.dtype) for _ in range(2))
+        run = partial(self.ops.attention, queries, keys, values, self.tokens, width**-0.5)
+        moved = 2 * (queries.nbytes + _nbytes(keys))
+        return self._workload(
+            "grouped-query attention", run, 2 * self.visible * heads * width, moved
+        )
+
+    def select_keys(self) -> Workload:
+        s = self.sizes
+        queries = self._activations(s.index_heads, s.head_width)
+        weights, keys = self._random(*queries.shape[:2]), self._cache(1, s.head_width, fp8.DTYPE)
+        run = partial(self.ops.select_keys, queries, weights, keys, self.tokens, s.index_topk)
+        moved = queries.nbytes + _nbytes(keys) + 4 * self.count * s.index_topk
+        return self._workload("indexer", run, self.visible * queries[0].numel(), moved, True)
+
+    def vectors(self) -> Iterator[Workload]:
+        ops, s, positions = self.ops, self.sizes, self.tokens.positions
+        x, table = self._activations(s.hidden), self._random(s.context, s.rope)
+        run: Callable[[], object] = partial(ops.rms_norm, x, self._random(s.hidden), 1e-6)
+        yield self._workload("RMS norm", run, 0, 2 * x.nbytes)
+        x = self._activations(s.heads, s.head_width + s.rope)[..., s.head_width :]
+        run = partial(ops.rotate_, x, positions, table, interleaved=True)
+        yield self._workload("RoPE", run, 0, 2 * x.nbytes)
+
+        rms = Norm(self._random(s.latent), None, 1e-6)
+        layer = Norm(self._random(s.head_width), self._random(s.head_width), 1e-6)
+        for name, width, dtype, norm, rotation in (
+            ("latents", s.latent, ops.dtype, rms, None),
+            ("FP8 latents", s.latent, fp8.DTYPE, rms, None),
+            ("rope keys", s.rope, ops.dtype, None, Rotation(positions, table, True)),
+            ("index keys", s.head_width, fp8.DTYPE, layer, Rotation(positions, table, False)),
+        ):
+            x, cache = self._activations(1, width), self._cache(1, width, dtype)
+            run = partial(ops.write_cache, cache, positions, x, norm=norm, rotation=rotation)
+            yield self._workload(f"write {name}", run, 0, x.nbytes + x.numel() * dtype.itemsize)
+
+    def routers(self) -> Iterator[Workload]:
+        count, logits = self.sizes.experts_per_token, self._random(self.count, self.sizes.experts)
+        grouped = partial(self.ops.route_grouped, logits, self._random(self.sizes.experts))
+        run = partial(grouped, groups=8, kept_groups=4, count=count, normalise=True, scale=2.5)
+        yield self._workload("grouped router", run, 0, logits.nbytes)
+        run = partial(self.ops.route_softmax, logits, count)
+        yield self._workload("softmax router", run, 0, logits.nbytes)
+
+    def page_copies(self) -> Iterator[Workload]:
+        cache = self._cache(1, self.sizes.latent, self.ops.dtype).values.view(torch.uint8)
+        operands = cache, self.tokens.page_table.flatten(), torch.zeros_like(cache)
+        for name, op in ("gather", self.ops.gather_pages), ("scatter", self.ops.scatter_pages):
+            yield self._workload(f"{name} pages", partial(op, *operands), 0, 2 * cache.nbytes)
+
+    def sampling(self) -> Iterator[Workload]:
+        logits = 3 * self._random(self.count, self.sizes.vocab)
+        ones, tokens = logits.new_ones(self.count), self.tokens.sequences
+        rows = SamplingRows(ones, (0 * ones).int(), 0.95 * ones, 0 * ones, tokens.long())
+        yield self._workload("top-p", partial(self.ops.sample, logits, rows), 0, logits.nbytes)
+        run = partial(self.ops.logprobs, logits, tokens, 5)
+        yield self._workload("logprobs", run, 0, logits.nbytes)
+
+    def _workload(
+        self, name: str, run: Callable[[], object], products: int, moved: int, fp8: bool = False
+    ) -> Workload:
+        return Workload(f"{name}, {self.name}", run, 2 * products, moved, fp8)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.ops.device)
+
+    def _activations(self, *shape: int) -> Tensor:
+        return self._random(self.count, *shape).to(self.ops.dtype)
+
+    def _stored(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        values = self._random(*shape).to(dtype)
+        if dtype != fp8.DTYPE:
+            return values, None
+        return values, torch.ones(*shape[:-1], fp8.blocks(shape[-1]), device=values.device)
+
+    def _matrix(self, *shape: int, quantised: bool = True) -> Matrix:
+        return self.ops.pack(*self._stored(shape, fp8.DTYPE if quantised else self.ops.dtype))
+
+    def _cache(self, heads: int, width: int, dtype: torch.dtype) -> Paged:
+        return Paged(*self._stored((self.pages, heads, self.sizes.page_size, width), dtype))
+
+
+def _nbytes(cache: Paged) -> int:
+    return cache.values.nbytes + (0 if cache.scales is None else cache.scales.nbytes)

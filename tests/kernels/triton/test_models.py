@@ -1,0 +1,57 @@
+"""Whole models through the Triton ops, against transformers."""
+
+import torch
+
+from baton_engine.batch import Batch
+from baton_engine.blueprint import Blueprint
+from baton_engine.cache.storage import Cache
+from baton_engine.plan import Segment
+from baton_engine.topology import Topology
+from baton_engine.weights.sources import Checkpoint
+from baton_kernels.gpu import TritonOps
+from tests.support.checkpoints import random_prompt, write_v32
+from tests.support.oracle import TOLERANCE, oracle
+from tests.support.workers import settings_for
+
+PAGES = [5, 2, 7, 0, 3]
+
+
+class Served:
+    """One sequence on scattered pages, in a cache that starts full of NaN."""
+
+    def __init__(self, folder, device, **flags):
+        blueprint = Blueprint.read(folder, settings_for(folder, **flags), "decode")
+        ops, checkpoint = TritonOps(torch.float32, device), Checkpoint(folder)
+        self.topology = Topology.build(blueprint.layout, 0)
+        self.model = blueprint.load(checkpoint, ops, self.topology, lambda nbytes: None)
+        self.cache = Cache(blueprint.inventory(checkpoint.outline(), ops).cache, 8, 3, ops)
+        for buffer in self.cache.held:
+            self.cache[buffer].values.fill_(torch.nan)
+
+    def step(self, tokens, start):
+        batch = Batch.of([Segment(tokens, start, PAGES)], self.cache, self.topology.context)
+        return torch.tensor(tokens, dtype=torch.int32, device=self.cache.ops.device), batch
+
+    def check(self, folder, prompt, prefilled):
+        """A prompt chunk and then a decode step. Returns the final states."""
+        steps = self.step(prompt[:prefilled], 0), self.step(prompt[prefilled:], prefilled)
+        states = torch.cat([self.model(*step) for step in steps])
+        assert_matches(self.model.logits(states), oracle(folder).logits(prompt))
+        return states
+
+
+def assert_matches(logits, expected):
+    assert (logits.cpu() - expected).abs().max() < TOLERANCE
+
+
+def test_v32_and_its_draft_layer(tmp_path, device):
+    folder = write_v32(tmp_path, num_hidden_layers=2, index_topk=6)
+    served, prompt = Served(folder, device, speculative_algorithm="EAGLE"), random_prompt(14)
+    states = served.check(folder, prompt[:-1], prefilled=11)
+    following, batch = served.step(prompt[1:], 0)
+    drafted = served.model.logits(served.model.draft(following, states, batch)[-1:])
+    assert_matches(drafted, oracle(folder).draft_logits(prompt, [0]))
+
+
+def test_granite(granite, device):
+    Served(granite, device).check(granite, random_prompt(8), prefilled=7)

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from baton_kernels import Norm, Paged, Rotation, fp8
+from tests.kernels.triton.operands import assert_close, strided
+
+
+def rotation(tokens, width, interleaved):
+    angles = 7 * torch.rand(50, width // 2)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return Rotation(torch.randint(50, (tokens,)).int(), table, interleaved)
+
+
+def empty_cache(heads, page_size, width, dtype):
+    shape = 6, heads, page_size
+    scales = torch.zeros(*shape, fp8.blocks(width)) if dtype == fp8.DTYPE else None
+    return Paged(torch.zeros(*shape, width).to(dtype), scales)
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (70, 40), (3, 7168)])
+def test_norms(ops, reference, shape):
+    x = strided(*shape, dtype=ops.dtype).add_(0.5)
+    weight, bias = torch.randn(2, shape[1])
+    assert_close(ops.rms_norm(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
+    expected = reference.layer_norm(x.float(), weight, bias, 0.1)
+    assert_close(ops.layer_norm(x, weight, bias, 0.1), expected)
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize(("tokens", "width", "rotary"), [(0, 8, 8), (9, 20, 12), (23, 128, 64)])
+def test_rope_turns_only_the_leading_values(ops, reference, tokens, width, rotary, interleaved):
+    x, turn = strided(tokens, 3, width, dtype=ops.dtype), rotation(tokens, rotary, interleaved)
+    expected = x.float().clone()
+    reference.rotate_(expected, turn.positions, turn.table, interleaved=interleaved)
+    ops.rotate_(x, turn.positions, turn.table, interleaved=interleaved)
+    assert_close(x, expected)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.parametrize(("heads", "page_size", "width"), [(1, 64, 512), (3, 5, 24), (2, 3, 300)])
+def test_store_is_bit_exact_and_touches_no_other_slot(
+    ops, reference, heads, page_size, width, quantised
+):
+    dtype = fp8.DTYPE if quantised else ops.dtype
+    actual, expected = (empty_cache(heads, page_size, width, dtype) for _ in range(2))
+    x, slots = strided(11, heads, width, dtype=ops.dtype), torch.randperm(6 * page_size)[:11].int()
+    ops.store(actual, slots[:0], x[:0])
+    ops.store(actual, slots, x)
+    reference.store(expected, slots, x)
+    assert torch.equal(actual.values.view(torch.uint8), expected.values.view(torch.uint8))
+    assert not quantised or torch.equal(actual.scales, expected.scales)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.parametrize(
+    ("width", "kind", "interleaved"),
+    [(136, "rms", None), (16, None, True), (128, "layer", False), (24, "rms", True)],
+)
+def test_the_fused_write_equals_its_steps(ops, reference, width, kind, interleaved, quantised):
+    weight, bias = torch.randn(2, width)
+    steps = {
+        "norm": kind and Norm(weight, bias if kind == "layer" else None, 0.01),
+        "rotation": None if interleaved is None else rotation(11, width // 2, interleaved),
+    }
+    x, slots = strided(11, 2, width, dtype=ops.dtype), torch.randperm(30)[:11].int()
+    actual = empty_cache(2, 5, width, fp8.DTYPE if quantised else ops.dtype)
+    expected = empty_cache(2, 5, width, torch.float32)
+    reference.write_cache(expected, slots, x.float().clone(), **steps)
+    ops.write_cache(actual, slots, x, **steps)
+    if quantised:  # half a step of e4m3, normal or subnormal
+        stored, floor = fp8.dequantise(actual.values, actual.scales), actual.scales.max() / 2**10
+        torch.testing.assert_close(stored, expected.values, rtol=2**-4, atol=float(floor))
+    else:
+        assert_close(actual.values, expected.values)
+
+
+@pytest.mark.parametrize("count", [0, 4])
+@pytest.mark.parametrize(("page_size", "width"), [(3, 7), (16, 400)])
+def test_pages_round_trip_through_a_slice_of_the_heads(bf16, reference, count, page_size, width):
+    source = torch.randint(256, (9, 4, page_size, width), dtype=torch.uint8)
+    taken, placed = (torch.randperm(9)[:count].int() for _ in range(2))
+    results = []
+    for each in bf16, reference:
+        packed, target = source.new_empty(count, 2, page_size, width), torch.zeros_like(source)
+        each.gather_pages(source[:, 1:3], taken, packed)
+        each.scatter_pages(target[:, 2:], placed, packed)
+        results.append((packed, target))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert torch.equal(results[0][1][placed, 2:], source[taken, 1:3])
+
+
+def test_page_copies_refuse_other_layouts(bf16):
+    cache, pages = torch.zeros(3, 2, 4, 8, dtype=torch.uint8), torch.zeros(1, dtype=torch.int32)
+    with pytest.raises(ValueError, match="only along its heads"):
+        bf16.gather_pages(cache[..., :4], pages, cache.new_empty(1, 2, 4, 4))
+    with pytest.raises(ValueError, match=r"of shape \[1, 2, 4, 8\]"):
+        bf16.scatter_pages(cache, pages, cache.new_empty(1, 1, 4, 8))

@@ -1,0 +1,94 @@
+"""What holds for every op: it can be captured in a graph, and it can be timed."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from baton_cli.kernels import kernels, print_timings
+from baton_core.errors import StartupError
+from baton_kernels import Ops
+from baton_kernels.gpu import TritonOps
+from baton_kernels.gpu.benchmark import Limits, benchmark
+from baton_kernels.gpu.indexer import SCORE_BYTES
+from baton_kernels.gpu.target import Target
+from baton_kernels.gpu.workloads import Sizes, workloads
+from tests.kernels.triton.operands import TOY
+
+
+@dataclass(frozen=True)
+class Recorder(Target):
+    grids: list = field(default_factory=list)
+
+    def launch(self, kernel, grid, *args, **constants):
+        self.grids.append(grid)
+
+
+class Allocations(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if "empty" in op.name():
+            self.total += result.nbytes
+        return result
+
+
+def test_only_the_embedding_is_left_to_the_reference():
+    public = {name for name, value in vars(Ops).items() if callable(value) and name[0] != "_"}
+    assert public - set(vars(TritonOps)) == {"embed"}
+
+
+def test_no_op_reads_a_tensor_on_the_host_and_every_grid_is_legal():
+    """Meta tensors have no values, so reading one raises."""
+    recorder, sizes = Recorder(90, 132), Sizes(context=163840, prefill_tokens=131072)
+    for workload in workloads(TritonOps(torch.bfloat16, "meta", recorder), sizes):
+        recorder.grids.clear()
+        workload.run()
+        assert recorder.grids, workload.name
+        assert all(x < 2**31 and max(rest, default=0) < 2**16 for x, *rest in recorder.grids)
+
+
+def test_the_indexer_takes_bounded_memory_at_the_longest_context():
+    sizes = replace(Sizes(), context=163840, prefill_tokens=16384)
+    everything = workloads(TritonOps(torch.bfloat16, "meta", Recorder(90, 132)), sizes)
+    indexer = next(workload for workload in everything if workload.name == "indexer, prefill")
+    with Allocations() as allocations:
+        selected = indexer.run()
+    assert SCORE_BYTES / 2 < allocations.total - selected.nbytes <= SCORE_BYTES
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_gives_the_same_results(bf16):
+    for workload in workloads(bf16, Sizes(context=4096, prefill_tokens=256, decode_sequences=4)):
+        expected, graph = workload.run(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            actual = workload.run()
+        graph.replay()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=workload.name)
+
+
+def test_the_benchmark_reports_every_workload(bf16, capsys):
+    limits = Limits.measure(bf16.device, side=32)
+    timings = list(benchmark(bf16, TOY, limits))
+    print_timings("a device", limits, timings, as_json=True)
+    rows = json.loads(capsys.readouterr().out)["timings"]
+    assert [row["workload"] for row in rows] == [workload.name for workload in workloads(bf16, TOY)]
+    linear = rows[0]  # 3 tokens, 128 inputs and 72 outputs
+    assert linear["tflops"] * linear["microseconds"] * 1e6 == pytest.approx(2 * 3 * 128 * 72)
+    print_timings("a device", limits, timings, as_json=False)
+    assert "TFLOPS" in capsys.readouterr().out
+
+
+def test_the_command_names_what_is_missing(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # so that it is put back
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(StartupError, match="needs a CUDA GPU"):
+        kernels(bench=True)
+    with pytest.raises(StartupError, match="only with TRITON_INTERPRET=1"):
+        TritonOps(torch.bfloat16, "cpu")
+    monkeypatch.setattr("baton_cli.kernels.find_spec", lambda name: None)
+    with pytest.raises(StartupError, match="needs Triton"):
+        kernels()
