@@ -29,6 +29,7 @@ SCHEMAS = {
     ),
     "nullable": _object(
         note={"type": ["string", "null"], "minLength": 2, "maxLength": 8},
+        side={"type": ["string", "null"], "enum": ["left", "right"]},
         size={"anyOf": [_SMALL, _SHORT], "description": "Either."},
     ),
     "patterns": _object(
@@ -47,5 +48,11 @@ SCHEMAS = {
         }
     },
     "either.shape": {"type": "object", "anyOf": [_object(id=_SMALL), _object(name=_SHORT)]},
+    "mapping": {
+        "type": "object",
+        "properties": {},
+        "additionalProperties": _SMALL,
+        "maxProperties": 2,
+    },
     "odd_keys": _object(**{"größe": _SMALL, 'a "b"': _SHORT}),
 }

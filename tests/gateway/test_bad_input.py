@@ -82,6 +82,8 @@ async def test_a_body_that_is_no_request_is_refused_in_each_dialect(http):
             (b'{"temperature": NaN}', "NaN"),
             (deep, "deeper"),
             (b"[" * 100_000, "deeper"),
+            (b"[" + b"1," * limits.VALUES + b"1]", "values"),
+            (b"[" + b"{}," * limits.CONTAINERS + b"1]", "arrays and objects"),
         ]:
             assert cause in (await refusal(http, path, content=content))["message"]
 
@@ -100,7 +102,7 @@ async def test_an_overlong_prompt_is_refused_with_both_numbers(http):
     for body, count in [
         ({"prompt": [5] * 5000}, "5000"),
         ({"prompt": [5] * 4000, "max_tokens": 200}, "4000"),
-        ({"prompt": "word " * 500_000}, "more than"),
+        ({"prompt": '\\"{,' * limits.VALUES}, "more than"),
     ]:
         error = await refusal(http, TEXT, json=body)
         assert error["code"] == "context_length_exceeded"

@@ -156,6 +156,12 @@ async def test_each_choice_has_its_own_parser_and_logprobs(openai, worker, strea
     assert reply.usage.prompt_tokens == len(worker.requests[0].prompt)
 
 
+async def test_eos_as_a_stop_string_stays_out_of_reasoning(openai, worker):
+    worker.script = "Unfinished"
+    reply = await chat(openai, False, stop="<｜end▁of▁sentence｜>", reasoning_effort="low")
+    assert reply.choices[0].message.reasoning_content == "Unfinished"
+
+
 async def test_without_parallel_calls_the_first_ends_the_reply(openai, worker):
     worker.script = dsml("a", "b")
     [choice] = (await chat(openai, False, tools=[READ_FILE], parallel_tool_calls=False)).choices

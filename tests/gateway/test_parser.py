@@ -94,6 +94,7 @@ def test_slips_are_recovered(name, output):
     ("name", "output"),
     [
         ("deepseekv32", f"Like this:\n```xml{BARE}\n```\n"),
+        ("deepseekv32", "Like this:" + BARE.replace("\n", "\n    ")),
         ("deepseekv32", "So " + BARE.replace("\n", "") + " is the form."),
         ("deepseekv32", BARE.replace("read_file", "erase")),
         ("deepseekv32", '<invoke name="read_file"> opens a call.'),

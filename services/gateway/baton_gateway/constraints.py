@@ -15,7 +15,7 @@ def constraining_field(conversation: Conversation) -> str | None:
     choice = conversation.tool_choice
     if conversation.output_schema is not None and choice.mode != "required":
         return "response_format"
-    if choice.mode == "required" or choice.names or any(tool.strict for tool in conversation.tools):
+    if choice.mode == "required" or any(tool.strict for tool in conversation.tools):
         return "tools"
     return None
 
@@ -51,9 +51,7 @@ def _answer(lark: Lark, conversation: Conversation, call_format: CallFormat | No
             leads = [lark.text(without=openers, then=opener) for opener in openers]
         else:
             leads = [lark.text(_BLANK_LINES, then=opener) for opener in openers]
-        tools = [
-            tool for tool in conversation.tools if not choice.names or tool.name in choice.names
-        ]
+        tools = [tool for tool in conversation.tools if choice.name in (None, tool.name)]
         options.append(
             f"{either(leads)} {call_format.grammar(lark, tools, parallel=choice.parallel)}"
         )

@@ -13,11 +13,12 @@ _TOO_DEEP = f"it nests deeper than the limit of {limits.NESTING} levels"
 
 
 def loads(source: str | bytes) -> Any:
-    """Parse strict JSON of bounded depth, in any UTF encoding, or raise ValueError.
+    """Parse strict JSON of bounded size and depth, in any UTF encoding, or raise ValueError.
 
     Half a surrogate pair, which JavaScript leaves when it cuts a string, becomes U+FFFD.
     """
     text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
+    _check_size(text)
     if _SURROGATE_ESCAPE.search(text):
         text = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
     try:
@@ -50,6 +51,19 @@ def load_object(text: str) -> dict[str, Any] | None:
 def dumps(value: Any) -> str:
     """JSON as models were trained on it: one line, spaced, and with no needless escapes."""
     return json.dumps(value, ensure_ascii=False)
+
+
+def _check_size(text: str) -> None:
+    """Parsing holds the GIL, and megabytes of tiny values would stall every stream."""
+    if len(text) <= limits.CONTAINERS:
+        return
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    # A member has two strings at most, so whatever is left unsplit is past the limit anyway.
+    structure = "".join(unescaped.split('"', 4 * limits.VALUES + 4)[::2])
+    if structure.count(",") >= limits.VALUES:
+        raise ValueError(f"it holds more than the limit of {limits.VALUES} values")
+    if structure.count("[") + structure.count("{") > limits.CONTAINERS:
+        raise ValueError(f"it holds more than the limit of {limits.CONTAINERS} arrays and objects")
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -2,6 +2,8 @@
 
 BODY_BYTES = 16 << 20
 NESTING = 64  # arrays and objects within each other, in any JSON
+VALUES = 1 << 20  # in any JSON; a prompt's token ids count
+CONTAINERS = 1 << 17  # arrays and objects among those values
 MESSAGES = 20_000
 TOOLS = 1024
 SCHEMA_BYTES = 256 << 10  # one tool, or the output schema, as JSON

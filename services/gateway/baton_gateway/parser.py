@@ -160,13 +160,14 @@ class _Place:
     """Where the text so far leaves off: at the start of a line, or in Markdown code."""
 
     def __init__(self) -> None:
-        self.starts_line = True
+        self.starts_line = True  # but for indentation
+        self._column = 0
         self._opening = 0  # how many backticks opened the code that is still open
         self._run = 0  # how many came last; more may follow
 
     @property
     def in_code(self) -> bool:
-        return self._opening_after_run() > 0
+        return self._opening_after_run() > 0 or (self.starts_line and self._column >= 4)
 
     def advance(self, text: str) -> None:
         for part in _BACKTICKS_AND_LINES.findall(text):
@@ -176,6 +177,7 @@ class _Place:
                 self._opening, self._run = self._opening_after_run(), 0
             if part == "\n" and self._opening < 3:
                 self._opening = 0  # only a fence spans lines
+            self._column = 0 if part == "\n" else self._column + len(part)
             self.starts_line = part == "\n" or (self.starts_line and part.isspace())
 
     def _opening_after_run(self) -> int:

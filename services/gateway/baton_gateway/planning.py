@@ -99,9 +99,7 @@ def _task(
         prompt=tokens,
         max_tokens=max(room if request.max_tokens is None else request.max_tokens, 1),
         sampling=sampling,
-        stop_tokens=frozenset(request.stop_tokens).union(
-            () if request.ignore_eos else model.eos_tokens
-        ),
+        stop_tokens=_stop_tokens(request, model),
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
         grammar=grammar,
@@ -130,6 +128,10 @@ def encode(text: str, model: Model, most: int, *, add_special_tokens: bool) -> l
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
+def _stop_tokens(request: Request, model: Model) -> frozenset[int]:
+    return frozenset(request.stop_tokens).union(() if request.ignore_eos else model.eos_tokens)
+
+
 def _hidden_tokens(request: Request, model: Model) -> frozenset[int]:
     """Never a token that the parser or a stop string looks for, however the tokenizer flags it."""
     hidden = model.eos_tokens
@@ -139,7 +141,7 @@ def _hidden_tokens(request: Request, model: Model) -> frozenset[int]:
     sought = map(
         model.tokenizer.control_tokens.get, (THINK, END_THINK, *call_tokens, *request.stop)
     )
-    return hidden.difference(sought).union(request.stop_tokens)
+    return hidden.difference(sought) | _stop_tokens(request, model)
 
 
 def _reseed(sampling: Sampling, index: int) -> Sampling:

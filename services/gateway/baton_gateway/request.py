@@ -56,8 +56,12 @@ class Message:
 @dataclass(frozen=True, slots=True)
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
-    names: Sequence[str] | None = None  # the tools that may be called, if not all
     parallel: bool = True
+    name: str | None = None  # the only tool that may be called
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        return cls("required", parallel=False, name=name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,8 @@ plain recursive descent, cannot depend on where the pieces were cut, and visits 
 
 import re
 from collections.abc import Callable, Generator
+from itertools import groupby
+from os.path import commonprefix
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,10 +21,10 @@ class Markers:
     """Literal strings to look for. Of those that start at one place, the longest wins."""
 
     def __init__(self, *markers: str) -> None:
-        self.all = sorted(set(markers), key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, self.all)) or "(?!)")
-        self._initial = re.compile("|".join({re.escape(each[0]) for each in markers}) or "(?!)")
-        self._longest = len(self.all[0]) if markers else 0
+        self.all = sorted(set(markers))
+        self.pattern = re.compile(_as_tree(self.all))
+        self._initial = re.compile(_as_tree(sorted({each[0] for each in markers})))
+        self._longest = max(map(len, markers), default=0)
 
     def could_grow(self, text: str, start: int) -> bool:
         """Whether `text[start:]` is the beginning of a marker, but not all of it."""
@@ -37,6 +39,16 @@ class Markers:
             if self.could_grow(text, initial.start()):
                 return initial.start()
         return len(text)
+
+
+def _as_tree(texts: list[str]) -> str:
+    """A pattern for any of the sorted `texts`. A flat list of them would be tried one by one."""
+    if len(texts) < 2:
+        return re.escape(texts[0]) if texts else "(?!)"
+    shared = commonprefix(texts)  # noqa: RUF071 (these are no paths)
+    groups = groupby((text.removeprefix(shared) for text in texts), key=lambda rest: rest[:1])
+    branches = [_as_tree(list(rests)) for _, rests in groups]
+    return f"{re.escape(shared)}(?:{'|'.join(reversed(branches))})"  # an empty branch comes last
 
 
 class Scanner:

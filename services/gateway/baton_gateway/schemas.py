@@ -1,7 +1,6 @@
 """The little that the gateway itself must understand of JSON Schema."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from baton_gateway.request import Schema
@@ -43,8 +42,7 @@ def branches(schema: Any, root: Schema) -> list[Any]:
         if not pending:
             return found
         current = pending.pop()
-        parts = list(islice(_split(current, root), _MOST_BRANCHES + 1))
-        if parts:
+        if parts := list(_split(current, root)):
             pending += reversed(parts)
         else:
             found.append(current)
@@ -82,6 +80,9 @@ def _split(schema: Any, root: Schema) -> Iterator[Any]:
         return
     match {key: value for key, value in schema.items() if key not in ANNOTATIONS}:
         case {"type": list(names)}:
+            listed = listed_values(schema)
+            if "null" in names and listed is not None and None not in listed:
+                names = [name for name in names if name != "null"]  # no value would fit
             yield from ({**schema, "type": name} for name in names)
         case {"anyOf": list(options), **others} if not others:
             yield from options

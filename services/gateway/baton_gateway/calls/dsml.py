@@ -206,8 +206,9 @@ def _body_grammar(lark: Lark, tool: Tool) -> str:
     """Parameter tags in the schema's order; or JSON, where tags cannot keep to the schema."""
     schema = tool.parameters
     declared, required = schemas.properties(schema), schemas.required(schema)
+    is_free_form = not declared and schema.get("additionalProperties", "properties" not in schema)
     if (
-        "properties" not in schema
+        is_free_form
         or not (schema.keys() <= _PLAIN_OBJECT and required <= declared.keys())
         or any(map(_UNFIT_FOR_A_TAG.search, declared))
     ):

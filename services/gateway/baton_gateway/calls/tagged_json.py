@@ -94,6 +94,10 @@ class Hermes(_TaggedJson):
     openers = (OPEN,)
     control_tokens = (OPEN, CLOSE)
 
+    def appears_in(self, template: str) -> bool:
+        """Other families put XML in the same tags."""
+        return super().appears_in(template) and '"arguments":' in template.replace("\\", "")
+
     def write(self, calls: Sequence[Call]) -> str:
         return "\n".join(f"{OPEN}\n{jsontext.dumps(_as_object(call))}\n{CLOSE}" for call in calls)
 

@@ -119,7 +119,7 @@ class AnthropicToolChoice(Fields):
 
     def typed(self) -> ToolChoice:
         if self.type == "tool":
-            return ToolChoice("required", [self.name], parallel=False)
+            return ToolChoice.named(self.name)
         mode: Literal["auto", "none", "required"] = "required" if self.type == "any" else self.type
         return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
 

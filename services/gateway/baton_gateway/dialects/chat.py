@@ -166,7 +166,7 @@ class ChatFields(Fields):
 
     def conversation(self) -> Conversation:
         if isinstance(self.tool_choice, NamedChoice):
-            choice = ToolChoice("required", [self.tool_choice.function.name], parallel=False)
+            choice = ToolChoice.named(self.tool_choice.function.name)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
         variables = dict(self.chat_template_kwargs.model_extra or {})

@@ -84,7 +84,7 @@ class ResponseRequest(Body):
     async def answer(self, gateway: Gateway, session: str | None) -> Json | Stream:
         history = await self._recall(gateway.sessions)
         history += await asyncio.to_thread(as_messages, self.input)
-        callees = callees_of(self.tools)
+        callees = await asyncio.to_thread(callees_of, self.tools)
         request = Request(
             [self._conversation(history, callees)],
             max_tokens=self.max_output_tokens,
@@ -115,7 +115,7 @@ class ResponseRequest(Body):
         system = [self.instructions, *(message.content for message in history[:opening])]
         messages = [Message("system", "\n\n".join(filter(None, system)))] if any(system) else []
         if isinstance(self.tool_choice, NamedTool):
-            choice = ToolChoice("required", [self.tool_choice.full_name], parallel=False)
+            choice = ToolChoice.named(self.tool_choice.full_name)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
         return Conversation(

@@ -3,11 +3,13 @@
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from baton_gateway import limits
 from baton_gateway.dialects.base import Fields, ToolName, join_parts
 from baton_gateway.dialects.chat import Content, text_of
 from baton_gateway.request import Call, Message, Schema, Tool
@@ -80,17 +82,19 @@ def as_messages(items: Sequence[AnyItem] | str) -> list[Message]:
     if isinstance(items, str):
         return [Message("user", items)]
     messages: list[Message] = []
-    for message in (item.typed() for item in items):
-        if messages and message.role == messages[-1].role == "assistant":
-            turn = messages.pop()
-            message = replace(
-                turn,
-                content="\n\n".join(filter(None, (turn.content, message.content))),
-                reasoning=join_parts(filter(None, (turn.reasoning, message.reasoning))),
-                calls=[*turn.calls, *message.calls],
-            )
-        messages.append(message)
+    for role, run in groupby((item.typed() for item in items), key=lambda each: each.role):
+        parts = list(run)
+        messages += [_merge(parts)] if role == "assistant" else parts
     return messages
+
+
+def _merge(turn: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "\n\n".join(part.content for part in turn if part.content),
+        join_parts(part.reasoning for part in turn if part.reasoning),
+        [call for part in turn for call in part.calls],
+    )
 
 
 class FunctionTool(Fields):
@@ -134,7 +138,7 @@ class NamespaceTool(Fields):
     description: str = ""
     tools: Annotated[
         list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]],
-        Field(fail_fast=True),
+        Field(max_length=limits.TOOLS, fail_fast=True),
     ]
 
 

@@ -46,11 +46,16 @@ def _check_messages(conversation: Conversation) -> None:
             f"A conversation needs from 1 to {limits.MESSAGES} messages, not {len(messages)}.",
             "messages",
         )
-    if conversation.ending == "continue" and (
-        messages[-1].role != "assistant" or messages[-1].calls
-    ):
+    if conversation.ending != "continue":
+        return
+    if messages[-1].role != "assistant" or messages[-1].calls:
         raise RequestError(
             "Only an assistant message without tool calls can be continued.", "messages"
+        )
+    if conversation.output_schema is not None:
+        raise RequestError(
+            "A schema binds a whole reply, so it cannot apply to a continued message.",
+            "response_format",
         )
 
 
@@ -67,9 +72,8 @@ def _check_tools(conversation: Conversation) -> None:
     _check_size(conversation.output_schema, "The output schema", "response_format")
     if choice.mode == "required" and not tools:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
-    for name in choice.names or ():
-        if name not in names:
-            raise RequestError(f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
+    if choice.name is not None and choice.name not in names:
+        raise RequestError(f"tool_choice names {choice.name!r}, which is no tool.", "tool_choice")
 
 
 def _check_size(schema: object, subject: str, field: str) -> None:
@@ -110,14 +114,14 @@ def _results_first(calls: Sequence[Call], turn: list[Message]) -> Iterator[Messa
     vacant = (place for place in range(len(calls)) if place not in results)
     for result in unclaimed:
         # Position decides only where one side has no ids.
-        place_or_none = next(vacant, None)
-        if place_or_none is None or (result.call_id and calls[place_or_none].id):
+        vacancy = next(vacant, None)
+        if vacancy is None or (result.call_id and calls[vacancy].id):
             raise RequestError(
                 f"The tool result with id {result.call_id!r} answers no open call of the "
                 "assistant message before it.",
                 "messages",
             )
-        results[place_or_none] = result
+        results[vacancy] = result
     for place, call in enumerate(calls):
         result = results.get(place, Message("tool", MISSING_RESULT))
         yield replace(result, call_id=call.id, name=result.name or call.name)
