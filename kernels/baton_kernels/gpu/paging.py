@@ -71,7 +71,8 @@ def find_runs(target: Target, sequences: Tensor, sequence_count: int, longest: i
     Run i is bounds[i]:bounds[i + 1]. There are as many as the shapes allow; the last may be empty.
     """
     tokens = len(sequences)
-    bounds = sequences.new_empty(min(tokens, cdiv(tokens, longest) + sequence_count - 1) + 1)
+    runs = min(tokens, cdiv(tokens, longest) + max(sequence_count - 1, 0))
+    bounds = sequences.new_empty(runs + 1)
     target.launch(
         find_runs_kernel,
         (1,),

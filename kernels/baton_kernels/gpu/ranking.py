@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import Block, Pointer, Scalar
-from baton_kernels.gpu.target import Target, padded
+from baton_kernels.gpu.target import Target
 
 LAST_INDEX = tl.constexpr(2**31 - 1)
 _CHUNK = 4096
+_SHORT_ROW = 512
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def kth_highest(
     return prefix, k
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "count"])
 def top_k_kernel(
     scores: Pointer,
     last_columns: Pointer,
@@ -106,4 +107,7 @@ def top_k(target: Target, scores: Tensor, out: Tensor, last_columns: Tensor | No
 
 def row_options(width: int) -> dict[str, int]:
     """For a program that sweeps a whole row: two sizes, so that growing rows seldom recompile."""
-    return {"CHUNK": _CHUNK, "num_warps": 16} if padded(width) > 512 else {"CHUNK": 512}
+    if width <= _SHORT_ROW:
+        return {"CHUNK": _SHORT_ROW}
+    # Left to choose, the assembler would rather spill than have one program to a multiprocessor.
+    return {"CHUNK": _CHUNK, "num_warps": 16, "maxnreg": 128}

@@ -206,7 +206,7 @@ class _Step:
         return torch.randn(shape, device=self.ops.device)
 
     def _activations(self, *shape: int) -> Tensor:
-        return self._random(self.count, *shape).to(self.ops.dtype)
+        return self._random(self.count, *shape).to(self.ops.activation_dtype)
 
     def _stored(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         values = self._random(*shape).to(dtype)

@@ -7,7 +7,7 @@ from baton_kernels import Paged, TokenMap, fp8
 from tests.kernels.triton.operands import Ragged, assert_close, strided
 
 BATCHES = {
-    "empty": [[]],
+    "empty": [],
     "one token": [[150]],
     "drafts": [[63, 64, 65], [0]],
     "mixed": [[4], [], range(60, 70), [1, 5, 9]],  # context parallelism skips positions

@@ -6,8 +6,10 @@ from baton_engine.batch import Batch
 from baton_engine.blueprint import Blueprint
 from baton_engine.cache.storage import Cache
 from baton_engine.plan import Segment
+from baton_engine.step.inputs import Inputs
 from baton_engine.topology import Topology
 from baton_engine.weights.sources import Checkpoint
+from baton_kernels import TokenMap
 from baton_kernels.gpu import TritonOps
 from tests.support.checkpoints import random_prompt, write_v32
 from tests.support.oracle import TOLERANCE, oracle
@@ -29,8 +31,11 @@ class Served:
             self.cache[buffer].values.fill_(torch.nan)
 
     def step(self, tokens, start):
-        batch = Batch.of([Segment(tokens, start, PAGES)], self.cache, self.topology.context)
-        return torch.tensor(tokens, dtype=torch.int32, device=self.cache.ops.device), batch
+        inputs = Inputs.of([Segment(tokens, start, PAGES)], self.cache.spare_page)
+        inputs = inputs.map(lambda tensor: tensor.to(self.cache.ops.device))
+        where = TokenMap(start + inputs.offsets, inputs.segments, inputs.page_table)
+        batch = Batch.of(where, self.cache, self.topology, start + len(tokens), [len(tokens)])
+        return inputs.tokens, batch
 
     def check(self, folder, prompt, prefilled):
         """A prompt chunk and then a decode step. Returns the final states."""
