@@ -96,6 +96,11 @@ class Attender {
   }
 
   void begin_rows() {
+    // The rows are short and far apart, which no hardware prefetcher follows.
+    for (Index row = 0; row < rows_; ++row) {
+      prefetch(row_of(op_.parts[0].queries, row), caches_[0]->width * sizeof(float));
+      prefetch(row_of(op_.out, row), op_.values->width * sizeof(float));
+    }
     for (Index row = 0; row < rows_; ++row) {
       Operand* target = queries_ + row * query_stride_;
       for (const Attention::Part& part : op_.parts) {

@@ -3,17 +3,16 @@
 
 namespace baton::BATON_ISA {
 
-// `products` is [heads, columns], with a whole number of panels in a row.
-inline void combine_heads(const float* products, const float* weights, Index heads, Index columns,
-                          float* scores) {
-  for (Index column = 0; column < columns; column += kPanelWidth) {
-    Floats low{}, high{};
-    for (Index head = 0; head < heads; ++head) {
-      const float* row = products + head * columns + column;
-      low = fma(splat(weights[head]), max(Floats{}, load(row)), low);
-      high = fma(splat(weights[head]), max(Floats{}, load(row + kLanes)), high);
+// Adds some heads to the scores. `products` is [heads, columns].
+inline void add_heads(const float* products, const float* weights, Range heads, Index columns,
+                      float* scores) {
+  for (Index column = 0; column < columns; column += kLanes) {
+    Floats score = heads.first > 0 ? load(scores + column) : Floats{};
+    for (Index head = heads.first; head < heads.first + heads.count; ++head) {
+      const Floats product = load(products + head * columns + column);
+      score = fma(splat(weights[head]), max(Floats{}, product), score);
     }
-    store(scores + column, low), store(scores + column + kLanes, high);
+    store(scores + column, score);
   }
 }
 
@@ -53,9 +52,11 @@ void score_keys_as(const Indexer& op, Range tokens, Range positions, float* cons
         const Tile<Operand, Stored> tile{
             queries + t * heads * stride, stride, panels, panel_size, steps, products,
             count * kPanelWidth};
-        multiply_rows(tile, heads, count, [&](Index, Index) { lookahead.take_turn(); });
-        combine_heads(products, op.head_weights.row(tokens.first + t), heads, count * kPanelWidth,
-                      scores[t] + first + key);
+        const float* weights = op.head_weights.row(tokens.first + t);
+        multiply_rows(tile, heads, count, [&](Index head, Index done) {
+          add_heads(products, weights, {head, done}, count * kPanelWidth, scores[t] + first + key);
+          lookahead.take_turn();
+        });
       }
     }
   }

@@ -67,8 +67,7 @@ class Lookahead {
     for (const Paged* cache : caches_) {
       const Index bytes = cache->row_bytes();
       for (Index i = next_; i < end; ++i) {
-        const char* row = cache->values_of(block_.indices[i]);
-        for (Index byte = 0; byte < bytes; byte += kLine) prefetch(row + byte);
+        prefetch(cache->values_of(block_.indices[i]), bytes);
         if (cache->scales) prefetch(cache->scales_of(block_.indices[i]));
       }
     }

@@ -7,10 +7,14 @@ BATON_INLINE Across<Words> load_pairs(const Bf16* step) {
   return {read<Words>(step), read<Words>(step + 2 * kLanes)};
 }
 
+// The first or second input of a step.
 template <int kWhich>
 BATON_INLINE Across<Floats> load_step(const Bf16* step) {
   const Across<Words> pairs = load_pairs(step);
-  return {unpair<kWhich>(pairs.low), unpair<kWhich>(pairs.high)};
+  if (kWhich == 0) return {Floats(pairs.low << 16), Floats(pairs.high << 16)};
+  static constexpr std::uint32_t kSecond = 0xFFFF0000;
+  const std::uint32_t mask = *forget(&kSecond);
+  return {Floats(pairs.low & mask), Floats(pairs.high & mask)};
 }
 
 template <int kWhich>

@@ -12,6 +12,11 @@ constexpr Index kScaleSteps = kScaleBlock / 2;  // steps that share a scale
 
 BATON_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+BATON_INLINE void prefetch(const void* start, Index bytes) {
+  for (Index byte = 0; byte < bytes; byte += kLine)
+    prefetch(static_cast<const char*>(start) + byte);
+}
+
 // Memory to request while a tile runs: an address for each panel, which advances with each step.
 struct Prefetch {
   const char* address = nullptr;
@@ -45,14 +50,6 @@ Operand* stage(const float* x, Index width, float factor, Operand* target) {
   convert(x, width, factor, target);
   if (width % 2) target[width] = Operand{};
   return target + round_up(width, 2);
-}
-
-// Makes the compiler forget what it knows of a pointer. It then computes addresses and repeats
-// loads, which is free, where it would have kept them in registers that the sums need.
-template <class T>
-BATON_INLINE const T* forget(const T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
 }
 
 // The first or second input of a step, for one panel.
@@ -121,6 +118,8 @@ template <int kRows, int kPanels, class Operand, class Stored>
   const Operand *x = tile.x + 2 * steps.first, *end = x + 2 * steps.count;
   const Stored* w = tile.w + panel * panel_stride + steps.first * kStepSize;
   Prefetch ahead = tile.ahead;
+  // With nothing to fetch, name memory that is in cache: a null address would cost a page walk.
+  if (!ahead.address) ahead.address = reinterpret_cast<const char*>(kZeros);
   ahead.address += panel * ahead.panel_stride + steps.first * ahead.step;
   do {
     BATON_UNROLL

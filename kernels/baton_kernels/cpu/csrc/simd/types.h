@@ -33,10 +33,12 @@ BATON_INLINE void write(void* target, Vector vector) {
 
 BATON_INLINE Floats splat(float value) { return value - Floats{}; }
 
-// The first or second bf16 of each pair.
-template <int kWhich>
-BATON_INLINE Floats unpair(Words pairs) {
-  return Floats(kWhich == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+// Makes the compiler forget what it knows of a pointer. It then computes addresses and repeats
+// loads, which is nearly free, where it would have kept them in registers that a tile needs.
+template <class T>
+BATON_INLINE const T* forget(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 // To nearest, ties to even. The bf16 is in the low half of each word.
