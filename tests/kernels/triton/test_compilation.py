@@ -51,9 +51,9 @@ def test_every_kernel_fits_and_products_use_the_tensor_cores(report, arch, mma):
 def test_a_gpu_narrows_straight_from_float32_to_the_nearest_even(cache, name):
     """The interpreter takes another path, so only the instructions can show this."""
     ptx = "".join(path.read_text() for path in cache.glob(f"*/{name}_kernel.ptx"))
-    casts = set(re.findall(r"cvt\.([a-z.]*)\.?(e4m3|bf16|f16)(?:x2)?\.(f32|f16x2|bf16x2)\b", ptx))
-    assert {(mode.split(".")[0], source) for mode, _, source in casts} == {("rn", "f32")}
-    assert "f16" not in {narrow for _, narrow, _ in casts}
+    casts = set(re.findall(r"cvt\S*\.(?:e4m3|b?f16)(?:x2)?\.(?:f32|b?f16x2)\b", ptx))
+    assert casts
+    assert casts <= {"cvt.rn.satfinite.e4m3x2.f32", "cvt.rn.bf16x2.f32", "cvt.rn.bf16.f32"}
 
 
 def test_a_binary_over_a_limit_is_at_fault():
