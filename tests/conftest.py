@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest_plugins = ["tests.support.brokers", "tests.support.checkpoints"]
 
@@ -12,3 +13,8 @@ def public_data():
     if "BATON_TEST_DATA" not in os.environ:
         pytest.skip("BATON_TEST_DATA does not name a folder of public test files")
     return Path(os.environ["BATON_TEST_DATA"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")

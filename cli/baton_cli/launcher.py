@@ -6,24 +6,16 @@ import json
 import logging
 import sys
 import time
-from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from baton_cli.brokers import start_broker
+from baton_cli.placement import check_devices, count_gpus, describe, place
 from baton_core.checkpoint import locate
 from baton_core.errors import StartupError
-from baton_core.network import (
-    LOOPBACK,
-    free_port,
-    is_wildcard,
-    join_address,
-    listen,
-    local_host_towards,
-    split_address,
-)
+from baton_core.network import LOOPBACK, is_wildcard, join_address, listen
 from baton_core.process import Child
 from baton_core.settings import GATEWAY_PORT, Settings
 from baton_core.tasks import first_of
@@ -45,20 +37,23 @@ class _Service:
 
 
 async def serve(settings: Settings) -> None:
-    log.info("%s", _describe(settings))
+    gpus = count_gpus(settings)
+    for line in [*settings.notices(on_gpu=gpus > 0), *describe(settings, gpus)]:
+        log.info("%s", line)
+    check_devices(settings, gpus)
     leads = settings.node_rank == 0
     if leads:
         with listen(
             settings.host, GATEWAY_PORT if settings.port is None else settings.port
         ) as probe:
-            settings = _changed(settings, port=probe.getsockname()[1])
-    folder = await asyncio.to_thread(_fetch_model, settings)
-    settings = _changed(settings, model_path=str(folder), served_model_name=settings.model_name)
+            settings = settings.changed(port=probe.getsockname()[1])
+    folder = await asyncio.to_thread(_fetch_model, settings, gpus)
+    settings = settings.changed(model_path=str(folder), served_model_name=settings.model_name)
 
     async with AsyncExitStack() as stack:
         if leads:
             settings = await _with_brokers(settings, stack)
-        workers = _workers(settings)
+        workers = [_Service(f"{role} worker", role, own) for role, own in place(settings, gpus)]
         gateways = [_gateway(settings, workers)] if leads else []
         services = gateways + workers
         for service in services:
@@ -69,14 +64,7 @@ async def serve(settings: Settings) -> None:
         await first_of(*map(_fail_with, gateways), *map(_keep_running, workers))
 
 
-def _describe(settings: Settings) -> str:
-    sizes = {role: settings.layout(role).ranks for role in settings.roles}
-    parts = [f"{count} {role} × {sizes[role]}" for role, count in Counter(settings.roles).items()]
-    devices = sum(sizes[role] for role in settings.roles)
-    return f"the mesh needs {devices} device(s), one for each rank: {' + '.join(parts)}"
-
-
-def _fetch_model(settings: Settings) -> Path:
+def _fetch_model(settings: Settings, gpus: int) -> Path:
     """Download once for all the workers, and only a model that they will be able to run."""
     from baton_gateway.service import check
 
@@ -84,8 +72,8 @@ def _fetch_model(settings: Settings) -> Path:
     if not any(folder.glob("*.safetensors")):
         from baton_engine.ranks.loading import preflight
 
-        for worker in _workers(settings):
-            preflight(worker.settings, "prefill" if worker.command == "prefill" else "decode")
+        for role, own in place(settings, gpus):
+            preflight(own, role)
     check(settings)
     return locate(settings.model_path, weights=True)
 
@@ -104,30 +92,7 @@ async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
         else:
             notes.append(without)
     log.info("using %s", " and ".join(notes))
-    return _changed(settings, **urls)
-
-
-def _workers(settings: Settings) -> list[_Service]:
-    """Workers listen on loopback, unless their ranks on other machines need to reach them."""
-    all_ranks = sum(settings.layout(role).ranks for role in settings.roles)
-    workers = []
-    for index, role in enumerate(settings.roles):
-        host, meeting_point = LOOPBACK, None
-        if settings.dist_init_addr:
-            first_machine, port = split_address(settings.dist_init_addr)
-            host = local_host_towards(first_machine)
-            meeting_point = join_address(first_machine, port + index)
-        own = _changed(
-            settings,
-            host=host,
-            port=free_port(host),
-            advertise_host=None,
-            dist_init_addr=meeting_point,
-            mem_fraction_static=settings.mem_fraction_static
-            * (settings.layout(role).ranks / all_ranks),
-        )
-        workers.append(_Service(f"{role} worker", role, own))
-    return workers
+    return settings.changed(**urls)
 
 
 def _gateway(settings: Settings, workers: list[_Service]) -> _Service:
@@ -135,7 +100,7 @@ def _gateway(settings: Settings, workers: list[_Service]) -> _Service:
         join_address(worker.settings.host, worker.settings.port or 0) for worker in workers
     ]
     fixed_list = None if settings.nats_url else ",".join(addresses)
-    return _Service("gateway", "gateway", _changed(settings, worker_addresses=fixed_list))
+    return _Service("gateway", "gateway", settings.changed(worker_addresses=fixed_list))
 
 
 async def _until_serving(settings: Settings) -> None:
@@ -177,7 +142,3 @@ async def _keep_running(worker: _Service) -> NoReturn:
 
 async def _stop(services: list[_Service]) -> None:
     await asyncio.gather(*(service.child.stop() for service in services))
-
-
-def _changed(settings: Settings, **changes: Any) -> Settings:
-    return settings.model_copy(update=changes)

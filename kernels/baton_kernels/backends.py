@@ -1,16 +1,24 @@
-"""Chooses the fastest ops that this installation has."""
+"""Chooses the fastest ops that this installation has for a device."""
 
 import torch
 
+from baton_core.errors import StartupError
 from baton_kernels.reference import Ops
 
 
-def select_ops(dtype: torch.dtype, threads: int) -> Ops:
-    """The native CPU kernels, or the references if pip found no compiler to build them."""
+def select_ops(dtype: torch.dtype, device: torch.device, threads: int) -> Ops:
+    """Triton on a GPU. On a CPU the C++ kernels, or the references if pip could not build them."""
+    torch.set_num_threads(1)  # a second pool of spinning threads would starve the kernels' own
+    if device.type == "cuda":
+        from baton_kernels.gpu import TritonOps
+
+        return TritonOps(dtype, device)
     try:
         from baton_kernels.cpu import CpuOps
     except ImportError:
         torch.set_num_threads(threads)
         return Ops(dtype)
-    torch.set_num_threads(1)  # a second pool of spinning threads would starve the kernels' own
-    return CpuOps(dtype, threads)
+    try:
+        return CpuOps(dtype, threads)
+    except ValueError as error:
+        raise StartupError(str(error)) from None

@@ -43,6 +43,15 @@ class Layout:
         first = rank - rank % self.head_shards
         return range(first, first + self.head_shards)
 
+    def dealt(self, tokens: list[int]) -> list[int]:
+        """Each rank's count, once each replica deals its tokens by context and then by heads."""
+        return [
+            len(range(count)[context :: self.cp_size][shard :: self.head_shards])
+            for count in tokens
+            for context in range(self.cp_size)
+            for shard in range(self.head_shards)
+        ]
+
     def heads_of(self, rank: int, heads: int) -> range:
         """Which of `heads` a rank holds. With fewer heads than shards, neighbours share one."""
         first = rank % self.head_shards * heads // self.head_shards

@@ -87,12 +87,17 @@ class MeshSettings(_Section):
     min_handoff_tokens: Count = _setting(
         256, "Fewest uncached prompt tokens that go through a prefill worker."
     )
+    max_links: Count = _setting(
+        16, "Most workers that one worker keeps a hand-off link to; each costs GPU memory."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "What to log.")
 
     @property
     def peer_host(self) -> str:
         """Where other workers and gateways reach this one."""
-        return self.advertise_host or (socket.gethostname() if is_wildcard(self.host) else self.host)
+        return self.advertise_host or (
+            socket.gethostname() if is_wildcard(self.host) else self.host
+        )
 
 
 class EngineSettings(_Section):
@@ -120,7 +125,6 @@ class EngineSettings(_Section):
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] = _setting(
         0.85, "Most of the memory that weights and caches may take."
     )
-    cuda_graph_max_bs: Count | None = _setting(None, "No effect on a CPU.")
 
     @field_validator("chunked_prefill_size")
     @classmethod
@@ -128,6 +132,16 @@ class EngineSettings(_Section):
         if size < 1 and size != -1:
             raise ValueError("must be positive, or -1 for no limit")
         return size
+
+
+class DeviceSettings(_Section):
+    """Device"""
+
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto takes GPUs if there are any.")
+    base_gpu_id: Annotated[int, Field(ge=0)] = _setting(0, "The GPU of the first rank.")
+    cuda_graph_max_bs: Count = _setting(128, "Largest batch of a replica that runs as a graph.")
+    disable_cuda_graph: bool = _setting(False, "Launch every kernel from Python.")
+    disable_overlap_schedule: bool = _setting(False, "Finish each step before planning the next.")
 
 
 class ParallelSettings(_Section):
@@ -220,6 +234,7 @@ class SpeculationSettings(_Section):
 class Settings(
     SpeculationSettings,
     ParallelSettings,
+    DeviceSettings,
     EngineSettings,
     GatewaySettings,
     MeshSettings,
@@ -267,18 +282,25 @@ class Settings(
             raise StartupError(f"{size} is not a multiple of --nnodes {self.nnodes}")
         return Layout(ranks, dp_size, cp_size)
 
-    def notices(self) -> list[str]:
+    def notices(self, *, on_gpu: bool) -> list[str]:
         """A line for each flag that was given and does nothing."""
         reasons = {
             "trust_remote_code": "code in a checkpoint never runs",
             "model_loader_extra_config": "weights are memory-mapped",
-            "cuda_graph_max_bs": "there are no CUDA graphs on a CPU",
         }
+        if on_gpu:
+            reasons["cpu_threads"] = "the ranks run on GPUs"
+        else:
+            gpu_only = DeviceSettings.model_fields.keys() - {"device"}
+            reasons |= dict.fromkeys(sorted(gpu_only), "the ranks run on CPUs")
         return [
             f"{flag(name)} has no effect: {reason}"
             for name, reason in reasons.items()
-            if getattr(self, name)
+            if name in self.model_fields_set
         ]
+
+    def changed(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give a child process these settings."""

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from baton_engine.cache.description import Buffer
 from baton_engine.cache.storage import Cache
-from baton_engine.plan import Segment
-from baton_engine.topology import Group
+from baton_engine.topology import Group, Topology
 from baton_kernels import Norm, Paged, Rotation, TokenMap
 
 
@@ -29,28 +26,21 @@ class Batch:
     cache: Cache
     context: Group
     own: TokenMap  # this rank's share
-    positions: Tensor  # these two are for the tokens of every rank
+    positions: Tensor  # these two are for all the tokens of the replica
     slots: Tensor
-    longest: int  # the most positions that any token sees
+    # The host knows these two from the plan, so that no layer has to read a tensor.
+    longest: int  # no token sees more positions than this
+    routed: list[int]  # how many tokens each rank of the worker takes to the experts
 
     @classmethod
-    def of(cls, segments: list[Segment], cache: Cache, context: Group) -> Self:
-        lengths = [len(segment.tokens) for segment in segments]
-        sequences = np.repeat(np.arange(len(segments), dtype=np.int32), lengths)
-        positions = np.array([p for s in segments for p in range(s.start, s.end)], np.int32)
-        width = max((len(segment.pages) for segment in segments), default=0)
-        page_table = np.zeros((len(segments), width), np.int32)
-        for row, segment in zip(page_table, segments, strict=True):
-            row[: len(segment.pages)] = segment.pages
-        page, offset = np.divmod(positions, cache.page_size)
-        slots = page_table[sequences, page] * cache.page_size + offset
-
-        at, of, table, where = (
-            torch.from_numpy(array).to(cache.ops.device)
-            for array in (positions, sequences, page_table, slots)
-        )
-        own = TokenMap(context.deal(at), context.deal(of), table)
-        return cls(cache, context, own, at, where, max((s.end for s in segments), default=0))
+    def of(
+        cls, tokens: TokenMap, cache: Cache, topology: Topology, longest: int, counts: list[int]
+    ) -> Self:
+        """`counts` is the number of tokens in each replica."""
+        context, positions, size = topology.context, tokens.positions, cache.page_size
+        slots = tokens.page_table[tokens.sequences, positions // size] * size + positions % size
+        own = TokenMap(context.deal(positions), context.deal(tokens.sequences), tokens.page_table)
+        return cls(cache, context, own, positions, slots, longest, topology.layout.dealt(counts))
 
     def rotate_(self, x: Tensor, rotary: Rotary) -> None:
         """x is [own tokens, heads, width]."""
@@ -61,7 +51,7 @@ class Batch:
     ) -> Paged:
         """Normalise, rotate and cache x and the other ranks' share of it. Returns the buffer."""
         paged = self.cache[buffer]
-        rotation = rotary and Rotation(self.positions, rotary.table, rotary.interleaved)
+        rotation = Rotation(self.positions, rotary.table, rotary.interleaved) if rotary else None
         self.cache.ops.write_cache(paged, self.slots, self.collect(x), norm=norm, rotation=rotation)
         return paged
 

@@ -10,10 +10,12 @@ import torch
 from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
 from baton_core.settings import Settings
+from baton_engine.devices import CPU
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.decoder import Decoder, Options
 from baton_engine.models.deepseek.config import V3Config
 from baton_engine.models.registry import build_model, read_config
+from baton_engine.step.fixed import batch_sizes
 from baton_engine.topology import Topology
 from baton_engine.weights.loader import Inventory, Loader
 from baton_engine.weights.sources import PublishedLayout, Source
@@ -30,9 +32,12 @@ class Blueprint:
     role: Role
     layout: Layout
     config: DecoderConfig
+    device: torch.device
+    fixed_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
+    overlaps: bool  # whether a step is planned and launched while the one before runs
 
     @classmethod
-    def read(cls, folder: Path, settings: Settings, role: Role) -> Self:
+    def read(cls, folder: Path, settings: Settings, role: Role, device: torch.device = CPU) -> Self:
         """Raises `StartupError` for any flag that this model cannot honour."""
         config, layout = read_config(folder), settings.layout(role)
         config.check_layout(layout)
@@ -49,7 +54,20 @@ class Blueprint:
                 f"--context-length {settings.context_length} is above the model's limit of "
                 f"{config.max_position_embeddings}"
             )
-        return cls(settings, role, layout, config)
+        decodes_on_gpu = role == "decode" and device.type == "cuda"
+        graphs = decodes_on_gpu and not settings.disable_cuda_graph
+        largest = min(settings.cuda_graph_max_bs, _most_running(settings, layout))
+        # N-gram drafts are made on the host, from tokens that it has to wait for.
+        overlaps = decodes_on_gpu and settings.speculative_algorithm != "NGRAM"
+        return cls(
+            settings,
+            role,
+            layout,
+            config,
+            device,
+            fixed_batch_sizes=batch_sizes(largest) if graphs else (),
+            overlaps=overlaps and not settings.disable_overlap_schedule,
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -60,9 +78,17 @@ class Blueprint:
         return self.settings.context_length or self.config.max_position_embeddings
 
     @property
-    def lookahead(self) -> int:
-        """How many positions past a step's last token the draft layer writes."""
-        return self.settings.draft_length - 1 if self.settings.uses_draft_layer else 0
+    def positions(self) -> int:
+        """Drafts and padding reach a little past the longest request."""
+        return self.context_limit + self.settings.draft_length
+
+    @property
+    def draft_steps(self) -> int:
+        return self.settings.draft_length if self.settings.uses_draft_layer else 0
+
+    @property
+    def most_running(self) -> int:
+        return _most_running(self.settings, self.layout)
 
     def published_layout(self) -> PublishedLayout:
         quantised = self.config.quantization_config is not None
@@ -72,7 +98,7 @@ class Blueprint:
         self, source: Source, ops: Ops, topology: Topology, on_load: Callable[[int], object]
     ) -> Decoder:
         load = Loader(source, ops, topology, on_load=on_load)
-        return self._build(load, positions=self.context_limit + self.lookahead)
+        return self._build(load, self.positions)
 
     def inventory(self, outline: Source, ops: Ops, rank: int = 0) -> Inventory:
         """What a rank would hold, found by building its model from meta tensors."""
@@ -99,3 +125,8 @@ class Blueprint:
             draft_layer=self.settings.uses_draft_layer,
         )
         return build_model(load, self.config, options)
+
+
+def _most_running(settings: Settings, layout: Layout) -> int:
+    """In one replica."""
+    return -(-settings.max_running_requests // layout.dp_size)

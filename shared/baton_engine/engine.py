@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ from baton_engine.memory import context_length
 from baton_engine.plan import LinkSpec, Plan, Report
 from baton_engine.ranks.rank import Rank
 from baton_engine.scheduling.pages import PagePool
-from baton_engine.scheduling.scheduler import Policy, Scheduler, Totals
+from baton_engine.scheduling.scheduler import Policy, Scheduler, Ticket, Totals
 from baton_engine.scheduling.sequence import Sequence
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
@@ -21,7 +22,7 @@ _ROLL_CALL_SECONDS = 2.0  # an idle worker takes an empty step this often, to no
 
 class Engine:
     def __init__(self, leader: Rank, fingerprint: dict[str, str]) -> None:
-        blueprint, pages = leader.blueprint, leader.runner.cache.pages
+        blueprint, pages = leader.blueprint, leader.cache.pages
         self.settings, self.layout = settings, layout = blueprint.settings, blueprint.layout
         self.fingerprint = fingerprint
         self.vocab_size = blueprint.config.vocab_size
@@ -33,9 +34,9 @@ class Engine:
         chunk = settings.chunked_prefill_size
         policy = Policy(
             chunk_size=chunk if chunk > 0 else sys.maxsize,
-            max_running=-(-settings.max_running_requests // layout.dp_size),
+            max_running=blueprint.most_running,
             prefix_cache=not settings.disable_radix_cache,
-            lookahead=blueprint.lookahead,
+            draft_steps=blueprint.draft_steps,
         )
         key_lookahead = int(settings.uses_draft_layer)
         self.schedulers = [
@@ -43,6 +44,7 @@ class Engine:
             for _ in range(layout.dp_size)
         ]
         self._has_work = asyncio.Event()
+        self._unfinished: deque[list[Ticket]] = deque()  # for each step, a ticket per replica
         self._opening: list[LinkSpec] = []
         self._closing: list[str] = []
         self._link_failures: dict[str, asyncio.Future[str]] = {}
@@ -108,36 +110,39 @@ class Engine:
         limit = self.settings.watchdog_timeout
         try:
             while True:
-                plan = await self._next_plan(patience=min(_ROLL_CALL_SECONDS, limit / 4))
+                plan, tickets = await self._next_plan(min(_ROLL_CALL_SECONDS, limit / 4))
+                self._unfinished.append(tickets)
                 async with asyncio.timeout(limit):
-                    reports = await loop.run_in_executor(thread, self._leader.lead, plan)
-                self._apply(reports)
+                    finished = await loop.run_in_executor(thread, self._leader.lead, plan)
+                for reports in finished:
+                    self._apply(self._unfinished.popleft(), reports)
         except TimeoutError:
             raise WorkerFailure(f"a step took over {limit:g} s (--watchdog-timeout)") from None
         finally:
             thread.shutdown(wait=False)
 
-    async def _next_plan(self, patience: float) -> Plan:
+    async def _next_plan(self, patience: float) -> tuple[Plan, list[Ticket]]:
         self._has_work.clear()
-        if plan := self._plan():
-            return plan
+        plan, tickets = self._plan()
+        if plan or self._unfinished:
+            return plan, tickets
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await self._has_work.wait()
         return self._plan()
 
-    def _plan(self) -> Plan:
-        plan = Plan(
-            [scheduler.plan() for scheduler in self.schedulers], self._opening, self._closing
-        )
+    def _plan(self) -> tuple[Plan, list[Ticket]]:
+        parts = [scheduler.plan() for scheduler in self.schedulers]
+        plan = Plan([part for part, _ in parts], self._opening, self._closing)
+        plan.runs_ahead = self._leader.blueprint.overlaps and plan.can_be_continued_unseen
         self._opening, self._closing = [], []
-        return plan
+        return plan, [ticket for _, ticket in parts]
 
-    def _apply(self, reports: list[Report]) -> None:
+    def _apply(self, tickets: list[Ticket], reports: list[Report]) -> None:
         for replica, scheduler in enumerate(self.schedulers):
             own = [reports[rank] for rank in self.layout.replica_ranks(replica)]
             landed = [min(pages) for pages in zip(*(report.landed for report in own), strict=True)]
-            scheduler.apply(own[0].outcomes, landed)
+            scheduler.apply(tickets[replica], own[0].outcomes, landed)
         self._kv_bytes = sum(report.kv_bytes for report in reports)
         for report in reports:
             for link, cause in report.broken_links.items():

@@ -1,64 +1,108 @@
 """`torch.distributed` without its globals, so that a process may join and lose many groups."""
 
+import os
+import threading
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, TCPStore
+from torch._C import _distributed_c10d as c10d
 
 from baton_core.network import listen, split_address
 from baton_engine.topology import Group
 
-Store = TCPStore
+Store = c10d.TCPStore
 
-# A timeout closes a gloo group for good, so waits that may rightly be long get none to speak of.
+# A timeout closes a group for good, so waits that may rightly be long get none to speak of.
 # The watchdog and gRPC's keepalive are what notice a silent peer.
 FOREVER = timedelta(days=3650)
 _TAG = 0  # gloo would match other tags out of order, which NCCL cannot
+# torch reads these as it makes each NCCL group. By default a lost peer ends the whole process.
+_NCCL_ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # abort the communicator, and nothing else
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+_PAIR_BLOCKS = 8  # leaves the other processors to the model, and halves a pair's buffers
 
 
 def host_store(host: str, port: int = 0) -> Store:
     """A rendezvous store. Given no socket, torch would listen on every interface."""
     listener = listen(host, port)
     port = listener.getsockname()[1]
-    return TCPStore(
+    return Store(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def join_store(address: str, patience: timedelta) -> Store:
-    return TCPStore(*split_address(address), timeout=patience)
+    return Store(*split_address(address), timeout=patience)
+
+
+class Interface:
+    """Where gloo listens. Groups share one, since its thread wakes 100 times a second."""
+
+    def __init__(self, host: str) -> None:
+        self.device = c10d.ProcessGroupGloo.create_device(hostname=host)
 
 
 class ProcessGroup(Group):
-    """Ranks in separate processes. Its methods raise `RuntimeError` when a peer is lost."""
+    """Ranks in separate processes. Host tensors go by gloo, and GPU tensors by NCCL.
 
-    def __init__(self, store: Store, name: str, rank: int, size: int, host: str) -> None:
+    Its methods raise `RuntimeError` when a peer is lost.
+    """
+
+    def __init__(self, store: Store, name: str, rank: int, size: int, interface: Interface) -> None:
         """Blocks until all ranks have opened the group `name`, which must be new to the store."""
         super().__init__(rank, size)
-        gloo: Any = ProcessGroupGloo  # torch's stubs lack most of it
+        self._store, self._name = store, name
+        gloo: Any = c10d.ProcessGroupGloo  # torch's stubs lack most of it
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=host)]
+        options._devices = [interface.device]
         options._threads = 1
-        options._timeout = store.timeout
-        self._backend = gloo(PrefixStore(name, store), rank, size, options)
-        self._backend._set_default_timeout(FOREVER)
+        options._timeout = store.timeout  # type: ignore[attr-defined]
+        self._backends = {"cpu": gloo(c10d.PrefixStore(f"{name}/gloo", store), rank, size, options)}
+        self._backends["cpu"]._set_default_timeout(FOREVER)
+
+    def add_nccl(self, *, abortable: bool = False) -> None:
+        """NCCL connects at the first GPU tensor. Only a non-blocking group aborts safely."""
+        os.environ.update(_NCCL_ENVIRONMENT)
+        nccl: Any = c10d.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = FOREVER
+        if abortable:
+            options.config.blocking = 0
+            options.config.max_ctas = _PAIR_BLOCKS
+        store = c10d.PrefixStore(f"{self._name}/nccl", self._store)
+        self._backends["cuda"] = nccl(store, self.rank, self.size, options)
+
+    def abort(self) -> None:
+        """End whatever NCCL has under way. That can take long, so it gets its own thread."""
+        if nccl := self._backends.pop("cuda", None):
+            threading.Thread(target=nccl.abort, daemon=True).start()
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
-        self._backend.allgather([list(out)], [x.contiguous()]).wait()
+        self._backend(x)._allgather_base(out.view(-1), x.contiguous().view(-1)).wait()
         return out
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = torch.empty(sum(received), *x.shape[1:], dtype=x.dtype, device=x.device)
-        self._backend.alltoall_base(out, x.contiguous(), received, sent).wait()
+        self._backend(x).alltoall_base(out, x.contiguous(), received, sent).wait()
         return out
+
+    # Given a deadline, NCCL's wait blocks this thread as gloo's does, and not only its stream.
 
     def send(self, x: Tensor, peer: int, deadline: timedelta) -> None:
-        self._backend.send([x], peer, _TAG).wait(deadline)
+        self._backend(x).send([x], peer, _TAG).wait(deadline)
 
     def receive(self, out: Tensor, peer: int, deadline: timedelta) -> Tensor:
-        """`out` must be the size of the message: gloo aborts the process if it is too small."""
-        self._backend.recv([out], peer, _TAG).wait(deadline)
+        """`out` must be the size of the message, or gloo aborts the process and NCCL hangs."""
+        self._backend(out).recv([out], peer, _TAG).wait(deadline)
         return out
+
+    def _backend(self, x: Tensor) -> Any:
+        if (backend := self._backends.get(x.device.type)) is None:
+            raise RuntimeError("the group was aborted")
+        return backend

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from baton_core.errors import StartupError
 from baton_engine.blueprint import Blueprint
@@ -38,8 +39,8 @@ class Budget:
     def pages(self) -> int:
         """Raises `StartupError`, saying what to change, if the rank does not fit."""
         settings, weights = self.blueprint.settings, self.inventory.weight_bytes
-        room = (self.usable_bytes - weights) // (self.token_bytes * settings.page_size)
-        least = self.pages_for((settings.context_length or 2) + self.blueprint.lookahead)
+        room = (self.usable_bytes - weights) // (self.token_bytes * settings.page_size) - 1  # spare
+        least = self.pages_for((settings.context_length or 2) + self.blueprint.draft_steps)
         if room < 1:
             raise StartupError(
                 f"the model is too large for memory: each {self.blueprint.role} rank needs "
@@ -78,8 +79,11 @@ class Budget:
         return "use --prefill-workers 0, a higher --mem-fraction-static or a larger machine"
 
 
-def cpu_budget(blueprint: Blueprint, inventory: Inventory) -> Budget:
-    """The ranks of a worker on this machine share its memory, or their container's."""
+def local_budget(blueprint: Blueprint, inventory: Inventory) -> Budget:
+    """A rank has its GPU to itself, but shares the memory of a machine or a container."""
+    if blueprint.device.type == "cuda":
+        total = torch.cuda.get_device_properties(blueprint.device).total_memory
+        return Budget(blueprint, inventory, total, dedicated=True)
     total = psutil.virtual_memory().total
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
@@ -90,4 +94,6 @@ def cpu_budget(blueprint: Blueprint, inventory: Inventory) -> Budget:
 
 def context_length(blueprint: Blueprint, pages: int) -> int:
     """The longest request that the model allows and the cache holds."""
-    return min(blueprint.context_limit, pages * blueprint.settings.page_size - blueprint.lookahead)
+    return min(
+        blueprint.context_limit, pages * blueprint.settings.page_size - blueprint.draft_steps
+    )

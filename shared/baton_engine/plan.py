@@ -16,6 +16,11 @@ class Draw(Struct):
     output: list[int] = []
     masks: list[bytes] = []  # a grammar's bitmask of allowed tokens, for each row
 
+    @property
+    def needs_history(self) -> bool:
+        """Whether the host must see these tokens before it can describe the next draw."""
+        return self.sampling.penalises or bool(self.masks)
+
 
 class Segment(Struct):
     """Consecutive tokens of one sequence: a prompt chunk, or a decode step with its drafts."""
@@ -27,6 +32,9 @@ class Segment(Struct):
     next_token: int | None = None
     draw: Draw | None = None
     prompt_logprobs: int | None = None
+    # The draw of the step before, still running, that will supply the tokens and the start.
+    # Until then the tokens are placeholders, and `start` is the latest that it can be.
+    carried: int | None = None
 
     @property
     def end(self) -> int:
@@ -86,19 +94,20 @@ class Plan(Struct):
     replicas: list[ReplicaPlan]
     open_links: list[LinkSpec] = []
     close_links: list[str] = []
+    runs_ahead: bool = False  # leave this step running while the next is planned and launched
 
     def __bool__(self) -> bool:
         return bool(any(self.replicas) or self.open_links or self.close_links)
 
-    # A replica with nothing to do must still serve its experts in every pass that another makes.
-
     @property
     def computes(self) -> bool:
+        """If so, a replica with nothing to do still runs every layer, to serve its experts."""
         return any(replica.segments for replica in self.replicas)
 
     @property
-    def draws(self) -> bool:
-        return any(segment.draw for replica in self.replicas for segment in replica.segments)
+    def can_be_continued_unseen(self) -> bool:
+        draws = [segment.draw for replica in self.replicas for segment in replica.segments]
+        return bool(draws) and all(draw and not draw.needs_history for draw in draws)
 
 
 class Outcome(Struct):

@@ -11,7 +11,7 @@ import psutil
 from baton_core.errors import WorkerFailure
 from baton_core.layout import Role
 from baton_core.network import join_address
-from baton_core.process import Child
+from baton_core.process import Child, is_child
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_engine.blueprint import Blueprint
@@ -32,6 +32,8 @@ async def run_worker(
 ) -> None:
     """Run this machine's ranks, and `serve` their engine if rank 0 is among them."""
     blueprint, ops = await asyncio.to_thread(preflight, settings, role)
+    for notice in [] if is_child() else settings.notices(on_gpu=blueprint.device.type == "cuda"):
+        log.info("%s", notice)
     leads = settings.node_rank == 0
     store = open_meeting_point(settings) if leads and blueprint.layout.ranks > 1 else None
     meeting_point = join_address(store.host, store.port) if store else settings.dist_init_addr
@@ -53,7 +55,7 @@ async def _lead(
     serve: Callable[[Engine], Awaitable[None]],
 ) -> None:
     engine = await asyncio.to_thread(_load, blueprint, ops, store)
-    if not ops.batch_invariant:
+    if type(ops) is Ops:
         log.warning("the CPU kernels were not built, so this is slow; install a C++ compiler first")
     if engine.context_length < blueprint.context_limit:
         log.info(
@@ -65,7 +67,7 @@ async def _lead(
 
 def _load(blueprint: Blueprint, ops: Ops, store: Store | None) -> Engine:
     checkpoint = open_checkpoint(blueprint)
-    topology = connect(store, blueprint.layout, 0) if store else Topology.build(blueprint.layout, 0)
+    topology = connect(store, blueprint, 0) if store else Topology.build(blueprint.layout, 0)
     leader = load_rank(blueprint, checkpoint, ops, topology, blueprint.settings.peer_host)
     return Engine(leader, blueprint.fingerprint(checkpoint.digest()))
 

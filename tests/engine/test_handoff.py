@@ -14,7 +14,7 @@ from baton_engine.handoff.pairs import SendingEnd
 from tests.support.checkpoints import random_prompt, write_v32
 from tests.support.drafts import draft_error, record_drafts
 from tests.support.oracle import TOLERANCE, oracle
-from tests.support.workers import generation, until, workers
+from tests.support.workers import Pair, generation, until, workers
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
 
@@ -36,7 +36,7 @@ def held_parcels(monkeypatch):
 
 def cached_bytes(worker, prompt):
     """Every buffer of the pages that the worker has cached for the prompt."""
-    pool, cache, keys = worker.engine.schedulers[0].pool, worker.ranks[0].runner.cache, []
+    pool, cache, keys = worker.engine.schedulers[0].pool, worker.ranks[0].cache, []
     pool.extend_keys(keys, prompt)
     assert len(pool.match(keys)) == len(keys)
     return cache.export(pool.match(keys), cache.held)
@@ -61,7 +61,7 @@ async def test_pages_evicted_at_decode_come_back_whole_from_the_prefill_cache(v3
     async with workers(v32, max_total_tokens=80, prefill_flags=roomy, **EAGLE) as pair:
         await pair.generate(generation(prompt))
         before = cached_bytes(pair.decode, prompt)
-        await pair.generate(generation(random_prompt(70)))
+        await pair.generate(generation(random_prompt(69)))
         received = pair.decode.status.kv_bytes_received
         assert (await pair.generate(generation(prompt))).cached_tokens == 56
         assert pair.decode.status.kv_bytes_received > received
@@ -71,7 +71,7 @@ async def test_pages_evicted_at_decode_come_back_whole_from_the_prefill_cache(v3
 async def test_only_missing_pages_cross_and_only_from_the_threshold_on(v32):
     first = random_prompt(41)
     async with workers(v32, min_handoff_tokens=20) as pair:
-        page = 4 * bytes_per_token(pair.decode.ranks[0].runner.cache.held)
+        page = 4 * bytes_per_token(pair.decode.ranks[0].cache.held)
         for prompt, pages in [(random_prompt(19), 0), (first, 10), (first + random_prompt(19), 15)]:
             await pair.generate(generation(prompt, 1))
             assert pair.decode.status.kv_bytes_received == pages * page
@@ -210,5 +210,15 @@ async def test_a_request_may_fill_the_whole_cache(v32):
     async with workers(v32, max_total_tokens=48, **EAGLE) as pair:
         prompt, limit = random_prompt(20), pair.decode.engine.context_length
         reply = await pair.generate(generation(prompt, limit - 20, Sampling(temperature=9)))
-    assert (limit, len(reply.tokens)) == (46, 26)
+    assert (limit, len(reply.tokens)) == (45, 25)
     oracle(v32).check(prompt, reply)
+
+
+async def test_a_decode_worker_keeps_no_more_than_max_links(v32):
+    async with workers(v32, max_links=1) as pair, workers(v32) as other:
+        for seed, prefill in enumerate([pair.prefill, other.prefill, pair.prefill]):
+            sent, prompt = prefill.status.kv_bytes_sent, random_prompt(30, seed)
+            oracle(v32).check(prompt, await Pair(prefill, pair.decode).generate(generation(prompt)))
+            assert prefill.status.kv_bytes_sent > sent
+            await until(lambda: len(pair.decode.ranks[0]._port._links) == 1)
+            await until(lambda: prefill is pair.prefill or not pair.prefill.ranks[0]._port._links)  # noqa: B023

@@ -38,6 +38,7 @@ FACTORS = {
     # Room for one request to finish, or for two to start.
     "preemption": {"roomy": {}, "preempted": {"max_total_tokens": 80}},
     "batch": {"alone": {}, "mixed": {}},
+    "steps": {"ordinary": {}, "padded+overlapped": {"as_on_gpu": True}},
 }
 
 # Random weights never guess their own next token. Noise that swamps the logits is shared with the
@@ -92,7 +93,7 @@ async def baseline(model, cache):
 
 @pytest.mark.parametrize("case", cases(), ids="-".join)
 async def test_combination(case, v32):
-    _, speculation, cache, _, prefix, preemption, batch = case
+    _, speculation, cache, _, prefix, preemption, batch, _ = case
     flags = {}
     for choices, choice in zip(FACTORS.values(), case, strict=True):
         flags |= choices[choice]

@@ -97,7 +97,7 @@ async def test_a_sharded_checkpoint_that_transformers_saved(v32, tmp_path):
 
 @pytest.mark.parametrize("model", ["llama", "granite"])
 async def test_bfloat16_stays_near_float32(model, request):
-    """Rounding to 8 bits moves these log-probabilities by hundredths; a fault moves them by units."""
+    """Rounding moves these log-probabilities by hundredths; a fault moves them by units."""
     folder, prompt = request.getfixturevalue(model), random_prompt(100)
     async with workers(folder, dtype="bfloat16") as pair:
         reply = await pair.generate(generation(prompt, prompt_logprobs=0))

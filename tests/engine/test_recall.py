@@ -1,4 +1,4 @@
-"""The trained test model, whose answers need the right tokens selected and whose drafts are good."""
+"""The trained test model: its answers need the right tokens selected, and its drafts are good."""
 
 import pytest
 import torch

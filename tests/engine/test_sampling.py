@@ -8,8 +8,10 @@ from transformers import (
 )
 
 from baton_core.generation import FinishReason, Sampling
-from baton_engine.plan import Draw
-from baton_engine.sampling import sample, steer_
+from baton_engine.devices import CPU
+from baton_engine.plan import Draw, Segment
+from baton_engine.step.inputs import Inputs
+from baton_engine.step.steering import steer_
 from baton_kernels.backends import select_ops
 from tests.support.checkpoints import random_prompt
 from tests.support.oracle import oracle
@@ -36,12 +38,14 @@ def test_tokens_follow_the_distribution_that_transformers_samples(settings, warp
     for warper in warpers:
         scores = warper(None, scores)
     wanted = scores.softmax(-1)[0]
-    rows = [
-        (Sampling(seed=i if vary == "seed" else 0, **settings), i if vary == "position" else 0)
-        for i in range(DRAWS)
-    ]
-    tokens = sample(select_ops(torch.float32, 1), LOGITS.repeat(DRAWS, 1), rows)
-    counts = torch.tensor(tokens).bincount(minlength=30)
+    seeds, positions = range(DRAWS), torch.zeros(DRAWS)
+    if vary == "position":
+        seeds, positions = [0] * DRAWS, torch.arange(DRAWS)
+    inputs = Inputs.of(
+        [Segment([0], 0, [], draw=Draw(Sampling(seed=s, **settings))) for s in seeds], 0
+    )
+    ops = select_ops(torch.float32, CPU, 1)
+    counts = ops.sample(LOGITS.repeat(DRAWS, 1), inputs.sampling(positions)).bincount(minlength=30)
     assert not counts[wanted == 0].any()
     assert ((counts - DRAWS * wanted).abs() <= 4.5 * (DRAWS * wanted).sqrt() + 1e-9).all()
 

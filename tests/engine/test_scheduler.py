@@ -31,9 +31,9 @@ class Bench:
         return self.scheduler.waiting[-1]
 
     def step(self, meanwhile=lambda: None):
-        plan = self.scheduler.plan()
+        plan, ticket = self.scheduler.plan()
         meanwhile()
-        self.scheduler.apply([self._run(segment) for segment in plan.segments], [])
+        self.scheduler.apply(ticket, [self._run(segment) for segment in plan.segments], [])
         return plan
 
     def finish(self):
@@ -123,10 +123,11 @@ def test_a_receiving_sequence_runs_only_once_its_pages_are_announced_and_landed(
         (3, 3, Phase.RUNNING),
     ]:
         sequence.incoming.announced = announced
-        assert [len(landing.pages) for landing in bench.scheduler.plan().landings] == [3]
-        bench.scheduler.apply([], [landed])
+        plan, ticket = bench.scheduler.plan()
+        assert [len(landing.pages) for landing in plan.landings] == [3]
+        bench.scheduler.apply(ticket, [], [landed])
         assert sequence.phase is phase
-    assert [(s.start, s.tokens) for s in bench.scheduler.plan().segments] == [(9, [9])]
+    assert [(s.start, s.tokens) for s in bench.step().segments] == [(9, [9])]
 
 
 def test_a_cached_prefix_counts_against_the_hand_off_threshold():

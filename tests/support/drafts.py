@@ -5,10 +5,13 @@ from unittest.mock import patch
 
 import torch
 
+from baton_engine.plan import Draw, Segment
+from baton_engine.step.inputs import Inputs
+
 
 @dataclass
 class Chain:
-    seed: int  # which request
+    seed: int  # which request, as the device sees it
     known: int  # how many tokens the request had
     drafts: list[int]
     logits: torch.Tensor
@@ -19,18 +22,18 @@ def record_drafts(worker):
     chains = []
     for rank in worker.ranks:
         if rank.topology.replica.rank == 0:
-            rank.runner._draft = _recording(rank.runner, rank.runner._draft, chains)
+            rank.runner.passes._chain = _recording(rank.model, rank.runner.passes._chain, chains)
     return chains
 
 
-def _recording(runner, draft, chains):
-    def record(drawings, states):
-        steps, logits = [], runner.model.logits
-        with patch.object(runner.model, "logits", lambda x: steps.append(logits(x)) or steps[-1]):
-            draft(drawings, states)
-        for drawing, own in zip(drawings, torch.stack(steps, dim=1), strict=True):
-            known = drawing.position + len(drawing.outcome.tokens)
-            chains.append(Chain(drawing.draw.sampling.seed, known, drawing.outcome.drafts, own))
+def _recording(model, chain, chains):
+    def record(inputs, shape, states, positions, rows):
+        steps, logits = [], model.logits
+        with patch.object(model, "logits", lambda x: steps.append(logits(x)) or steps[-1]):
+            drafts = chain(inputs, shape, states, positions, rows)
+        columns = inputs.seeds[rows], positions + 1, torch.stack(drafts, dim=1)
+        chains.extend(map(Chain, *(c.tolist() for c in columns), torch.stack(steps, dim=1).cpu()))
+        return drafts
 
     return record
 
@@ -38,7 +41,8 @@ def _recording(runner, draft, chains):
 def draft_error(oracle, chains, request, reply):
     """The worst error in the request's first, middle and last chain of draft logits."""
     tokens = request.prompt + reply.tokens
-    own = [c for c in chains if c.seed == request.sampling.seed and c.known <= len(tokens)]
+    seed = int(Inputs.of([Segment([0], 0, [], draw=Draw(request.sampling))], 0).seeds)
+    own = [chain for chain in chains if chain.seed == seed and chain.known <= len(tokens)]
     errors = [
         (chain.logits - oracle.draft_logits(tokens[: chain.known], chain.drafts)).abs().max()
         for chain in (own[0], own[len(own) // 2], own[-1])

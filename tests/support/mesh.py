@@ -123,7 +123,7 @@ class Gateway:
 
 @contextmanager
 def serve(*arguments, env=None):
-    """`baton serve` on a free port, with all its workers up: `with serve(MODEL, *flags) as mesh`."""
+    """`baton serve` on a free port, once all its workers are up."""
     port = free_port()
     with Command("serve", *arguments, "--port", port, env=env) as command:
         command.wait_for_log("baton: serving")

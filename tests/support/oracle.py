@@ -25,7 +25,7 @@ class Oracle:
         return table[range(len(table)), tokens[1:]], table
 
     def check(self, prompt, reply):
-        """Assert that every log-probability in the reply is the model's. Returns the worst error."""
+        """Assert that each log-probability in the reply is the model's; return the worst error."""
         scored = reply.prompt_logprobs + reply.logprobs
         assert len(reply.logprobs) == len(reply.tokens) > 0
         assert len(reply.prompt_logprobs) in (0, len(prompt) - 1)

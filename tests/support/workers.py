@@ -4,7 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,6 +25,7 @@ from baton_proto.v1.decode_pb2_grpc import DecodeStub
 from tests.support.threads import ThreadFabric
 
 DEFAULTS = {
+    "device": "cpu",
     "dtype": "float32",
     "cpu_threads": 1,
     "page_size": 4,
@@ -49,10 +50,16 @@ async def until(condition):
 
 
 class Worker:
-    def __init__(self, settings, role, ops=None):
-        """Every cache starts full of NaN, so that reading what nobody wrote shows."""
+    def __init__(self, settings, role, ops=None, as_on_gpu=False):
+        """Every cache starts full of NaN, so that reading what nobody wrote shows.
+
+        `as_on_gpu` pads decode steps to fixed shapes and plans each before the last has finished.
+        """
         self.role, self._fabric = role, ThreadFabric()
         blueprint, _ = preflight(settings, role)
+        if as_on_gpu and role == "decode":
+            overlaps = settings.speculative_algorithm != "NGRAM"
+            blueprint = replace(blueprint, fixed_batch_sizes=(1, 4), overlaps=overlaps)
         checkpoint = open_checkpoint(blueprint)
 
         def load(index):
@@ -63,8 +70,8 @@ class Worker:
         with ThreadPoolExecutor(blueprint.layout.ranks) as pool:
             self.ranks = list(pool.map(load, range(blueprint.layout.ranks)))
         for rank in self.ranks:
-            for buffer in rank.runner.cache.held:
-                for part in filter(torch.is_tensor, _parts(rank.runner.cache[buffer])):
+            for buffer in rank.cache.held:
+                for part in filter(torch.is_tensor, _parts(rank.cache[buffer])):
                     part.view(torch.uint8).fill_(0xFF)
         self.engine = Engine(self.ranks[0], blueprint.fingerprint(checkpoint.digest()))
 
@@ -90,6 +97,10 @@ class Worker:
                 await self._task
         finally:
             self._fabric.close()
+            for port in (rank._port for rank in self.ranks):  # as the end of a process would
+                for link in list(port._links):
+                    port.close(link)
+                vars(port).pop("_interface", None)
 
     @property
     def status(self):
@@ -141,7 +152,7 @@ class Pair:
 
 
 @asynccontextmanager
-async def workers(model, ops=None, prefill_flags=None, **flags):
+async def workers(model, ops=None, prefill_flags=None, as_on_gpu=False, **flags):
     """On leaving, checks that no page is still held."""
     settings = settings_for(model, **flags)
     async with AsyncExitStack() as stack:
@@ -149,7 +160,9 @@ async def workers(model, ops=None, prefill_flags=None, **flags):
         if settings.prefill_workers:
             own = settings_for(**{"model": model} | flags | (prefill_flags or {}))
             prefill = await stack.enter_async_context(Worker(own, "prefill", ops))
-        pair = Pair(prefill, await stack.enter_async_context(Worker(settings, "decode", ops)))
+        pair = Pair(
+            prefill, await stack.enter_async_context(Worker(settings, "decode", ops, as_on_gpu))
+        )
         yield pair
         await pair.until_idle()
 

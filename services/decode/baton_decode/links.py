@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from dataclasses import asdict
+from functools import partial
 from typing import NoReturn
 
 import grpc
@@ -77,13 +78,16 @@ class Links:
         self._engine = engine
         self._store = host_store(engine.settings.host)
         self._rendezvous = join_address(engine.settings.peer_host, self._store.port)
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, Link] = {}  # least recently used first
 
     def to(self, peer: PrefillPeer) -> Link:
-        if peer.id not in self._links:
-            link = self._links[peer.id] = Link(self._engine, peer.address, self._rendezvous)
-            link.task.add_done_callback(lambda _: self._forget(peer.id))
-        return self._links[peer.id]
+        if (link := self._links.pop(peer.id, None)) is None:
+            if len(self._links) >= self._engine.settings.max_links:
+                self._links.pop(next(iter(self._links))).fail("it made room for a newer link")
+            link = Link(self._engine, peer.address, self._rendezvous)
+            link.task.add_done_callback(partial(self._forget, peer.id, link))
+        self._links[peer.id] = link
+        return link
 
     async def close(self) -> None:
         links = list(self._links.values())
@@ -91,7 +95,9 @@ class Links:
             link.fail("the decode worker is stopping")
         await asyncio.gather(*(link.task for link in links))
 
-    def _forget(self, peer: str) -> None:
-        if mismatch := self._links.pop(peer).mismatch:
-            self.refused[peer] = mismatch
-            log.error("refusing to pair with %s: %s", peer, mismatch)
+    def _forget(self, peer: str, link: Link, _: object) -> None:
+        if self._links.get(peer) is link:
+            del self._links[peer]
+        if link.mismatch:
+            self.refused[peer] = link.mismatch
+            log.error("refusing to pair with %s: %s", peer, link.mismatch)

@@ -32,6 +32,8 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
         engine, theirs = self._engine, request.layout
         if mismatch := _differences(engine.fingerprint, dict(request.fingerprint)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
+        if len(self._links) >= engine.settings.max_links:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "it has --max-links already")
         if request.link in self._links or not theirs.ranks >= theirs.dp_size * theirs.cp_size > 0:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a used link id or a bad layout")
         receiver = Layout(theirs.ranks, theirs.dp_size, theirs.cp_size)

@@ -13,13 +13,16 @@ class Cache:
     def __init__(self, held: Portion, pages: int, page_size: int, ops: Ops) -> None:
         self.held = held
         self.pages = pages
+        self.spare_page = pages  # one more, which takes what the padding of a step writes
         self.page_size = page_size
         self.ops = ops
         # Left empty: on a CPU, a page costs no memory until it is first written.
         self._buffers = {
             buffer.name: Paged(
                 *(
-                    torch.empty(pages, len(heads), page_size, width, dtype=dtype, device=ops.device)
+                    torch.empty(
+                        pages + 1, len(heads), page_size, width, dtype=dtype, device=ops.device
+                    )
                     for width, dtype in buffer.parts
                 )
             )

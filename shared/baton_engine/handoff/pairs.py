@@ -7,6 +7,7 @@ that is cancelled or cut off can never touch a page that has since gone to anoth
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from queue import SimpleQueue
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor
 
 from baton_engine.cache.description import Portion
-from baton_engine.fabric import FOREVER, ProcessGroup, join_store
+from baton_engine.devices import CPU, Marker
+from baton_engine.fabric import FOREVER, Interface, ProcessGroup, join_store
 
 _SENDER, _RECEIVER = 0, 1
 # gloo does not notice a peer that dies in the middle of a message, so each gets a deadline.
-_PARCEL_DEADLINE = timedelta(seconds=30)
+_PARCEL_DEADLINE = timedelta(seconds=60)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,8 @@ class Parcel:
 class PairSpec:
     name: str  # the same at both ends, and never used again
     rendezvous: str
-    host: str  # where this end listens
+    interface: Interface
+    device: torch.device
     patience: timedelta  # for the other end, whose rank may be in the middle of a step
     portion: Portion
     page_bytes: int
@@ -45,37 +48,54 @@ class _End(ABC):
     def __init__(self, spec: PairSpec, side: int) -> None:
         self.spec = spec
         self.failure: str | None = None
+        self._group: ProcessGroup | None = None
         threading.Thread(target=self._run, args=(side,), name=spec.name, daemon=True).start()
 
-    def _run(self, side: int) -> None:
+    def close(self) -> None:
         """Dropping the group closes its socket, which is how the other end learns of it."""
+        group, self._group = self._group, None
+        if group:
+            group.abort()
+
+    def _run(self, side: int) -> None:
         spec = self.spec
         try:
             store = join_store(spec.rendezvous, spec.patience)
-            self._work(ProcessGroup(store, spec.name, side, 2, spec.host))
+            self._group = group = ProcessGroup(store, spec.name, side, 2, spec.interface)
+            medium = _choose_medium(group, spec.device)
+            with ExitStack() as stack:
+                if spec.device.type == "cuda":  # its own stream, so that no step waits for a peer
+                    stack.enter_context(torch.cuda.device(spec.device))
+                    stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+                self._work(group, medium)
         except RuntimeError as error:
             self.failure = str(error).partition("\n")[0]
+        finally:
+            self.close()
 
     @abstractmethod
-    def _work(self, group: ProcessGroup) -> None: ...
+    def _work(self, group: ProcessGroup, medium: torch.device) -> None: ...
 
 
 class SendingEnd(_End):
     def __init__(self, spec: PairSpec) -> None:
-        self._queue: SimpleQueue[Parcel | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Parcel, Marker] | None] = SimpleQueue()
         super().__init__(spec, _SENDER)
 
     def send(self, parcel: Parcel) -> None:
-        self._queue.put(parcel)
+        self._queue.put((parcel, Marker(self.spec.device)))
 
     def close(self) -> None:
         self._queue.put(None)
+        super().close()
 
-    def _work(self, group: ProcessGroup) -> None:
-        while parcel := self._queue.get():
+    def _work(self, group: ProcessGroup, medium: torch.device) -> None:
+        while queued := self._queue.get():
+            parcel, filled = queued
+            filled.wait()  # before the header, so that no NCCL kernel spins on a step
             header = torch.tensor([parcel.transfer, parcel.offset, parcel.pages, len(parcel.data)])
             group.send(header, _RECEIVER, self.spec.patience)
-            group.send(parcel.data, _RECEIVER, _PARCEL_DEADLINE)
+            group.send(parcel.data.to(medium), _RECEIVER, _PARCEL_DEADLINE)
 
 
 class ReceivingEnd(_End):
@@ -85,11 +105,24 @@ class ReceivingEnd(_End):
         self._deliver = deliver
         super().__init__(spec, _RECEIVER)
 
-    def _work(self, group: ProcessGroup) -> None:
-        header = torch.empty(4, dtype=torch.int64)
+    def _work(self, group: ProcessGroup, medium: torch.device) -> None:
+        spec, header = self.spec, torch.empty(4, dtype=torch.int64)
         while True:
             transfer, offset, pages, size = group.receive(header, _SENDER, FOREVER).tolist()
-            if size != pages * self.spec.page_bytes:
+            if size != pages * spec.page_bytes:
                 raise RuntimeError(f"{pages} pages were announced as {size} bytes")
-            data = group.receive(torch.empty(size, dtype=torch.uint8), _SENDER, _PARCEL_DEADLINE)
-            self._deliver(Parcel(transfer, offset, pages, self.spec.portion, data))
+            data = torch.empty(size, dtype=torch.uint8, device=medium)
+            data = group.receive(data, _SENDER, _PARCEL_DEADLINE).to(spec.device)
+            if data.is_cuda:  # or this thread could reuse the memory before a step has read it
+                data.record_stream(torch.cuda.default_stream(spec.device))
+            self._deliver(Parcel(transfer, offset, pages, spec.portion, data))
+
+
+def _choose_medium(group: ProcessGroup, device: torch.device) -> torch.device:
+    """NCCL joins two different GPUs. Any other pair of ranks goes through host memory."""
+    own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    first, second = group.exchange([own.encode()] * 2)
+    if not first or not second or first == second:
+        return CPU
+    group.add_nccl(abortable=True)
+    return device

@@ -4,10 +4,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from datetime import timedelta
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from baton_engine.cache.description import bytes_per_token
 from baton_engine.cache.storage import Cache
+from baton_engine.fabric import Interface
 from baton_engine.handoff.pairs import PairSpec, Parcel, ReceivingEnd, SendingEnd
 from baton_engine.handoff.routes import route
 from baton_engine.plan import LinkSpec, ReplicaPlan
@@ -28,7 +30,9 @@ class Port(ABC, Generic[End]):
     def open(self, link: LinkSpec) -> None: ...
 
     def close(self, link: str) -> None:
-        del self._links[link]
+        _, ends = self._links.pop(link)
+        for end in ends.values():
+            end.close()
 
     @abstractmethod
     def move_pages(self, plan: ReplicaPlan, *, idle: bool) -> list[int]:
@@ -42,23 +46,30 @@ class Port(ABC, Generic[End]):
             if end.failure
         }
 
+    @cached_property
+    def _interface(self) -> Interface:
+        return Interface(self._host)
+
     def _pair(self, link: LinkSpec, source: int, target: int) -> PairSpec | None:
         if not (portion := route(link, source, target, self._cache.held)):
             return None
         name = f"{link.id}/{source}>{target}"
         page_bytes = bytes_per_token(portion) * self._cache.page_size
-        return PairSpec(name, link.rendezvous, self._host, self._patience, portion, page_bytes)
+        return PairSpec(
+            name,
+            link.rendezvous,
+            self._interface,
+            self._cache.ops.device,
+            self._patience,
+            portion,
+            page_bytes,
+        )
 
 
 class SendingPort(Port[SendingEnd]):
     def open(self, link: LinkSpec) -> None:
         pairs = {peer: self._pair(link, self._rank, peer) for peer in range(link.receiver.ranks)}
         self._links[link.id] = link, {peer: SendingEnd(p) for peer, p in pairs.items() if p}
-
-    def close(self, link: str) -> None:
-        for end in self._links[link][1].values():
-            end.close()
-        super().close(link)
 
     def move_pages(self, plan: ReplicaPlan, *, idle: bool) -> list[int]:
         for shipment in plan.shipments:

@@ -11,8 +11,7 @@ from baton_engine.models.config import DecoderConfig
 from baton_engine.models.layers import Linear, RMSNorm
 from baton_engine.weights.loader import Loader
 
-Attention = Callable[[Tensor, Batch], Tensor]
-FeedForward = Callable[[Tensor], Tensor]
+Sublayer = Callable[[Tensor, Batch], Tensor]  # [own tokens, hidden] → the same
 # (embeddings of the next tokens, the states before them, batch) → states one token further on
 DraftLayer = Callable[[Tensor, Tensor, Batch], Tensor]
 
@@ -31,8 +30,8 @@ class Block:
         self,
         load: Loader,
         config: DecoderConfig,
-        attention: Attention,
-        mlp: FeedForward,
+        attention: Sublayer,
+        mlp: Sublayer,
         residual_scale: float = 1,
     ) -> None:
         width, eps = config.hidden_size, config.rms_norm_eps
@@ -45,7 +44,7 @@ class Block:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + _scaled(self.attention(self.attention_norm(x), batch), self.residual_scale)
-        return x + _scaled(self.mlp(self.mlp_norm(x)), self.residual_scale)
+        return x + _scaled(self.mlp(self.mlp_norm(x), batch), self.residual_scale)
 
 
 class Decoder:

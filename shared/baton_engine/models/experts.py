@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from baton_engine.batch import Batch
 from baton_engine.weights.loader import Loader, Weight
 
 # [T, hidden] → the chosen experts and their weights, both [T, count]
@@ -20,31 +21,27 @@ class Experts:
         self.matrices = load.pack(gate), load.pack(up), load.pack(down)
         self.held = self.matrices[0].shape[0]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self.topology.world.size == 1:
             return self.ops.experts(x, *self.router(x), *self.matrices)
         # Ranks that split the heads hold the same tokens, so each routes only some of them.
         heads = self.topology.heads
-        return heads.collect(self._visit_experts(heads.deal(x)), len(x))
+        return heads.collect(self._visit_experts(heads.deal(x), batch.routed), len(x))
 
-    def _visit_experts(self, x: Tensor) -> Tensor:
-        """Send each token once to every rank that has one of its experts, and sum the replies."""
-        world = self.topology.world
-        chosen, weights = self.router(x)
-        ranks = torch.arange(world.size, device=x.device)
-        visits = (chosen // self.held == ranks[:, None, None]).any(-1)  # [ranks, T]
-        rows = visits.nonzero()[:, 1]
-        counts = world.all_gather(visits.sum(1))  # [from, to]
-        sent, received = counts[world.rank].tolist(), counts[:, world.rank].tolist()
+    def _visit_experts(self, x: Tensor, routed: list[int]) -> Tensor:
+        """Every token goes to every rank, which replies with the sum over its own experts.
 
-        fields = x, chosen, weights
-        parcels = world.all_to_all(_join_bytes(fields)[rows], sent, received)
+        Sending only to the chosen ranks would move less, but the sizes would depend on the routing,
+        which the host would have to wait for and a CUDA graph could not hold.
+        """
+        world, fields = self.topology.world, (x, *self.router(x))
+        own = [len(x)] * world.size
+        parcels = world.all_to_all(_join_bytes(fields).repeat(world.size, 1), own, routed)
         guests, chosen, weights = _split_bytes(parcels, fields)
         local = (chosen % self.held).where(chosen // self.held == world.rank, -1)
-        replies = self.ops.experts(guests, local, weights, *self.matrices, torch.float64)
-
-        total = replies.new_zeros(x.shape)
-        return total.index_add_(0, rows, world.all_to_all(replies, received, sent)).to(x.dtype)
+        exact = torch.float64 if self.ops.batch_invariant else x.dtype
+        replies = self.ops.experts(guests, local, weights, *self.matrices, exact)
+        return world.all_to_all(replies, routed, own).view(world.size, *x.shape).sum(0).to(x.dtype)
 
 
 def _join_bytes(fields: tuple[Tensor, ...]) -> Tensor:

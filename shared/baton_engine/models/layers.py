@@ -7,6 +7,7 @@ input columns would save a collective, but its sum over ranks would round differ
 import torch
 from torch import Tensor
 
+from baton_engine.batch import Batch
 from baton_engine.topology import Group
 from baton_engine.weights.loader import Loader
 
@@ -44,7 +45,7 @@ class MLP:
         )
         self.down = Linear(load, "down_proj", width, hidden, self.group)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.down(self.group.join(self.ops.swiglu(x, self.gate, self.up), self.width))
 
 

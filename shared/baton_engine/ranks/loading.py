@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 
 import psutil
@@ -13,7 +14,8 @@ from baton_core.layout import Role
 from baton_core.settings import Settings
 from baton_engine.blueprint import Blueprint
 from baton_engine.cache.storage import Cache
-from baton_engine.memory import GIB, cpu_budget
+from baton_engine.devices import select_device, using
+from baton_engine.memory import GIB, local_budget
 from baton_engine.ranks.rank import Rank
 from baton_engine.topology import Topology
 from baton_engine.weights.sources import Checkpoint
@@ -22,15 +24,19 @@ from baton_kernels.backends import select_ops
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 2
 
-def preflight(settings: Settings, role: Role) -> tuple[Blueprint, Ops]:
+
+def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[Blueprint, Ops]:
     """Check from config.json alone that the worker can run here, before any weight is fetched."""
-    blueprint = Blueprint.read(locate(settings.model_path, weights=False), settings, role)
-    local_ranks = blueprint.layout.ranks // settings.nnodes
-    ops = select_ops(blueprint.dtype, settings.cpu_threads or max(_cores() // local_ranks, 1))
+    local_ranks = settings.layout(role).ranks // settings.nnodes
+    device = select_device(settings, local_ranks, rank % local_ranks)
+    blueprint = Blueprint.read(locate(settings.model_path, weights=False), settings, role, device)
+    threads = settings.cpu_threads or max(_cores() // local_ranks, 1)
+    ops = select_ops(blueprint.dtype, device, threads)
     if settings.deterministic and not ops.batch_invariant:
         raise StartupError(f"--deterministic cannot be honoured by the {ops.name} ops")
-    cpu_budget(blueprint, blueprint.inventory(blueprint.published_layout(), ops)).pages()
+    local_budget(blueprint, blueprint.inventory(blueprint.published_layout(), ops)).pages()
     return blueprint, ops
 
 
@@ -43,23 +49,25 @@ def load_rank(
 ) -> Rank:
     """Returns when every rank of the worker has loaded."""
     inventory = blueprint.inventory(checkpoint.outline(), ops, topology.rank)
-    pages = cpu_budget(blueprint, inventory).pages()
-    model = blueprint.load(checkpoint, ops, topology, _progress(topology, inventory.weight_bytes))
-    if topology.world.size > 1:
-        pages = int(topology.world.all_gather(torch.tensor([pages])).min())
-    cache = Cache(inventory.cache, pages, blueprint.settings.page_size, ops)
-    return Rank(blueprint, topology, model, cache, host)
+    pages = local_budget(blueprint, inventory).pages()
+    with using(blueprint.device):
+        progress = _progress(inventory.weight_bytes) if topology.rank == 0 else lambda nbytes: None
+        model = blueprint.load(checkpoint, ops, topology, progress)
+        if topology.world.size > 1:
+            pages = int(topology.world.all_gather(torch.tensor([pages])).min())
+        cache = Cache(inventory.cache, pages, blueprint.settings.page_size, ops)
+        return Rank(blueprint, topology, model, cache, host)
 
 
-def _progress(topology: Topology, total: int) -> Callable[[int], None]:
-    """Logs each quarter of the load, on the first rank."""
-    loaded = 0
+def _progress(total: int) -> Callable[[int], None]:
+    loaded, logged_at = 0, time.monotonic()
 
     def advance(nbytes: int) -> None:
-        nonlocal loaded
-        before, loaded = loaded, loaded + nbytes
-        if topology.rank == 0 and 4 * loaded // total > 4 * before // total:
-            log.info("loaded %d%% of %.2f GiB of weights", 100 * loaded // total, total / GIB)
+        nonlocal loaded, logged_at
+        loaded += nbytes
+        if time.monotonic() > logged_at + _PROGRESS_SECONDS:
+            logged_at = time.monotonic()
+            log.info("loaded %.1f of %.1f GiB of weights", loaded / GIB, total / GIB)
 
     return advance
 

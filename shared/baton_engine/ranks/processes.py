@@ -9,11 +9,12 @@ from datetime import timedelta
 from typing import NoReturn, cast
 
 from baton_core.errors import StartupError
-from baton_core.layout import Layout, Role
+from baton_core.layout import Role
 from baton_core.network import LOOPBACK, local_host_towards, split_address
 from baton_core.process import Child, exit_with
 from baton_core.settings import Settings
-from baton_engine.fabric import ProcessGroup, Store, host_store, join_store
+from baton_engine.blueprint import Blueprint
+from baton_engine.fabric import Interface, ProcessGroup, Store, host_store, join_store
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.topology import Topology
 
@@ -42,23 +43,26 @@ def start_followers(settings: Settings, role: Role, meeting_point: str) -> list[
     ]
 
 
-def connect(store: Store, layout: Layout, rank: int) -> Topology:
-    host = local_host_towards(store.host)
+def connect(store: Store, blueprint: Blueprint, rank: int) -> Topology:
+    interface = Interface(local_host_towards(store.host))
 
     def join(members: range) -> ProcessGroup:
         name = ",".join(map(str, members))
-        return ProcessGroup(store, name, members.index(rank), len(members), host)
+        group = ProcessGroup(store, name, members.index(rank), len(members), interface)
+        if blueprint.device.type == "cuda":
+            group.add_nccl()
+        return group
 
-    return Topology.build(layout, rank, join)
+    return Topology.build(blueprint.layout, rank, join)
 
 
 def _follow(role: Role, index: int, meeting_point: str) -> NoReturn:
     settings = Settings.load()
-    blueprint, ops = preflight(settings, role)
+    blueprint, ops = preflight(settings, role, index)
     checkpoint = open_checkpoint(blueprint)
     store = join_store(meeting_point, _ASSEMBLY_PATIENCE)
     host = settings.peer_host if settings.node_rank == 0 else local_host_towards(store.host)
-    rank = load_rank(blueprint, checkpoint, ops, connect(store, blueprint.layout, index), host)
+    rank = load_rank(blueprint, checkpoint, ops, connect(store, blueprint, index), host)
     del checkpoint  # unmaps the files
     while True:
         # The leader's watchdog comes first. This one is for a leader that is itself frozen or cut

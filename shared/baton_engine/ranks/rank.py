@@ -1,16 +1,21 @@
 """One rank: its share of the model and the cache, and its part in each step."""
 
+from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 
-import msgspec
 import torch
+from msgspec import msgpack
 
 from baton_engine.blueprint import Blueprint
 from baton_engine.cache.storage import Cache
+from baton_engine.devices import using
 from baton_engine.handoff.ports import ReceivingPort, SendingPort
 from baton_engine.models.decoder import Decoder
 from baton_engine.plan import Plan, Report
-from baton_engine.runner import Runner
+from baton_engine.step.fixed import FixedStep, Recorder
+from baton_engine.step.passes import Passes
+from baton_engine.step.runner import Runner
 from baton_engine.topology import Topology
 
 _LEADER = 0
@@ -19,42 +24,58 @@ _LEADER = 0
 class Rank:
     """Rank 0 leads: it holds the schedulers, and hands each plan to the others."""
 
+    @torch.inference_mode()
     def __init__(
         self, blueprint: Blueprint, topology: Topology, model: Decoder, cache: Cache, host: str
     ) -> None:
         settings = blueprint.settings
-        self.blueprint, self.topology = blueprint, topology
-        self.runner = Runner(model, cache, topology, settings.draft_length)
+        self.blueprint, self.topology, self.model, self.cache = blueprint, topology, model, cache
+        passes = Passes(model, cache, topology, blueprint.draft_steps, blueprint.most_running)
+        recorder, width = Recorder(blueprint.device), settings.draft_length + 1
+        fixed_steps = [  # largest first, so that the others fit in the memory that it leaves
+            FixedStep(passes, size, width, blueprint.positions, recorder)
+            for size in reversed(blueprint.fixed_batch_sizes)
+        ]
+        self.runner = Runner(passes, fixed_steps[::-1])
         port = SendingPort if blueprint.role == "prefill" else ReceivingPort
         self._port = port(cache, topology.rank, host, timedelta(seconds=settings.watchdog_timeout))
+        self._unfinished: deque[Callable[[], Report]] = deque()
 
-    def lead(self, plan: Plan) -> list[Report]:
-        """Run a step on every rank, and return their reports in rank order."""
+    def lead(self, plan: Plan) -> list[list[Report]]:
+        """Start a step on every rank. Returns all ranks' reports for each step that finished."""
         world = self.topology.world
         if world.size == 1:
-            return [self._step(plan)]
-        world.exchange([b"", *[msgspec.msgpack.encode(plan)] * (world.size - 1)])
+            return [[report] for report in self._step(plan)]
+        world.exchange([b"", *[msgpack.encode(plan)] * (world.size - 1)])
         own = self._step(plan)
         _, *others = world.exchange([b""] * world.size)
-        return [own, *(msgspec.msgpack.decode(report, type=Report) for report in others)]
+        by_rank = [own, *(msgpack.decode(reports, type=list[Report]) for reports in others)]
+        return [list(reports) for reports in zip(*by_rank, strict=True)]
 
     def follow(self) -> None:
         """Sleep until the leader has a plan, and do this rank's part of it."""
         world = self.topology.world
         messages = [b""] * world.size
-        report = self._step(msgspec.msgpack.decode(world.exchange(messages)[_LEADER], type=Plan))
+        reports = self._step(msgpack.decode(world.exchange(messages)[_LEADER], type=Plan))
         if self.topology.replica.rank > 0:
-            report.outcomes = []  # the replica's first rank reports the same
-        messages[_LEADER] = msgspec.msgpack.encode(report)
+            for report in reports:
+                report.outcomes = []  # the replica's first rank reports the same
+        messages[_LEADER] = msgpack.encode(reports)
         world.exchange(messages)
 
     @torch.inference_mode()
-    def _step(self, plan: Plan) -> Report:
+    def _step(self, plan: Plan) -> list[Report]:
+        with using(self.blueprint.device):
+            self._unfinished.append(self._start(plan))
+            finishing = len(self._unfinished) - plan.runs_ahead
+            return [self._unfinished.popleft()() for _ in range(finishing)]
+
+    def _start(self, plan: Plan) -> Callable[[], Report]:
         own, port = plan.replicas[self.topology.layout.replica_of(self.topology.rank)], self._port
         for link in plan.open_links:
             port.open(link)
         for name in plan.close_links:
             port.close(name)
-        outcomes = self.runner.run(own.segments, draws=plan.draws) if plan.computes else []
+        outcomes = self.runner.start(plan, own.segments) if plan.computes else list
         landed = port.move_pages(own, idle=not plan.computes)
-        return Report(outcomes, landed, port.broken_links(), port.kv_bytes)
+        return lambda: Report(outcomes(), landed, port.broken_links(), port.kv_bytes)

@@ -1,13 +1,13 @@
 """Continuous batching for one data-parallel replica, first come first served."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton_core.errors import RequestError
 from baton_engine.plan import Landing, Outcome, ReplicaPlan, Segment, Shipment
 from baton_engine.scheduling.pages import PagePool
-from baton_engine.scheduling.segments import next_segment, next_shipment
-from baton_engine.scheduling.sequence import Import, Phase, Sequence
+from baton_engine.scheduling.segments import carried_segment, next_segment, next_shipment
+from baton_engine.scheduling.sequence import Import, Phase, Sequence, UnseenDraw
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,12 @@ class Policy:
     chunk_size: int  # prompt tokens in a step
     max_running: int
     prefix_cache: bool = True
-    lookahead: int = 0  # positions past a segment that the draft layer writes
+    draft_steps: int = 0  # of the draft layer
+
+    @property
+    def lookahead(self) -> int:
+        """How many positions past a segment the draft layer writes."""
+        return max(self.draft_steps - 1, 0)
 
 
 @dataclass
@@ -26,9 +31,17 @@ class Totals:
     preemptions: int = 0
 
 
+@dataclass
+class Ticket:
+    """Which sequences the parts of a plan belong to."""
+
+    work: list[tuple[Sequence, Segment | None, Shipment | None]] = field(default_factory=list)
+    imports: list[tuple[Sequence, Import]] = field(default_factory=list)
+
+
 class Scheduler:
-    """`plan` and `apply` alternate. Sequences may be added or ended between the two: pages freed
-    then are reused by a later plan only, when the step that wrote to them is over."""
+    """Sequences may come, go or be preempted between a `plan` and its `apply`. Pages freed then
+    are reused only by a later plan, and a device runs plans in order."""
 
     def __init__(self, pool: PagePool, policy: Policy, totals: Totals) -> None:
         self.pool = pool
@@ -37,8 +50,6 @@ class Scheduler:
         self._policy = policy
         self._totals = totals
         self._next_transfer = 0
-        self._stepping: list[tuple[Sequence, Segment | None, Shipment | None]] = []
-        self._landing: list[tuple[Sequence, Import]] = []
 
     def cost_of(self, sequence: Sequence) -> int:
         """In pages: those that the sequence would have to compute here, and those in its way."""
@@ -46,29 +57,33 @@ class Scheduler:
         uncached = self.pool.pages_for(len(sequence.tokens)) - len(self._cached_pages(sequence))
         return uncached + queued + self.pool.in_use
 
-    def plan(self) -> ReplicaPlan:
-        self._stepping = []
-        budget, preemptions = self._policy.chunk_size, self._totals.preemptions
+    def plan(self) -> tuple[ReplicaPlan, Ticket]:
+        ticket, budget, preemptions = Ticket(), self._policy.chunk_size, self._totals.preemptions
         for sequence in list(self.active):
-            budget -= self._schedule(sequence, budget)
+            budget -= self._schedule(sequence, budget, ticket)
         while budget and preemptions == self._totals.preemptions and (newcomer := self._admit()):
-            budget -= self._schedule(newcomer, budget)
+            budget -= self._schedule(newcomer, budget, ticket)
 
+        draws = [(sequence, s.draw) for sequence, s, _ in ticket.work if s and s.draw]
+        for index, (sequence, draw) in enumerate(draws):
+            sequence.unseen = UnseenDraw(index, draw)
         imports = [(sequence, sequence.incoming) for sequence in self.active if sequence.incoming]
-        self._landing = [(sequence, i) for sequence, i in imports if i.landed < i.announced]
+        ticket.imports = [(sequence, i) for sequence, i in imports if i.landed < i.announced]
         return ReplicaPlan(
-            segments=[segment for _, segment, _ in self._stepping if segment],
-            shipments=[shipment for _, _, shipment in self._stepping if shipment],
-            landings=[Landing(i.id, s.pages[i.first_page :][: i.pages]) for s, i in self._landing],
+            segments=[segment for _, segment, _ in ticket.work if segment],
+            shipments=[shipment for _, _, shipment in ticket.work if shipment],
+            landings=[Landing(i.id, s.pages[i.first_page :][: i.pages]) for s, i in ticket.imports],
             oldest_transfer=min((i.id for _, i in imports), default=self._next_transfer),
-        )
+        ), ticket
 
-    def apply(self, outcomes: list[Outcome], landed: list[int]) -> None:
+    def apply(self, ticket: Ticket, outcomes: list[Outcome], landed: list[int]) -> None:
         remaining = iter(outcomes)
-        for sequence, segment, shipment in self._stepping:
+        for sequence, segment, shipment in ticket.work:
             outcome = next(remaining) if segment else Outcome()
-            if sequence.phase is not Phase.RUNNING:
-                continue
+            if sequence.phase is not Phase.RUNNING or (
+                segment and segment.pages is not sequence.pages
+            ):
+                continue  # it has been released since
             if segment:
                 self._advance(sequence, segment, outcome)
             if sequence.export and shipment:
@@ -76,7 +91,7 @@ class Scheduler:
             if sequence.finish_reason or sequence.error or sequence.computed == sequence.goal:
                 self.end(sequence)
             sequence.on_change()
-        for (sequence, incoming), pages in zip(self._landing, landed, strict=True):
+        for (sequence, incoming), pages in zip(ticket.imports, landed, strict=True):
             incoming.landed = min(pages, incoming.announced)
             if sequence.incoming is incoming and incoming.landed == incoming.pages:
                 self._mark_computed(sequence, len(sequence.tokens) - 1)
@@ -124,12 +139,15 @@ class Scheduler:
             sequence.on_change()
         return sequence
 
-    def _schedule(self, sequence: Sequence, budget: int) -> int:
+    def _schedule(self, sequence: Sequence, budget: int, ticket: Ticket) -> int:
         """Put the sequence in this step if it can run, and return the budget that it takes."""
         if sequence.phase is not Phase.RUNNING:
             return 0
         try:
-            segment = next_segment(sequence, budget)
+            if sequence.unseen:
+                segment = carried_segment(sequence, sequence.unseen, self._policy.draft_steps)
+            else:
+                segment = next_segment(sequence, budget)
         except RequestError as error:
             sequence.error = error
             self.end(sequence)
@@ -138,7 +156,7 @@ class Scheduler:
             return 0
         computed = segment.end if segment else sequence.computed
         shipment = next_shipment(sequence, computed, self.pool.page_size)
-        self._stepping.append((sequence, segment, shipment))
+        ticket.work.append((sequence, segment, shipment))
         return min(budget, len(segment.known_successors)) if segment else 0
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -168,6 +186,8 @@ class Scheduler:
             sequence.error = error
         sequence.logprobs += outcome.logprobs[: sequence.generated - len(sequence.logprobs)]
         sequence.drafts = outcome.drafts
+        if sequence.unseen and sequence.unseen.draw is segment.draw:
+            sequence.unseen = None
         self._mark_computed(sequence, len(sequence.tokens) - 1 if segment.draw else segment.end)
 
     def _mark_computed(self, sequence: Sequence, computed: int) -> None:
@@ -184,5 +204,6 @@ class Scheduler:
         if sequence.phase in (Phase.RECEIVING, Phase.RUNNING):
             self.active.remove(sequence)
             self.pool.release(sequence.pages)
-        sequence.phase, sequence.pages, sequence.incoming = phase, [], None
+        sequence.phase, sequence.pages = phase, []
+        sequence.incoming = sequence.unseen = None
         sequence.on_change()

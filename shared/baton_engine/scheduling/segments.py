@@ -1,7 +1,7 @@
 """Turns the state of a sequence into its part of a plan."""
 
 from baton_engine.plan import Draw, Segment, Shipment
-from baton_engine.scheduling.sequence import Sequence
+from baton_engine.scheduling.sequence import Sequence, UnseenDraw
 
 
 def next_segment(sequence: Sequence, budget: int) -> Segment | None:
@@ -23,6 +23,15 @@ def next_segment(sequence: Sequence, budget: int) -> Segment | None:
         segment.draw, drafts = _draw(sequence)
         segment.tokens += drafts
     return segment
+
+
+def carried_segment(sequence: Sequence, unseen: UnseenDraw, drafts: int) -> Segment | None:
+    """The step after one that is still running, unless the two could pass the token limit."""
+    request, start = sequence.request, len(sequence.tokens) + unseen.draw.drafts
+    if start + drafts + 1 >= len(request.prompt) + request.max_tokens:
+        return None
+    draw = Draw(request.sampling, drafts, request.logprobs)
+    return Segment([0] * (drafts + 1), start, sequence.pages, draw=draw, carried=unseen.index)
 
 
 def next_shipment(sequence: Sequence, computed: int, page_size: int) -> Shipment | None:

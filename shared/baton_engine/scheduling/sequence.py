@@ -7,7 +7,7 @@ from typing import Protocol
 
 from baton_core.errors import RequestError
 from baton_core.generation import FinishReason, GenerationRequest, TokenLogprobs
-from baton_engine.plan import Destination
+from baton_engine.plan import Destination, Draw
 
 
 class Phase(Enum):
@@ -54,6 +54,14 @@ class Export:
     sent: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class UnseenDraw:
+    """A draw that has been planned, but whose tokens have not come back."""
+
+    index: int  # among the draws of its step
+    draw: Draw
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     request: GenerationRequest
@@ -71,6 +79,7 @@ class Sequence:
     page_keys: list[bytes] = field(default_factory=list)
     computed: int = 0  # leading tokens that are in the cache
     incoming: Import | None = None
+    unseen: UnseenDraw | None = None
 
     cached_tokens: int = 0
     logprobs: list[TokenLogprobs] = field(default_factory=list)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.batch import Batch
-from baton_engine.models.decoder import Block, Decoder, FeedForward, Options
+from baton_engine.models.decoder import Block, Decoder, Options, Sublayer
 from baton_engine.models.deepseek.attention import LatentAttention
 from baton_engine.models.deepseek.config import V3Config
 from baton_engine.models.experts import Experts
@@ -42,8 +42,8 @@ class MixtureOfExperts:
         self.routed = Experts(load, GroupedRouter(load, config), *stacks)
         self.shared = MLP(load / "shared_experts", hidden, width * config.n_shared_experts)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.routed(x) + self.shared(x)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.routed(x, batch) + self.shared(x, batch)
 
 
 class MultiTokenPrediction:
@@ -73,7 +73,7 @@ def build(load: Loader, config: V3Config, options: Options) -> Decoder:
     def block(index: int) -> Block:
         load = layers / index
         attention = LatentAttention(load / "self_attn", config, rope, options)
-        mlp: FeedForward
+        mlp: Sublayer
         if index < config.first_k_dense_replace:
             mlp = MLP(load / "mlp", config.hidden_size, config.intermediate_size)
         else:

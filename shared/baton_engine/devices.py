@@ -1,0 +1,54 @@
+"""The device of a rank, and copies to and from it that never make the host wait for a kernel."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton_core.errors import StartupError
+from baton_core.settings import Settings
+
+CPU = torch.device("cpu")
+
+
+def select_device(settings: Settings, local_ranks: int, local_rank: int) -> torch.device:
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if gpus == 0 and settings.device != "cuda":
+        return CPU
+    if settings.base_gpu_id + local_ranks > gpus:
+        raise StartupError(
+            f"this worker needs {local_ranks} GPU(s) from number {settings.base_gpu_id} on, but "
+            f"torch {torch.__version__} sees {gpus}; lower --tp-size, or use --device cpu"
+        )
+    return torch.device("cuda", settings.base_gpu_id + local_rank)
+
+
+def using(device: torch.device) -> AbstractContextManager[Any]:
+    """Kernels launch on the current GPU, which each thread has to set for itself."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would first wait for every kernel in the stream."""
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class Marker:
+    """The present point in a device's stream of work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = (
+            torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        )
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+
+def download(tensor: Tensor) -> Tensor:
+    """On the host, and valid once a later `Marker` has been waited for."""
+    return tensor.to(CPU, non_blocking=True)

@@ -1,0 +1,95 @@
+"""The two halves of a step, from tensors to tensors. Neither reads a value on the host.
+
+Every rank of a replica gets the same logits, so all agree on the tokens without a word.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton_engine.batch import Batch
+from baton_engine.cache.storage import Cache
+from baton_engine.models.decoder import Decoder
+from baton_engine.step.inputs import Inputs, Shape
+from baton_engine.topology import Topology
+from baton_kernels import TokenMap
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    batch: Batch
+    tokens: Tensor  # [T]
+    states: Tensor  # [T, hidden]
+    logits: Tensor  # [N, vocabulary]
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    sampled: Tensor  # [N]
+    accepted: Tensor  # [D], how many drafts
+    drafts: Tensor  # [D, draft steps], for the next step
+
+
+class Passes:
+    def __init__(
+        self, model: Decoder, cache: Cache, topology: Topology, draft_steps: int, most_draws: int
+    ) -> None:
+        self.model, self.cache, self.topology = model, cache, topology
+        self._ops, self._draft_steps = model.ops, draft_steps
+        # What each draw leaves for the next step: a position, the token there, and its drafts.
+        self._carry = torch.zeros(
+            most_draws, 2 + self._draft_steps, dtype=torch.int32, device=model.ops.device
+        )
+
+    def forward(self, inputs: Inputs, shape: Shape) -> Forward:
+        tokens, starts = inputs.tokens, inputs.starts[inputs.segments]
+        if shape.carries:
+            source = inputs.carried[inputs.segments]
+            column = 1 + inputs.offsets.clamp(max=self._draft_steps)
+            tokens = torch.where(source < 0, tokens, self._carry[source, column])
+            starts = torch.where(source < 0, starts, self._carry[source, 0])
+        where = TokenMap(starts + inputs.offsets, inputs.segments, inputs.page_table)
+        batch = Batch.of(where, self.cache, self.topology, shape.longest, shape.tokens)
+        states = self.model(tokens, batch)
+        return Forward(batch, tokens, states, self.model.logits(states[inputs.rows]))
+
+    def draw(self, inputs: Inputs, shape: Shape, forward: Forward) -> Drawn:
+        """Sample at every row. A draft is accepted while it is the token sampled before it."""
+        positions = forward.batch.positions[inputs.rows] + 1
+        sampled = self._ops.sample(forward.logits, inputs.sampling(positions))
+        before, after = inputs.draw_rows[:, :-1], inputs.draw_rows[:, 1:]
+        right = inputs.is_draft & (forward.tokens[inputs.rows[after]] == sampled[before])
+        accepted = right.cumprod(1).sum(1)
+        last = inputs.draw_rows[:, 0] + accepted
+        columns = [positions[last], sampled[last]]
+
+        if self.model.draft_layer:
+            # Rows past a rejected draft get nonsense, which the next step overwrites unread.
+            successors = inputs.successors.index_put([inputs.rows], sampled)
+            states = self.model.draft(successors, forward.states, forward.batch)
+            if not any(shape.draws):
+                return Drawn(sampled, accepted, self._carry[:0, 2:])
+            columns += self._chain(inputs, shape, states[inputs.rows[last]], positions[last], last)
+        carry = self._carry[: len(last)].copy_(torch.stack(columns, dim=1))
+        return Drawn(sampled, accepted, carry[:, 2:].clone())
+
+    def _chain(
+        self, inputs: Inputs, shape: Shape, states: Tensor, positions: Tensor, rows: Tensor
+    ) -> list[Tensor]:
+        """Run the draft layer on its own output, from the sampled tokens at `positions`.
+
+        A draft is drawn with the noise that the model will use at its position, so the two agree
+        wherever their distributions do, at any temperature.
+        """
+        segments, drafts = inputs.segments[inputs.rows[rows]], list[Tensor]()
+        for step in range(self._draft_steps):
+            if drafts:  # the row at position p pairs state p with token p + 1
+                where = TokenMap(positions + step - 1, segments, inputs.page_table)
+                batch = Batch.of(
+                    where, self.cache, self.topology, shape.longest + step, shape.draws
+                )
+                states = self.model.draft(drafts[-1], states, batch)
+            sampling = inputs.sampling(positions + step + 1, rows)
+            drafts.append(self._ops.sample(self.model.logits(states), sampling))
+        return drafts

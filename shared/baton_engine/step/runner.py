@@ -1,0 +1,129 @@
+"""Launches a replica's segments on one rank, and later reads back what came of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from baton_core.generation import TokenLogprobs
+from baton_engine.devices import Marker, download, upload
+from baton_engine.plan import Draw, Outcome, Plan, Segment
+from baton_engine.step.fixed import FixedStep
+from baton_engine.step.inputs import Inputs, Shape
+from baton_engine.step.passes import Drawn, Forward, Passes
+from baton_engine.step.steering import steer_
+
+_SCORED_ROWS = 256  # the logits of a whole prompt would not fit in memory
+
+# The three results of `Ops.logprobs`, on their way to the host.
+_Scores = list[Tensor]
+
+
+@dataclass(slots=True)
+class _Drawing:
+    segment: int
+    draw: Draw
+    rows: slice  # of the logits
+    unsteered: Tensor | None = None
+    scores: _Scores | None = None
+
+
+class Runner:
+    def __init__(self, passes: Passes, fixed_steps: list[FixedStep]) -> None:
+        """`fixed_steps` are in rising order of size. Any other step runs as it is."""
+        self.passes, self._fixed_steps = passes, fixed_steps
+        self._ops, self._device = passes.model.ops, passes.model.ops.device
+
+    def start(self, plan: Plan, segments: list[Segment]) -> Callable[[], list[Outcome]]:
+        """Only the function returned waits for the device."""
+        if fixed := next((step for step in self._fixed_steps if step.fits(plan)), None):
+            forward, draw = fixed.forward(segments), fixed.draw
+        else:
+            forward, draw = self._forward(plan, segments)
+        prompt_scores = self._score_prompts(segments, forward.states)
+        drawings = _drawings(segments, fixed.width if fixed else None)
+        for drawing in drawings:
+            logits, tokens = forward.logits[drawing.rows], segments[drawing.segment].tokens
+            if drawing.draw.logprobs is not None:
+                drawing.unsteered = logits.clone()
+            steer_(logits, drawing.draw, tokens[len(tokens) - drawing.draw.drafts :])
+        drawn = draw()
+        for drawing in drawings:
+            if drawing.unsteered is not None:
+                sampled = drawn.sampled[drawing.rows]
+                drawing.scores = self._score(drawing.unsteered, sampled, drawing.draw.logprobs or 0)
+        drawn = Drawn(*map(download, (drawn.sampled, drawn.accepted, drawn.drafts)))
+        done = Marker(self._device)
+
+        def finish() -> list[Outcome]:
+            done.wait()
+            return _outcomes(prompt_scores, drawings, drawn)
+
+        return finish
+
+    def _forward(self, plan: Plan, segments: list[Segment]) -> tuple[Forward, Callable[[], Drawn]]:
+        shape = Shape(
+            tokens=[sum(len(s.tokens) for s in replica.segments) for replica in plan.replicas],
+            draws=[sum(s.draw is not None for s in replica.segments) for replica in plan.replicas],
+            longest=max((segment.end for segment in segments), default=0),
+            carries=any(segment.carried is not None for segment in segments),
+        )
+        inputs = Inputs.of(segments, self.passes.cache.spare_page)
+        inputs = inputs.map(lambda tensor: upload(tensor, self._device))
+        forward = self.passes.forward(inputs, shape)
+        return forward, lambda: self.passes.draw(inputs, shape, forward)
+
+    def _score_prompts(self, segments: list[Segment], states: Tensor) -> list[list[_Scores]]:
+        scores: list[list[_Scores]] = [[] for _ in segments]
+        firsts = accumulate((len(segment.tokens) for segment in segments), initial=0)
+        for segment, first, own in zip(segments, firsts, scores, strict=False):
+            if segment.prompt_logprobs is None:
+                continue
+            successors = segment.known_successors
+            for offset in range(0, len(successors), _SCORED_ROWS):
+                tokens = torch.tensor(successors[offset : offset + _SCORED_ROWS], dtype=torch.int32)
+                logits = self.passes.model.logits(states.narrow(0, first + offset, len(tokens)))
+                own.append(
+                    self._score(logits, upload(tokens, self._device), segment.prompt_logprobs)
+                )
+        return scores
+
+    def _score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> _Scores:
+        return [download(column) for column in self._ops.logprobs(logits, tokens, alternatives)]
+
+
+def _drawings(segments: list[Segment], padded_rows: int | None) -> list[_Drawing]:
+    drawings, first = [], 0
+    for index, segment in enumerate(segments):
+        if draw := segment.draw:
+            drawings.append(_Drawing(index, draw, slice(first, first + draw.drafts + 1)))
+            first += padded_rows or draw.drafts + 1
+    return drawings
+
+
+def _outcomes(
+    prompt_scores: list[list[_Scores]], drawings: list[_Drawing], drawn: Drawn
+) -> list[Outcome]:
+    outcomes = [
+        Outcome(prompt_logprobs=[entry for scores in blocks for entry in _entries(scores)])
+        for blocks in prompt_scores
+    ]
+    sampled, accepted, drafts = (
+        drawn.sampled.tolist(),
+        drawn.accepted.tolist(),
+        drawn.drafts.tolist(),
+    )
+    for index, drawing in enumerate(drawings):
+        outcome, kept = outcomes[drawing.segment], accepted[index] + 1
+        outcome.tokens, outcome.drafts = sampled[drawing.rows][:kept], drafts[index]
+        if drawing.scores:
+            outcome.logprobs = _entries(drawing.scores)[:kept]
+    return outcomes
+
+
+def _entries(scores: _Scores) -> list[TokenLogprobs]:
+    return [
+        TokenLogprobs(*row) for row in zip(*(column.tolist() for column in scores), strict=True)
+    ]

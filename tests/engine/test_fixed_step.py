@@ -1,0 +1,112 @@
+"""The padded step that CUDA graphs capture, and planning ahead of it, on the CPU."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton_core.generation import Sampling
+from baton_core.network import LOOPBACK
+from baton_engine.blueprint import Blueprint
+from baton_engine.cache.storage import Cache
+from baton_engine.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.ranks.rank import Rank
+from baton_engine.step.fixed import FixedStep, batch_sizes
+from baton_engine.topology import Group, Topology
+from tests.support.checkpoints import random_prompt
+from tests.support.workers import generation, settings_for, workers
+
+EAGLE = {"speculative_algorithm": "EAGLE"}
+DP = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("granite", {}),
+        ("granite", {"tp_size": 2, "speculative_algorithm": "NGRAM"}),
+        ("v32", {"page_size": 1, **EAGLE}),
+        ("v32", {"max_total_tokens": 100, **EAGLE}),  # preempts steps that are under way
+        ("v32", {"kv_cache_dtype": "fp8_e4m3", **DP, **EAGLE}),
+    ],
+)
+async def test_results_are_those_of_ordinary_steps(model, flags, request, monkeypatch):
+    folder, padded = request.getfixturevalue(model), []
+    forward = FixedStep.forward
+    monkeypatch.setattr(
+        FixedStep, "forward", lambda step, parts: padded.append(parts) or forward(step, parts)
+    )
+    sampling = {"temperature": 5, "logit_bias": {7: 12, 8: 12}}
+    requests = [
+        generation(random_prompt(3 + 7 * i), 40 - 3 * i, Sampling(seed=i, **sampling))
+        for i in range(6)
+    ]
+    requests[1] = replace(requests[1], stop_tokens=frozenset([8]))
+    async with workers(folder, **flags) as pair:
+        ordinary = await pair.generate_all(requests)
+    async with workers(folder, as_on_gpu=True, **flags) as pair:
+        cancelled = pair.call(generation([9], 90))
+        replies = asyncio.ensure_future(pair.generate_all(requests))
+        await cancelled.read()
+        cancelled.cancel()
+        for reply, expected in zip(await replies, ordinary, strict=True):
+            assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
+    assert len(padded) > 10
+    carried = any(segment.carried is not None for parts in padded for segment in parts)
+    assert carried == (flags.get("speculative_algorithm") != "NGRAM")
+
+
+class ShapeGroup(Group):
+    def all_gather(self, x):
+        return x.new_empty(self.size, *x.shape)
+
+    def all_to_all(self, x, sent, received):
+        assert sum(sent) == len(x)
+        return x.new_empty(sum(received), *x.shape[1:])
+
+
+@pytest.mark.parametrize("flags", [{}, DP, {"tp_size": 4, "attn_cp_size": 2, "prefill_workers": 0}])
+def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, monkeypatch):
+    """Meta tensors have no values, so any read of one raises. These are the GPU's own ops."""
+    from baton_kernels.gpu import TritonOps
+    from baton_kernels.gpu.target import Target
+
+    launches = []
+    monkeypatch.setattr(
+        Target, "launch", lambda _, kernel, grid, *a, **k: launches.append((kernel, grid))
+    )
+    monkeypatch.setattr("baton_engine.step.runner.download", lambda tensor: tensor)
+    settings = settings_for(fp8_v32, dtype="bfloat16", context_length=64, **EAGLE, **flags)
+    blueprint = replace(Blueprint.read(fp8_v32, settings, "decode"), fixed_batch_sizes=(4,))
+    ops, outline = TritonOps(torch.bfloat16, "meta", Target(90, 132)), blueprint.published_layout()
+    topology = Topology.build(blueprint.layout, 0, lambda members: ShapeGroup(0, len(members)))
+    model = blueprint.load(outline, ops, topology, lambda nbytes: None)
+    cache = Cache(blueprint.inventory(outline, ops).cache, 32, 4, ops)
+    runner = Rank(blueprint, topology, model, cache, LOOPBACK).runner
+
+    def start(*segments):
+        launches.clear()
+        plan = Plan([ReplicaPlan(list(segments))] * blueprint.layout.dp_size)
+        with torch.inference_mode():
+            return runner.start(plan, list(segments)), list(launches)
+
+    steered = Draw(Sampling(presence_penalty=1, logit_bias={3: 1}), 1, logprobs=2, output=[4])
+    _, alone = start(Segment([5], 2, [0, 1], draw=Draw(Sampling())))
+    _, together = start(
+        Segment([5, 6], 40, list(range(12)), draw=Draw(steered.sampling, 1, output=[4])),
+        Segment([0] * 4, 9, [12, 13, 14, 15], draw=Draw(Sampling(), 3), carried=0),
+    )
+    assert alone == together and len(alone) > 100  # so one graph serves both
+
+    finish, _ = start(
+        Segment(list(range(30)), 0, list(range(8)), next_token=1, prompt_logprobs=1),
+        Segment([5, 6], 3, [8, 9], draw=steered),
+    )
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        finish()
+
+
+def test_batch_sizes_reach_the_limit_with_little_padding():
+    assert batch_sizes(1) == (1,)
+    assert batch_sizes(75) == (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 75)
