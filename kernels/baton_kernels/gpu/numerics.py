@@ -45,7 +45,7 @@ def narrow(x: Block, dtype: tl.constexpr) -> Block:
         result = _drop_bits(x.to(tl.uint32, bitcast=True), 16).to(tl.uint16).to(dtype, bitcast=True)
     elif INTERPRETED and dtype == tl.float8e4nv:
         sign = x.to(tl.uint32, bitcast=True) >> 31 << 7
-        # Scaling lines e4m3's exponents up with float32's, subnormals included.
+        # Times 2^(7 − 1023), a float64 has e4m3's exponent bits, subnormals included.
         rebiased = (tl.abs(x).to(tl.float64) * 2.0**-508 * 2.0**-508).to(tl.uint64, bitcast=True)
         result = (sign | _drop_bits(rebiased, 49)).to(tl.uint8).to(dtype, bitcast=True)
     else:
@@ -66,7 +66,7 @@ def store(pointers: Block, x: Block, mask: Block) -> None:
 
 @triton.jit
 def load_rows(starts: Block, present: Block, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> Block:
-    """[rows, PADDED] from a pointer to each row. Padding and absent rows are 0, and never read."""
+    """[rows, PADDED] from a pointer to each row. Padding, and rows not `present`, are 0."""
     columns = tl.arange(0, PADDED)[None, :]
     mask = columns < WIDTH
     if present is not None:
