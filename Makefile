@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CPU_TORCH := 'torch==2.13.0+cpu'
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-quick lint proto
+.PHONY: serve test test-quick lint gpu-check proto
 
 serve: $(VENV)/.serve
 	exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -21,6 +21,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs nothing, so that it runs without a network: `make test` once beforehand, or set PYTHON_GPU.
+PYTHON_GPU ?= $(BIN)/python
+gpu-check: SHELL := bash
+gpu-check:
+	set -o pipefail; export HF_HUB_OFFLINE=1; { \
+		nvidia-smi && status=0 || exit; \
+		$(PYTHON_GPU) -m pytest -q -rP tests/engine/test_gpu.py || status=1; \
+		$(PYTHON_GPU) -m pytest -q -m 'not slow' tests/kernels/triton || status=1; \
+		COLUMNS=160 $(PYTHON_GPU) -m baton_cli kernels --bench || status=1; \
+		exit $$status; \
+	} 2>&1 | tee gpu-report.txt
 
 proto:
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iproto \

@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+# Triton reads this when it is imported, which transformers may do for any test.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 pytest_plugins = ["tests.support.brokers", "tests.support.checkpoints"]
 
 

@@ -12,17 +12,20 @@ from baton_core.tasks import first_of
 _ARGUMENTS = {"nats": ["--addr", LOOPBACK], "redis": ["--bind", LOOPBACK, "--save", ""]}
 
 
+def find_broker(scheme: str) -> str | None:
+    # Debian puts nats-server in /usr/sbin, which an ordinary user's PATH lacks.
+    return shutil.which(f"{scheme}-server") or shutil.which(f"{scheme}-server", path="/usr/sbin")
+
+
 async def start_broker(scheme: str, stack: AsyncExitStack) -> str | None:
     """The URL of a new server that stops with the stack, or None if it is not installed."""
-    program = f"{scheme}-server"
-    # Debian puts nats-server in /usr/sbin, which an ordinary user's PATH lacks.
-    if (path := shutil.which(program) or shutil.which(program, path="/usr/sbin")) is None:
+    if (path := find_broker(scheme)) is None:
         return None
     port = free_port()
-    server = Child(program, [path, *_ARGUMENTS[scheme], "--port", str(port)], {}, quiet=True)
+    server = Child(path, [path, *_ARGUMENTS[scheme], "--port", str(port)], {}, quiet=True)
     stack.push_async_callback(server.stop)
     if cause := await first_of(server.wait(), _until_listening(port)):
-        raise StartupError(f"{program} did not start ({cause}); --embedded runs without it")
+        raise StartupError(f"{path} did not start ({cause}); --embedded runs without it")
     return f"{scheme}://{LOOPBACK}:{port}"
 
 

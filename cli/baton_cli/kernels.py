@@ -32,7 +32,7 @@ def kernels(
 
 def _compile(as_json: bool) -> None:
     from baton_kernels.gpu.compilation import PROCESSORS, compile_kernels
-    from baton_kernels.gpu.workloads import Sizes
+    from baton_kernels.workloads import Sizes
 
     with Console(stderr=True).status("Compiling"):
         binaries = [binary for arch in PROCESSORS for binary in compile_kernels(arch, Sizes())]
@@ -67,7 +67,7 @@ def _bench(as_json: bool) -> None:
 
     from baton_kernels.gpu import TritonOps
     from baton_kernels.gpu.benchmark import Limits, benchmark
-    from baton_kernels.gpu.workloads import Sizes
+    from baton_kernels.workloads import Sizes
 
     ops = TritonOps(torch.bfloat16, "cuda")
     with Console(stderr=True).status("Timing"):

@@ -1,18 +1,18 @@
 """The `baton` command. Each subcommand imports what it runs only when it runs."""
 
 import importlib
-import logging
+import os
 
 import typer
 
+from baton_cli.doctor import doctor
 from baton_cli.inspect import parse, render
+from baton_cli.kernels import kernels
 from baton_cli.options import with_settings
 from baton_cli.plan import plan
 from baton_core.errors import StartupError
-from baton_core.process import exit_with, is_child, run_until_signalled
+from baton_core.process import exit_with, run_until_signalled
 from baton_core.settings import Settings
-
-log = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Serve DeepSeek-V3.2 with prefill and decode on separate workers.",
@@ -51,20 +51,23 @@ def decode(settings: Settings) -> None:
 
 
 app.command()(with_settings(plan))
+app.command()(with_settings(doctor, needs_model=False))
 app.command()(render)
 app.command()(parse)
+app.command()(kernels)
 
 
 def _run(name: str, module: str, settings: Settings) -> None:
     async def service() -> None:
-        for notice in [] if is_child() else settings.notices():
-            log.info("%s", notice)
         await importlib.import_module(module).serve(settings)
 
     run_until_signalled(name, settings.log_level, service)
 
 
 def main() -> None:
+    # These two log every lost connection, which Baton reports in its own words.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         app(prog_name="baton")
     except StartupError as error:

@@ -17,7 +17,7 @@ _Model = Annotated[
 ]
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+def with_settings(command: Callable[..., None], *, needs_model: bool = True) -> Callable[..., None]:
     """The command's first parameter receives the settings. Its others stay options of its own."""
     _, *own = inspect.signature(command).parameters.values()
     names = [name for name in Settings.model_fields if name not in {p.name for p in own}]
@@ -28,7 +28,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         if model and given.setdefault("model_path", model) != model:
             raise StartupError(f"the model is given twice: {model} and {given['model_path']}")
         settings = Settings.load(**given)
-        if not settings.model_path:
+        if needs_model and not settings.model_path:
             raise StartupError("no model was given; name a folder or a model on the hub")
         command(settings, **options)
 

@@ -127,7 +127,7 @@ def test_a_receiving_sequence_runs_only_once_its_pages_are_announced_and_landed(
         assert [len(landing.pages) for landing in plan.landings] == [3]
         bench.scheduler.apply(ticket, [], [landed])
         assert sequence.phase is phase
-    assert [(s.start, s.tokens) for s in bench.step().segments] == [(9, [9])]
+    assert [(s.start, s.tokens) for s in bench.scheduler.plan()[0].segments] == [(9, [9])]
 
 
 def test_a_cached_prefix_counts_against_the_hand_off_threshold():

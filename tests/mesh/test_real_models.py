@@ -54,6 +54,5 @@ def test_float32_logprobs_are_those_of_transformers(model, flags):
         cold, cached = mesh.score(tokens[:270]), mesh.score(tokens[:280], echo=False)
         assert cached.cached_tokens >= 256 and mesh.total("kv_bytes_received") > 0
     judge = Oracle(model)
-    print(
-        f"worst error: {max(judge.check(tokens[:270], cold), judge.check(tokens[:280], cached)):.1e}"
-    )
+    errors = judge.check(tokens[:270], cold), judge.check(tokens[:280], cached)
+    print(f"worst error: {max(errors):.1e}")

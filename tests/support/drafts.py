@@ -42,7 +42,11 @@ def draft_error(oracle, chains, request, reply):
     """The worst error in the request's first, middle and last chain of draft logits."""
     tokens = request.prompt + reply.tokens
     seed = int(Inputs.of([Segment([0], 0, [], draw=Draw(request.sampling))], 0).seeds)
-    own = [chain for chain in chains if chain.seed == seed and chain.known <= len(tokens)]
+    own = [
+        chain
+        for chain in chains
+        if chain.seed == seed and len(request.prompt) < chain.known <= len(tokens)
+    ]
     errors = [
         (chain.logits - oracle.draft_logits(tokens[: chain.known], chain.drafts)).abs().max()
         for chain in (own[0], own[len(own) // 2], own[-1])

@@ -8,8 +8,8 @@ import torch
 from triton.testing import do_bench
 
 from baton_kernels.gpu.ops import TritonOps
-from baton_kernels.gpu.workloads import Sizes, workloads
 from baton_kernels.reference import Ops
+from baton_kernels.workloads import Sizes, workloads
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from baton_core.errors import StartupError
 from baton_kernels.gpu.ops import TritonOps
 from baton_kernels.gpu.target import Target
-from baton_kernels.gpu.workloads import Sizes, workloads
+from baton_kernels.workloads import Sizes, workloads
 
 PROCESSORS = {90: 132, 100: 148}  # H100 and H200; B200
 SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024}  # the most that one block may have

@@ -1,5 +1,6 @@
 """A real hand-off between two devices of this process, with nothing else around it."""
 
+import threading
 import time
 from datetime import timedelta
 
@@ -46,6 +47,9 @@ def trial_transfer(source: Ops, target: Ops, host: str) -> float:
     finally:
         sender.close(link.id)
         receiver.close(link.id)
+        for thread in threading.enumerate():  # one still in native code would abort the exit
+            if thread.name.startswith(link.id):
+                thread.join(timeout=5)
 
 
 def _land(landing: Landing, sender: SendingPort, receiver: ReceivingPort) -> None:

@@ -1,25 +1,10 @@
 """The same tests run on a GPU if there is one, and under Triton's interpreter if there is not."""
 
-import os
-import sys
-
 import numpy as np
 import pytest
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-os.environ["TRITON_INTERPRET"] = "1" if DEVICE == "cpu" else "0"
-
-# Triton reads that on import, and transformers may have imported it for tests collected earlier.
-if DEVICE == "cpu":
-    for name in list(sys.modules):
-        if name.partition(".")[0] == "triton" and not name.startswith("triton._C"):
-            del sys.modules[name]
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and DEVICE == "cpu":
-        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import torch
 
 from baton_kernels import Paged, TokenMap, fp8
-from baton_kernels.gpu.workloads import Sizes
+from baton_kernels.workloads import Sizes
 
 TOY = Sizes(
     hidden=128, heads=16, query_rank=32, latent=32, rope=8, head_width=16, index_heads=4,

@@ -1,9 +1,9 @@
 """`baton kernels`, in a process of its own because this one may have the interpreter on."""
 
 import json
+import os
 import re
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import pytest
 
 import baton_kernels.gpu
 from baton_kernels.gpu.compilation import SHARED_BYTES, Compiled
+from tests.support.mesh import BATON
 
 MATRIX_KERNELS = {"attention", "experts", "index_scores", "latent_attention", "product"}
 
@@ -22,12 +23,9 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def report(cache):
-    program = "import typer, baton_cli.kernels as module; typer.run(module.kernels)"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_CACHE_DIR", str(cache))
-        done = subprocess.run(
-            [sys.executable, "-c", program, "--json"], capture_output=True, text=True
-        )
+    command = [*BATON, "kernels", "--json"]
+    environment = os.environ | {"TRITON_CACHE_DIR": str(cache)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

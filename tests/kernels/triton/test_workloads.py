@@ -14,7 +14,7 @@ from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.benchmark import Limits, benchmark
 from baton_kernels.gpu.indexer import SCORE_BYTES
 from baton_kernels.gpu.target import Target
-from baton_kernels.gpu.workloads import Sizes, workloads
+from baton_kernels.workloads import Sizes, workloads
 from tests.kernels.triton.operands import TOY
 
 

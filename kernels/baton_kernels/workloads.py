@@ -1,4 +1,4 @@
-"""Calls of every op as a server makes them: what `baton kernels` compiles and times."""
+"""Calls of every op as a server makes them: to compile, to time, and to check a back end."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

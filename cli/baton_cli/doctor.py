@@ -1,0 +1,168 @@
+"""`baton doctor`: finds in seconds what would otherwise show after the weights have loaded."""
+
+import asyncio
+import platform
+import textwrap
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING
+
+import typer
+
+from baton_cli.brokers import find_broker
+from baton_cli.placement import check_devices, count_gpus, describe, place
+from baton_core.errors import StartupError
+from baton_core.settings import Settings
+
+if TYPE_CHECKING:
+    from baton_kernels import Ops
+
+
+def doctor(settings: Settings) -> None:
+    """Check versions, devices, kernels, NATS, Redis and a hand-off; and the model, if given."""
+    failures = 0
+    for name, (check, advice) in _CHECKS.items():
+        try:
+            print(f"ok    {name:<9} {check(settings)}", flush=True)
+        except Exception as error:  # a broken installation can raise anything
+            failures += 1
+            cause = textwrap.shorten(str(error) or type(error).__name__, 400)
+            print(f"FAIL  {name:<9} {cause}\n{'':<16}→ {advice}", flush=True)
+    raise typer.Exit(1 if failures else 0)
+
+
+def _versions(settings: Settings) -> str:
+    import torch
+
+    found = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    if not torch.__version__.startswith("2.13."):
+        raise StartupError(f"torch is {torch.__version__}, and Baton is checked against 2.13")
+    if count_gpus(settings):
+        try:
+            found.append(f"Triton {version('triton')}")
+        except PackageNotFoundError:
+            raise StartupError("there are GPUs, but Triton is not installed") from None
+        found += [
+            f"CUDA {torch.version.cuda}",
+            f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}",
+        ]
+    return ", ".join([f"Baton {version('baton-serve')}", *found])
+
+
+def _devices(settings: Settings) -> str:
+    import torch
+
+    gpus = count_gpus(settings)
+    check_devices(settings, gpus)
+    lines = describe(settings, gpus)
+    for index in range(settings.base_gpu_id, settings.base_gpu_id + gpus):
+        free, total = torch.cuda.mem_get_info(index)
+        lines.append(
+            f"GPU {index}: {torch.cuda.get_device_name(index)}, {free / 2**30:.0f} GiB free"
+        )
+        if free < total * settings.mem_fraction_static:
+            raise StartupError(f"{lines[-1]}, which is less than --mem-fraction-static asks for")
+    return "; ".join(lines)
+
+
+def _model(settings: Settings) -> str:
+    if not settings.model_path:
+        return "not checked, since none was given"
+    from baton_engine.ranks.loading import preflight
+    from baton_gateway.service import check
+
+    for role, own in place(settings, count_gpus(settings)):
+        preflight(own, role)
+    check(settings)
+    return f"{settings.model_name} can be served with these flags, and fits"
+
+
+def _kernels(settings: Settings) -> str:
+    from baton_engine.devices import using
+    from baton_kernels import Ops
+    from baton_kernels.selfcheck import TOLERANCE, disagreements
+
+    ops = _ops(settings)[0]
+    if type(ops) is Ops:
+        raise StartupError("the C++ kernels were not built, so serving will be slow")
+    with using(ops.device):
+        found = list(disagreements(ops))
+    if wrong := [name for name, distance in found if not distance < TOLERANCE]:
+        raise StartupError(f"the {ops.name} ops disagree with PyTorch on: {'; '.join(wrong)}")
+    return f"{ops.name} agrees with PyTorch on {len(found)} workloads"
+
+
+def _nats(settings: Settings) -> str:
+    from baton_core.discovery import NatsDiscovery
+
+    async def listen(discovery: NatsDiscovery) -> str:
+        await discovery.start()
+        await asyncio.sleep(1)  # two heartbeats
+        await discovery.close()
+        return f"reachable, with {len(discovery.workers())} worker(s) announcing themselves"
+
+    return asyncio.run(listen(NatsDiscovery(url))) if (url := settings.nats_url) else _own("nats")
+
+
+def _redis(settings: Settings) -> str:
+    from baton_core.sessions import RedisStore
+
+    async def write(store: RedisStore) -> str:
+        await store.start()
+        await store.put("doctor", "trial", {}, lifetime=1)
+        await store.close()
+        return "reachable and writable"
+
+    return asyncio.run(write(RedisStore(url))) if (url := settings.redis_url) else _own("redis")
+
+
+def _own(scheme: str) -> str:
+    if path := find_broker(scheme):
+        return f"no --{scheme}-url, so baton serve will start {path}"
+    return f"no --{scheme}-url and no {scheme}-server, so baton serve will run embedded"
+
+
+def _transfer(settings: Settings) -> str:
+    from baton_engine.handoff.trial import trial_transfer
+
+    source, target = _ops(settings)
+    rate = trial_transfer(source, target, settings.peer_host)
+    way = "gloo" if source.device == target.device else "NCCL"
+    return f"{source.device} to {target.device} by {way}: {rate / 1e9:.1f} GB/s"
+
+
+def _ops(settings: Settings) -> list["Ops"]:
+    """For the first device and the last."""
+    import torch
+
+    from baton_engine.devices import select_device
+    from baton_kernels.backends import select_ops
+
+    devices = max(count_gpus(settings), 1)
+    dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
+    return [select_ops(dtype, select_device(settings, devices, i), 1) for i in (0, devices - 1)]
+
+
+_CHECKS: dict[str, tuple[Callable[[Settings], str], str]] = {
+    "versions": (_versions, "Install Baton again in a new environment."),
+    "devices": (
+        _devices,
+        "Look at nvidia-smi and CUDA_VISIBLE_DEVICES, and at torch's CUDA build.",
+    ),
+    "model": (_model, "baton plan shows what each layout needs."),
+    "kernels": (
+        _kernels,
+        "Install a C++ compiler and then Baton again. If a kernel is wrong, report it; on a CPU, "
+        "BATON_CPU_ISA=avx2 or portable avoids it meanwhile.",
+    ),
+    "NATS": (_nats, "Start the server or correct --nats-url. baton serve runs without the flag."),
+    "Redis": (
+        _redis,
+        "Start the server or correct --redis-url. baton serve runs without the flag.",
+    ),
+    "hand-off": (
+        _transfer,
+        "Check that --advertise-host is an address of this machine. On GPUs, run again with "
+        "NCCL_DEBUG=INFO; in a container, give /dev/shm at least 1 GiB.",
+    ),
+}

@@ -1,0 +1,60 @@
+"""Runs a back end beside the references, to catch a kernel that a compiler or a driver broke."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton_kernels import Ops, Paged
+from baton_kernels.workloads import Sizes, Workload, workloads
+
+# A GPU rounds activations to FP8, which moves a product by a few hundredths. A fault moves it by 1.
+TOLERANCE = 0.1
+
+# The real widths of a head, with fewer of everything, so that the references take seconds.
+_SIZES = replace(
+    Sizes(),
+    hidden=512,
+    heads=16,
+    ranks=2,
+    index_topk=64,
+    experts=32,
+    expert_width=256,
+    vocab=5000,
+    context=256,
+    prefill_tokens=70,
+    decode_sequences=3,
+)
+
+
+def disagreements(ops: Ops) -> Iterator[tuple[str, float]]:
+    """Each workload, and how far its result is from the reference's, as a share of its size."""
+    back_ends = workloads(ops, _SIZES), workloads(Ops(ops.dtype, ops.device), _SIZES)
+    while True:
+        pair = []
+        for back_end in back_ends:
+            torch.manual_seed(0)  # both draw the same operands
+            pair.append(next(back_end, None))
+        ours, reference = pair
+        if ours is None or reference is None:
+            return
+        distances = map(_distance, _results(ours), _results(reference))
+        yield ours.name, float(torch.stack(list(distances)).max())
+
+
+def _results(workload: Workload) -> list[Tensor]:
+    assert isinstance(workload.run, partial)
+    result = workload.run()
+    if result is not None:
+        return list(result) if isinstance(result, tuple) else [result]
+    operands = workload.run.args  # it works in place
+    return [operands[0].values] if isinstance(operands[0], Paged) else list(operands)
+
+
+def _distance(ours: Tensor, reference: Tensor) -> Tensor:
+    if ours.dtype == torch.int32 and ours.ndim == 2:  # rows of chosen indices
+        return 1 - (ours[:, :, None] == reference[:, None]).any(-1).float().mean()
+    ours, reference = ours.float(), reference.float()
+    return (ours - reference).square().sum().div(reference.square().sum()).sqrt()
