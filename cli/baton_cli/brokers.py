@@ -9,7 +9,10 @@ from baton_core.network import LOOPBACK, free_port
 from baton_core.process import Child
 from baton_core.tasks import first_of
 
-_ARGUMENTS = {"nats": ["--addr", LOOPBACK], "redis": ["--bind", LOOPBACK, "--save", ""]}
+_ARGUMENTS = {
+    "nats": ["--addr", LOOPBACK],
+    "redis": ["--bind", LOOPBACK, "--save", "", "--hz", "2"],
+}
 
 
 def find_broker(scheme: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from baton_cli.brokers import find_broker
-from baton_cli.placement import check_devices, count_gpus, describe, place
+from baton_cli.placement import check_devices, count_gpus, describe, gpus_in_use, place
 from baton_core.errors import StartupError
 from baton_core.settings import Settings
 
@@ -55,7 +55,7 @@ def _devices(settings: Settings) -> str:
     gpus = count_gpus(settings)
     check_devices(settings, gpus)
     lines = describe(settings, gpus)
-    for index in range(settings.base_gpu_id, settings.base_gpu_id + gpus):
+    for index in range(settings.base_gpu_id, settings.base_gpu_id + gpus_in_use(settings)):
         free, total = torch.cuda.mem_get_info(index)
         lines.append(
             f"GPU {index}: {torch.cuda.get_device_name(index)}, {free / 2**30:.0f} GiB free"
@@ -97,7 +97,7 @@ def _nats(settings: Settings) -> str:
 
     async def listen(discovery: NatsDiscovery) -> str:
         await discovery.start()
-        await asyncio.sleep(1)  # two heartbeats
+        await asyncio.sleep(1.2)  # a heartbeat
         await discovery.close()
         return f"reachable, with {len(discovery.workers())} worker(s) announcing themselves"
 
@@ -133,13 +133,12 @@ def _transfer(settings: Settings) -> str:
 
 def _ops(settings: Settings) -> list["Ops"]:
     """For the first device and the last."""
-    import torch
-
+    from baton_engine.blueprint import dtype_of
     from baton_engine.devices import select_device
     from baton_kernels.backends import select_ops
 
-    devices = max(count_gpus(settings), 1)
-    dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
+    devices = max(gpus_in_use(settings), 1)
+    dtype = dtype_of(settings)
     return [select_ops(dtype, select_device(settings, devices, i), 1) for i in (0, devices - 1)]
 
 

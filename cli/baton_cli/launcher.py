@@ -69,13 +69,21 @@ def _fetch_model(settings: Settings, gpus: int) -> Path:
     from baton_gateway.service import check
 
     folder = locate(settings.model_path, weights=False)
-    if not any(folder.glob("*.safetensors")):
+    local = settings.changed(model_path=str(folder))
+    # Other machines have no gateway to tell a failed start from a failure worth a restart.
+    follows = settings.node_rank > 0
+    if follows or not any(folder.glob("*.safetensors")):
         from baton_engine.ranks.loading import preflight
 
-        for role, own in place(settings, gpus):
-            preflight(own, role)
-    check(settings)
-    return locate(settings.model_path, weights=True)
+        for role, own in place(local, gpus):
+            blueprint, ops = preflight(own, role)
+    check(local)
+    folder = locate(settings.model_path, weights=True)
+    if follows:
+        from baton_engine.ranks.loading import open_checkpoint
+
+        blueprint.inventory(open_checkpoint(blueprint).outline(), ops)
+    return folder
 
 
 async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
@@ -108,7 +116,7 @@ async def _until_serving(settings: Settings) -> None:
     if is_wildcard(host):
         host = "::1" if ":" in host else LOOPBACK
     while await asyncio.to_thread(_count_workers, host, port) < len(settings.roles):  # noqa: ASYNC110
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.1)
     log.info("serving %s at http://%s", settings.model_name, join_address(host, port))
 
 

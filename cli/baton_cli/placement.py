@@ -19,7 +19,13 @@ def count_gpus(settings: Settings) -> int:
         return 0
     import torch
 
-    return max(torch.cuda.device_count() - settings.base_gpu_id, 0)
+    if 0 < (gpus := torch.cuda.device_count()) <= settings.base_gpu_id:
+        raise StartupError(f"--base-gpu-id {settings.base_gpu_id} is past the {gpus} GPU(s) here")
+    return max(gpus - settings.base_gpu_id, 0)
+
+
+def gpus_in_use(settings: Settings) -> int:
+    return min(count_gpus(settings), sum(_local_ranks(settings)))
 
 
 def describe(settings: Settings, gpus: int) -> list[str]:
@@ -28,6 +34,8 @@ def describe(settings: Settings, gpus: int) -> list[str]:
     ]
     needed = sum(_local_ranks(settings)) * settings.nnodes
     lines = [f"the mesh needs {needed} device(s), one for each rank: {' + '.join(workers)}"]
+    if settings.advertise_host:
+        lines.append("--advertise-host has no effect: baton serve chooses its workers' addresses")
     if not gpus:
         lines.append("ranks run on the CPU, one process each")
     elif _share_one_gpu(settings, gpus):

@@ -5,15 +5,16 @@ import os
 import secrets
 from collections.abc import AsyncIterator, Callable
 
-from baton_core.discovery import announce
+from baton_core.discovery import NatsDiscovery, announce
+from baton_core.errors import StartupError
 from baton_core.layout import Role
-from baton_core.network import join_address
+from baton_core.network import join_address, listen
 from baton_core.rpc import RpcServer
 from baton_core.settings import Settings
 from baton_proto.v1 import worker_pb2_grpc
 from baton_proto.v1.worker_pb2 import StatusRequest, WorkerStatus
 
-_HEARTBEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 1
 
 
 class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
@@ -21,6 +22,12 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
 
     def __init__(self, settings: Settings, role: Role) -> None:
         self.rpc = RpcServer(settings.host, settings.port or 0)
+        try:
+            listen(settings.peer_host, 0).close()  # the hand-off will
+        except StartupError as error:
+            raise StartupError(
+                f"{error}; give --advertise-host an address of this machine"
+            ) from None
         self.identity = WorkerStatus(
             id=f"{role}-{secrets.token_hex(4)}",
             role=role,
@@ -30,6 +37,13 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
         )
         self._nats_url = settings.nats_url
         self._measure: Callable[[], WorkerStatus] = WorkerStatus
+
+    async def check_nats(self) -> None:
+        """Fail now, and not once the weights have loaded."""
+        if self._nats_url:
+            discovery = NatsDiscovery(self._nats_url)
+            await discovery.start()
+            await discovery.close()
 
     async def serve(self, service: str, measure: Callable[[], WorkerStatus]) -> None:
         """Serve, until cancelled, `Worker` and the role's `service`, which the caller has added."""

@@ -90,10 +90,6 @@ class Child:
     def running(self) -> bool:
         return not self._ended.done()
 
-    @property
-    def killed(self) -> bool:
-        return (self._process.returncode or 0) < 0
-
     async def wait(self) -> str:
         """Why the process ended."""
         return await asyncio.shield(self._ended)

@@ -87,8 +87,9 @@ class MeshSettings(_Section):
     min_handoff_tokens: Count = _setting(
         256, "Fewest uncached prompt tokens that go through a prefill worker."
     )
-    max_links: Count = _setting(
-        16, "Most workers that one worker keeps a hand-off link to; each costs GPU memory."
+    max_pairs: Count = _setting(
+        32,
+        "Most ranks of other workers that a rank keeps a hand-off group with; each costs memory.",
     )
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "What to log.")
 

@@ -71,7 +71,7 @@ class Blueprint:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.settings.dtype == "float32" else torch.bfloat16
+        return dtype_of(self.settings)
 
     @property
     def context_limit(self) -> int:
@@ -125,6 +125,10 @@ class Blueprint:
             draft_layer=self.settings.uses_draft_layer,
         )
         return build_model(load, self.config, options)
+
+
+def dtype_of(settings: Settings) -> torch.dtype:
+    return torch.float32 if settings.dtype == "float32" else torch.bfloat16
 
 
 def _most_running(settings: Settings, layout: Layout) -> int:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from baton_core.errors import WorkerFailure
+from baton_engine.cache.description import bytes_per_token
 from baton_engine.memory import context_length
 from baton_engine.plan import LinkSpec, Plan, Report
 from baton_engine.ranks.rank import Rank
@@ -18,6 +19,8 @@ from baton_engine.scheduling.sequence import Sequence
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _ROLL_CALL_SECONDS = 2.0  # an idle worker takes an empty step this often, to notice a lost rank
+_DRAIN_SECONDS = 0.01  # and this often while pages are on their way out
+_UNSENT_BYTES = 1 << 30  # of copies waiting for a peer; a whole chunk is always allowed
 
 
 class Engine:
@@ -29,7 +32,8 @@ class Engine:
         self.context_length = context_length(blueprint, pages)
         self._leader = leader
         self._totals = Totals()
-        self._kv_bytes = 0
+        self._kv_bytes = self._unsent_bytes = 0
+        self._page_bytes = bytes_per_token(leader.cache.held) * settings.page_size
 
         chunk = settings.chunked_prefill_size
         policy = Policy(
@@ -89,6 +93,10 @@ class Engine:
             self._closing.append(link.id)
             self._has_work.set()
 
+    def pairs_in(self, link: LinkSpec) -> int:
+        """How many two-rank groups the link costs a rank."""
+        return len(self._leader.port.routes(link))
+
     def status(self) -> WorkerStatus:
         """The fields of a status that describe the engine."""
         sends = self._leader.blueprint.role == "prefill"
@@ -127,12 +135,15 @@ class Engine:
         if plan or self._unfinished:
             return plan, tickets
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(_DRAIN_SECONDS if self._unsent_bytes else patience):
                 await self._has_work.wait()
         return self._plan()
 
     def _plan(self) -> tuple[Plan, list[Ticket]]:
-        parts = [scheduler.plan() for scheduler in self.schedulers]
+        chunk_pages = self.settings.chunked_prefill_size // self.settings.page_size
+        allowed = max(_UNSENT_BYTES // self._page_bytes, chunk_pages, 1)
+        room = max(allowed - self._unsent_bytes // self._page_bytes, 0)
+        parts = [scheduler.plan(room) for scheduler in self.schedulers]
         plan = Plan([part for part, _ in parts], self._opening, self._closing)
         plan.runs_ahead = self._leader.blueprint.overlaps and plan.can_be_continued_unseen
         self._opening, self._closing = [], []
@@ -144,6 +155,7 @@ class Engine:
             landed = [min(pages) for pages in zip(*(report.landed for report in own), strict=True)]
             scheduler.apply(tickets[replica], own[0].outcomes, landed)
         self._kv_bytes = sum(report.kv_bytes for report in reports)
+        self._unsent_bytes = max(report.unsent_bytes for report in reports)
         for report in reports:
             for link, cause in report.broken_links.items():
                 if (failure := self._link_failures.get(link)) and not failure.done():

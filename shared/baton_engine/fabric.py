@@ -71,6 +71,8 @@ class ProcessGroup(Group):
         nccl: Any = c10d.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = FOREVER
+        # torch deals streams from a small pool for each priority. This keeps the model's apart.
+        options.is_high_priority_stream = not abortable
         if abortable:
             options.config.blocking = 0
             options.config.max_ctas = _PAIR_BLOCKS

@@ -126,3 +126,4 @@ class Report(Struct):
     landed: list[int] = []  # for each landing, how many of its pages are in place
     broken_links: dict[str, str] = field(default_factory=dict)  # id → cause
     kv_bytes: int = 0  # sent or received since the start
+    unsent_bytes: int = 0

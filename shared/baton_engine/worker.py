@@ -25,6 +25,7 @@ from baton_kernels import Ops
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 1
+_LOST_PEER = "gloo"  # torch's errors name their source file
 
 
 async def run_worker(
@@ -81,8 +82,9 @@ async def _blame(followers: list[Child], error: Exception) -> NoReturn:
     if followers:
         await asyncio.sleep(_LAST_WORDS_SECONDS)
     for follower in followers:
-        if follower.killed:
-            raise WorkerFailure(f"{follower.name}: {await follower.wait()}") from None
         if follower.running and psutil.Process(follower.pid).status() == psutil.STATUS_STOPPED:
             raise WorkerFailure(f"{follower.name} is frozen: {error}") from None
+    causes = [f"{each.name}: {await each.wait()}" for each in followers if not each.running]
+    if own := [cause for cause in causes if _LOST_PEER not in cause]:
+        raise WorkerFailure(own[0]) from None
     raise error

@@ -214,11 +214,34 @@ async def test_a_request_may_fill_the_whole_cache(v32):
     oracle(v32).check(prompt, reply)
 
 
-async def test_a_decode_worker_keeps_no_more_than_max_links(v32):
-    async with workers(v32, max_links=1) as pair, workers(v32) as other:
+async def test_a_decode_worker_keeps_no_more_than_max_pairs(v32):
+    async with workers(v32, max_pairs=1) as pair, workers(v32) as other:
         for seed, prefill in enumerate([pair.prefill, other.prefill, pair.prefill]):
             sent, prompt = prefill.status.kv_bytes_sent, random_prompt(30, seed)
             oracle(v32).check(prompt, await Pair(prefill, pair.decode).generate(generation(prompt)))
             assert prefill.status.kv_bytes_sent > sent
-            await until(lambda: len(pair.decode.ranks[0]._port._links) == 1)
-            await until(lambda: prefill is pair.prefill or not pair.prefill.ranks[0]._port._links)  # noqa: B023
+            await until(lambda: len(pair.decode.ranks[0].port._links) == 1)
+            await until(lambda: prefill is pair.prefill or not pair.prefill.ranks[0].port._links)  # noqa: B023
+
+
+async def test_copies_wait_in_a_bounded_queue_for_a_slow_peer(v32, monkeypatch):
+    monkeypatch.setattr("baton_engine.engine._UNSENT_BYTES", 0)  # leaves one chunk
+    flowing, work = threading.Event(), SendingEnd._work
+    monkeypatch.setattr(SendingEnd, "_work", lambda *args: flowing.wait() and work(*args))
+    prompt = random_prompt(100)
+    async with workers(v32, chunked_prefill_size=16) as pair:
+        reply = asyncio.create_task(pair.generate(generation(prompt)))
+        active = pair.prefill.engine.schedulers[0].active
+        await until(lambda: active and active[0].computed == 99)
+        assert active[0].export.sent == 4
+        flowing.set()
+        oracle(v32).check(prompt, await reply)
+        assert pair.prefill.status.kv_bytes_sent == pair.decode.status.kv_bytes_received
+
+
+async def test_a_peer_whose_pages_never_arrive_is_left_alone(v32, held_parcels, monkeypatch):
+    monkeypatch.setattr("baton_decode.imports._LANDING_SECONDS", 0.1)
+    async with workers(v32) as pair:
+        for prompt in random_prompt(30), random_prompt(31):
+            oracle(v32).check(prompt, await pair.generate(generation(prompt)))
+            assert len(held_parcels) == 1

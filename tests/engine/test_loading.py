@@ -71,6 +71,7 @@ def test_a_missing_tensor(folder):
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
+        ({"indexer_rope_interleave": True}, "indexer_rope_interleave"),
         ({"n_group": 5}, "n_group"),
         ({"vocab_size": 10**10}, "too large for memory"),
     ],

@@ -97,7 +97,7 @@ class Worker:
                 await self._task
         finally:
             self._fabric.close()
-            for port in (rank._port for rank in self.ranks):  # as the end of a process would
+            for port in (rank.port for rank in self.ranks):  # as the end of a process would
                 for link in list(port._links):
                     port.close(link)
                 vars(port).pop("_interface", None)

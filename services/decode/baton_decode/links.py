@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import secrets
+import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import NoReturn
@@ -29,10 +31,14 @@ class HandoffError(Exception):
 class Link:
     """Lives as long as its `Pair` call, so each worker sees at once when the other is gone."""
 
-    def __init__(self, engine: Engine, address: str, rendezvous: str) -> None:
+    def __init__(
+        self, engine: Engine, address: str, rendezvous: str, on_open: Callable[[], None]
+    ) -> None:
         self.id = secrets.token_hex(8)
         self.opened = asyncio.Event()
+        self.pairs = 0
         self.mismatch: str | None = None
+        self._on_open = on_open
         self._channel = open_channel(address)
         self.stub = prefill_pb2_grpc.PrefillStub(self._channel)
         self._cause: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -66,7 +72,10 @@ class Link:
         call = self.stub.Pair(request)
         async for reply in call:
             sender = Layout(reply.layout.ranks, reply.layout.dp_size, reply.layout.cp_size)
-            with engine.linked(LinkSpec(self.id, rendezvous, sender, engine.layout)) as failure:
+            spec = LinkSpec(self.id, rendezvous, sender, engine.layout)
+            self.pairs = engine.pairs_in(spec)
+            self._on_open()
+            with engine.linked(spec) as failure:
                 self.opened.set()
                 return await first_of(failure, call.details())
         return "the prefill worker closed the link"
@@ -79,12 +88,18 @@ class Links:
         self._store = host_store(engine.settings.host)
         self._rendezvous = join_address(engine.settings.peer_host, self._store.port)
         self._links: dict[str, Link] = {}  # least recently used first
+        self._resting_until: dict[str, float] = {}
+
+    def may_use(self, peer: PrefillPeer) -> bool:
+        resting = time.monotonic() < self._resting_until.get(peer.id, 0)
+        return bool(peer.address) and peer.id not in self.refused and not resting
+
+    def rest(self, peer: PrefillPeer, seconds: float) -> None:
+        self._resting_until[peer.id] = time.monotonic() + seconds
 
     def to(self, peer: PrefillPeer) -> Link:
         if (link := self._links.pop(peer.id, None)) is None:
-            if len(self._links) >= self._engine.settings.max_links:
-                self._links.pop(next(iter(self._links))).fail("it made room for a newer link")
-            link = Link(self._engine, peer.address, self._rendezvous)
+            link = Link(self._engine, peer.address, self._rendezvous, self._make_room)
             link.task.add_done_callback(partial(self._forget, peer.id, link))
         self._links[peer.id] = link
         return link
@@ -94,6 +109,11 @@ class Links:
         for link in links:
             link.fail("the decode worker is stopping")
         await asyncio.gather(*(link.task for link in links))
+
+    def _make_room(self) -> None:
+        links, most = self._links, self._engine.settings.max_pairs
+        while len(links) > 1 and sum(link.pairs for link in links.values()) > most:
+            links.pop(next(iter(links))).fail("it made room for a newer link")
 
     def _forget(self, peer: str, link: Link, _: object) -> None:
         if self._links.get(peer) is link:

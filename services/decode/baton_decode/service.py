@@ -40,12 +40,15 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         try:
             sequence = await self._sequence(request_from_wire(request), request.prefill)
             with self._engine.running(sequence) as changed:
-                sent, finished = 0, False
-                while not finished:
-                    await self._progress(sequence, sent, request.prefill, changed)
-                    delta = _since(sequence, sent)  # a slow reader gets several steps at once
-                    sent, finished = sequence.generated, delta.finish_reason is not None
-                    yield delta_to_wire(delta)
+                # Beside the stream, since a reader that stalls must not leave pages half fetched.
+                importer = asyncio.create_task(
+                    import_pages(self._engine, self._links, request.prefill, sequence, changed)
+                )
+                try:
+                    async for delta in _deltas(sequence, changed):
+                        yield delta_to_wire(delta)
+                finally:
+                    importer.cancel()
         except RequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
@@ -57,32 +60,28 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
             sequence.constraint = await asyncio.to_thread(self._grammars.compile, request.grammar)
         if settings.speculative_algorithm == "NGRAM":
             sequence.drafter = NgramDrafter(settings.draft_length)
-        if peer.address and peer.id not in self._links.refused:
+        if self._links.may_use(peer):
             sequence.import_threshold = settings.min_handoff_tokens
         return sequence
 
-    async def _progress(
-        self, sequence: Sequence, sent: int, peer: decode_pb2.PrefillPeer, changed: asyncio.Event
-    ) -> None:
-        """Wait for a token beyond those sent, fetching pages whenever the sequence needs them."""
+
+async def _deltas(sequence: Sequence, changed: asyncio.Event) -> AsyncIterator[Delta]:
+    """A slow reader gets several steps' tokens at once."""
+    sent, finish_reason = 0, None
+    while finish_reason is None:
         while sequence.generated == sent and not sequence.error:
-            if incoming := sequence.incoming:
-                await import_pages(self._engine, self._links.to(peer), sequence, incoming, changed)
-            else:
-                changed.clear()
-                await changed.wait()
+            changed.clear()
+            await changed.wait()
         if sequence.error:
             raise sequence.error
-
-
-def _since(sequence: Sequence, sent: int) -> Delta:
-    return Delta(
-        tokens=sequence.tokens[len(sequence.request.prompt) + sent :],
-        logprobs=sequence.logprobs[sent:],
-        prompt_logprobs=[] if sent else sequence.prompt_logprobs,
-        cached_tokens=sequence.cached_tokens,
-        finish_reason=sequence.finish_reason,
-    )
+        first, sent, finish_reason = sent, sequence.generated, sequence.finish_reason
+        yield Delta(
+            tokens=sequence.tokens[len(sequence.request.prompt) + first :],
+            logprobs=sequence.logprobs[first:],
+            prompt_logprobs=[] if first else sequence.prompt_logprobs,
+            cached_tokens=sequence.cached_tokens,
+            finish_reason=finish_reason,
+        )
 
 
 async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
@@ -97,4 +96,5 @@ async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
 
 async def serve(settings: Settings) -> None:
     endpoint = WorkerEndpoint(settings, "decode")
+    await endpoint.check_nats()
     await run_worker(settings, "decode", lambda engine: serve_engine(engine, endpoint))

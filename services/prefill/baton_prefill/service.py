@@ -32,12 +32,13 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
         engine, theirs = self._engine, request.layout
         if mismatch := _differences(engine.fingerprint, dict(request.fingerprint)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
-        if len(self._links) >= engine.settings.max_links:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "it has --max-links already")
         if request.link in self._links or not theirs.ranks >= theirs.dp_size * theirs.cp_size > 0:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a used link id or a bad layout")
         receiver = Layout(theirs.ranks, theirs.dp_size, theirs.cp_size)
         link = LinkSpec(request.link, request.rendezvous, engine.layout, receiver)
+        pairs = sum(map(engine.pairs_in, [link, *self._links.values()]))
+        if self._links and pairs > engine.settings.max_pairs:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "it has --max-pairs already")
         self._links[link.id] = link
         try:
             with engine.linked(link) as failure:
@@ -97,4 +98,5 @@ async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
 
 async def serve(settings: Settings) -> None:
     endpoint = WorkerEndpoint(settings, "prefill")
+    await endpoint.check_nats()
     await run_worker(settings, "prefill", lambda engine: serve_engine(engine, endpoint))

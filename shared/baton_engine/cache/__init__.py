@@ -1,1 +1,1 @@
-"""The paged cache: its description, its tensors, and the accounting of its pages."""
+"""The paged cache: its description and its tensors."""

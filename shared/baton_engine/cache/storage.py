@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.cache.description import Buffer, Portion, bytes_per_token
+from baton_engine.devices import upload
 from baton_kernels import Ops, Paged
 
 
@@ -50,7 +51,7 @@ class Cache:
         portion: Portion,
         data: Tensor,
     ) -> None:
-        index = torch.tensor(pages, dtype=torch.int32, device=self.ops.device)
+        index = upload(torch.tensor(pages, dtype=torch.int32), self.ops.device)
         parts = list(self._bytes(portion))
         pieces = data.split([len(pages) * part[0].numel() for part in parts])
         for part, piece in zip(parts, pieces, strict=True):

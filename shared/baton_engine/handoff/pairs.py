@@ -52,9 +52,7 @@ class _End(ABC):
         threading.Thread(target=self._run, args=(side,), name=spec.name, daemon=True).start()
 
     def close(self) -> None:
-        """Dropping the group closes its socket, which is how the other end learns of it."""
-        group, self._group = self._group, None
-        if group:
+        if group := self._group:
             group.abort()
 
     def _run(self, side: int) -> None:
@@ -72,6 +70,7 @@ class _End(ABC):
             self.failure = str(error).partition("\n")[0]
         finally:
             self.close()
+            self._group = None  # closes its socket, which is how the other end learns of it
 
     @abstractmethod
     def _work(self, group: ProcessGroup, medium: torch.device) -> None: ...
@@ -80,9 +79,11 @@ class _End(ABC):
 class SendingEnd(_End):
     def __init__(self, spec: PairSpec) -> None:
         self._queue: SimpleQueue[tuple[Parcel, Marker] | None] = SimpleQueue()
+        self.queued_bytes = self.sent_bytes = 0  # each is written by one thread
         super().__init__(spec, _SENDER)
 
     def send(self, parcel: Parcel) -> None:
+        self.queued_bytes += len(parcel.data)
         self._queue.put((parcel, Marker(self.spec.device)))
 
     def close(self) -> None:
@@ -96,6 +97,7 @@ class SendingEnd(_End):
             header = torch.tensor([parcel.transfer, parcel.offset, parcel.pages, len(parcel.data)])
             group.send(header, _RECEIVER, self.spec.patience)
             group.send(parcel.data.to(medium), _RECEIVER, _PARCEL_DEADLINE)
+            self.sent_bytes += len(parcel.data)
 
 
 class ReceivingEnd(_End):

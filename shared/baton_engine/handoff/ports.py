@@ -7,14 +7,14 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from baton_engine.cache.description import bytes_per_token
+from baton_engine.cache.description import Portion, bytes_per_token
 from baton_engine.cache.storage import Cache
 from baton_engine.fabric import Interface
 from baton_engine.handoff.pairs import PairSpec, Parcel, ReceivingEnd, SendingEnd
 from baton_engine.handoff.routes import route
 from baton_engine.plan import LinkSpec, ReplicaPlan
 
-_PARCEL_BYTES = 32 << 20
+_PARCEL_BYTES = 128 << 20
 _LANDING_WAIT = 0.05  # seconds that an otherwise idle step waits for pages on their way
 
 End = TypeVar("End", SendingEnd, ReceivingEnd)
@@ -24,10 +24,30 @@ class Port(ABC, Generic[End]):
     def __init__(self, cache: Cache, rank: int, host: str, patience: timedelta) -> None:
         self.kv_bytes = 0
         self._cache, self._rank, self._host, self._patience = cache, rank, host, patience
-        self._links: dict[str, tuple[LinkSpec, dict[int, End]]] = {}  # ends, by the peer's rank
+        self._links: dict[str, tuple[LinkSpec, dict[tuple[int, int], End]]] = {}
 
-    @abstractmethod
-    def open(self, link: LinkSpec) -> None: ...
+    def routes(self, link: LinkSpec) -> dict[tuple[int, int], Portion]:
+        """What each of this rank's pairs would carry, by its source rank and its target rank."""
+        portions = {pair: route(link, *pair, self._cache.held) for pair in self._candidates(link)}
+        return {pair: portion for pair, portion in portions.items() if portion}
+
+    def open(self, link: LinkSpec) -> None:
+        ends, device = {}, self._cache.ops.device
+        for (source, target), portion in self.routes(link).items():
+            name = f"{link.id}/{source}>{target}"
+            page_bytes = bytes_per_token(portion) * self._cache.page_size
+            ends[source, target] = self._end(
+                PairSpec(
+                    name,
+                    link.rendezvous,
+                    self._interface,
+                    device,
+                    self._patience,
+                    portion,
+                    page_bytes,
+                )
+            )
+        self._links[link.id] = link, ends
 
     def close(self, link: str) -> None:
         _, ends = self._links.pop(link)
@@ -37,6 +57,10 @@ class Port(ABC, Generic[End]):
     @abstractmethod
     def move_pages(self, plan: ReplicaPlan, *, idle: bool) -> list[int]:
         """Do this side's part of the plan. Returns how many pages each landing has in place."""
+
+    @property
+    def unsent_bytes(self) -> int:
+        return 0
 
     def broken_links(self) -> dict[str, str]:
         return {
@@ -50,35 +74,35 @@ class Port(ABC, Generic[End]):
     def _interface(self) -> Interface:
         return Interface(self._host)
 
-    def _pair(self, link: LinkSpec, source: int, target: int) -> PairSpec | None:
-        if not (portion := route(link, source, target, self._cache.held)):
-            return None
-        name = f"{link.id}/{source}>{target}"
-        page_bytes = bytes_per_token(portion) * self._cache.page_size
-        return PairSpec(
-            name,
-            link.rendezvous,
-            self._interface,
-            self._cache.ops.device,
-            self._patience,
-            portion,
-            page_bytes,
-        )
+    @abstractmethod
+    def _candidates(self, link: LinkSpec) -> list[tuple[int, int]]: ...
+
+    @abstractmethod
+    def _end(self, spec: PairSpec) -> End: ...
 
 
 class SendingPort(Port[SendingEnd]):
-    def open(self, link: LinkSpec) -> None:
-        pairs = {peer: self._pair(link, self._rank, peer) for peer in range(link.receiver.ranks)}
-        self._links[link.id] = link, {peer: SendingEnd(p) for peer, p in pairs.items() if p}
+    @property
+    def unsent_bytes(self) -> int:
+        ends = [end for _, ends in self._links.values() for end in ends.values()]
+        return sum(end.queued_bytes - end.sent_bytes for end in ends)
 
     def move_pages(self, plan: ReplicaPlan, *, idle: bool) -> list[int]:
         for shipment in plan.shipments:
             to = shipment.destination
-            link, ends = self._links.get(to.link, (None, {}))
-            for peer, end in ends.items():
-                if link and link.receiver.replica_of(peer) == to.replica:
+            if to.link not in self._links:
+                continue  # its decode worker has gone
+            link, ends = self._links[to.link]
+            for (_, target), end in ends.items():
+                if link.receiver.replica_of(target) == to.replica:
                     self._send(end, to.transfer, shipment.offset, shipment.pages)
         return []
+
+    def _candidates(self, link: LinkSpec) -> list[tuple[int, int]]:
+        return [(self._rank, target) for target in range(link.receiver.ranks)]
+
+    def _end(self, spec: PairSpec) -> SendingEnd:
+        return SendingEnd(spec)
 
     def _send(self, end: SendingEnd, transfer: int, offset: int, pages: list[int]) -> None:
         portion, most = end.spec.portion, max(_PARCEL_BYTES // end.spec.page_bytes, 1)
@@ -97,11 +121,6 @@ class ReceivingPort(Port[ReceivingEnd]):
         self._landed_bytes: Counter[int] = Counter()
         self._page_bytes = bytes_per_token(cache.held) * cache.page_size
 
-    def open(self, link: LinkSpec) -> None:
-        pairs = {peer: self._pair(link, peer, self._rank) for peer in range(link.sender.ranks)}
-        ends = {peer: ReceivingEnd(pair, self._deliver) for peer, pair in pairs.items() if pair}
-        self._links[link.id] = link, ends
-
     def move_pages(self, plan: ReplicaPlan, *, idle: bool) -> list[int]:
         transfers = [landing.transfer for landing in plan.landings]
         with self._arrival:
@@ -117,6 +136,12 @@ class ReceivingPort(Port[ReceivingEnd]):
                 self._cache.restore(pages, parcel.portion, parcel.data)
                 self._landed_bytes[landing.transfer] += len(parcel.data)
         return [self._landed_bytes[transfer] // self._page_bytes for transfer in transfers]
+
+    def _candidates(self, link: LinkSpec) -> list[tuple[int, int]]:
+        return [(source, self._rank) for source in range(link.sender.ranks)]
+
+    def _end(self, spec: PairSpec) -> ReceivingEnd:
+        return ReceivingEnd(spec, self._deliver)
 
     def _deliver(self, parcel: Parcel) -> None:
         with self._arrival:

@@ -38,7 +38,7 @@ class Rank:
         ]
         self.runner = Runner(passes, fixed_steps[::-1])
         port = SendingPort if blueprint.role == "prefill" else ReceivingPort
-        self._port = port(cache, topology.rank, host, timedelta(seconds=settings.watchdog_timeout))
+        self.port = port(cache, topology.rank, host, timedelta(seconds=settings.watchdog_timeout))
         self._unfinished: deque[Callable[[], Report]] = deque()
 
     def lead(self, plan: Plan) -> list[list[Report]]:
@@ -71,11 +71,17 @@ class Rank:
             return [self._unfinished.popleft()() for _ in range(finishing)]
 
     def _start(self, plan: Plan) -> Callable[[], Report]:
-        own, port = plan.replicas[self.topology.layout.replica_of(self.topology.rank)], self._port
+        own, port = plan.replicas[self.topology.layout.replica_of(self.topology.rank)], self.port
         for link in plan.open_links:
             port.open(link)
         for name in plan.close_links:
             port.close(name)
-        outcomes = self.runner.start(plan, own.segments) if plan.computes else list
+        outcomes = self.runner.start(plan, own.segments) if plan.computes else None
         landed = port.move_pages(own, idle=not plan.computes)
-        return lambda: Report(outcomes(), landed, port.broken_links(), port.kv_bytes)
+        return lambda: Report(
+            outcomes() if outcomes else [],
+            landed,
+            port.broken_links(),
+            port.kv_bytes,
+            port.unsent_bytes,
+        )

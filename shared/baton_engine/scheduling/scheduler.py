@@ -1,5 +1,6 @@
 """Continuous batching for one data-parallel replica, first come first served."""
 
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -33,8 +34,10 @@ class Totals:
 
 @dataclass
 class Ticket:
-    """Which sequences the parts of a plan belong to."""
+    """Which sequences the parts of a plan belong to, and what room the plan has left."""
 
+    prompt_tokens: int
+    shipped_pages: int
     work: list[tuple[Sequence, Segment | None, Shipment | None]] = field(default_factory=list)
     imports: list[tuple[Sequence, Import]] = field(default_factory=list)
 
@@ -51,18 +54,22 @@ class Scheduler:
         self._totals = totals
         self._next_transfer = 0
 
-    def cost_of(self, sequence: Sequence) -> int:
-        """In pages: those that the sequence would have to compute here, and those in its way."""
+    def cost_of(self, sequence: Sequence) -> tuple[bool, int]:
+        """Whether it would wait for a place; then the pages to compute, and those in its way."""
+        full = len(self.active) + len(self.waiting) >= self._policy.max_running
         queued = sum(self.pool.pages_for(len(other.tokens)) for other in self.waiting)
         uncached = self.pool.pages_for(len(sequence.tokens)) - len(self._cached_pages(sequence))
-        return uncached + queued + self.pool.in_use
+        return full, uncached + queued + self.pool.in_use
 
-    def plan(self) -> tuple[ReplicaPlan, Ticket]:
-        ticket, budget, preemptions = Ticket(), self._policy.chunk_size, self._totals.preemptions
+    def plan(self, most_shipped: int = sys.maxsize) -> tuple[ReplicaPlan, Ticket]:
+        ticket, preemptions = (
+            Ticket(self._policy.chunk_size, most_shipped),
+            self._totals.preemptions,
+        )
         for sequence in list(self.active):
-            budget -= self._schedule(sequence, budget, ticket)
-        while budget and preemptions == self._totals.preemptions and (newcomer := self._admit()):
-            budget -= self._schedule(newcomer, budget, ticket)
+            self._schedule(sequence, ticket)
+        while ticket.prompt_tokens and preemptions == self._totals.preemptions and self._admit():
+            self._schedule(self.active[-1], ticket)
 
         draws = [(sequence, s.draw) for sequence, s, _ in ticket.work if s and s.draw]
         for index, (sequence, draw) in enumerate(draws):
@@ -88,9 +95,10 @@ class Scheduler:
                 self._advance(sequence, segment, outcome)
             if sequence.export and shipment:
                 sequence.export.sent += len(shipment.pages)
-            if sequence.finish_reason or sequence.error or sequence.computed == sequence.goal:
+            if sequence.finished:
                 self.end(sequence)
-            sequence.on_change()
+            if segment or shipment:
+                sequence.on_change()
         for (sequence, incoming), pages in zip(ticket.imports, landed, strict=True):
             incoming.landed = min(pages, incoming.announced)
             if sequence.incoming is incoming and incoming.landed == incoming.pages:
@@ -115,16 +123,16 @@ class Scheduler:
         self.pool.extend_keys(sequence.page_keys, sequence.tokens)
         return self.pool.match(sequence.page_keys)
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self) -> bool:
         if not self.waiting or len(self.active) >= self._policy.max_running:
-            return None
+            return False
         sequence, pool = self.waiting[0], self.pool
         cached = self._cached_pages(sequence)
         needed = pool.pages_for(sequence.goal + (0 if sequence.export else self._policy.lookahead))
         # Leave a page for each that is generating, or the newcomer would be preempted at once.
         spare = sum(other.export is None for other in self.active)
         if (pages := pool.acquire(needed - len(cached), cached, spare)) is None:
-            return None
+            return False
         self.active.append(self.waiting.popleft())
         sequence.phase, sequence.pages = Phase.RUNNING, pages
         sequence.computed = len(cached) * pool.page_size
@@ -137,27 +145,30 @@ class Scheduler:
             sequence.incoming = Import(self._next_transfer, len(cached), missing)
             self._next_transfer += 1
             sequence.on_change()
-        return sequence
+        return True
 
-    def _schedule(self, sequence: Sequence, budget: int, ticket: Ticket) -> int:
-        """Put the sequence in this step if it can run, and return the budget that it takes."""
+    def _schedule(self, sequence: Sequence, ticket: Ticket) -> None:
+        """Put the sequence in this step, if it can run."""
         if sequence.phase is not Phase.RUNNING:
-            return 0
+            return
         try:
             if sequence.unseen:
                 segment = carried_segment(sequence, sequence.unseen, self._policy.draft_steps)
             else:
-                segment = next_segment(sequence, budget)
+                segment = next_segment(sequence, ticket.prompt_tokens)
         except RequestError as error:
             sequence.error = error
             self.end(sequence)
-            return 0
+            return
         if segment and segment.draw and not self._grow(sequence, segment.end):
-            return 0
+            return
         computed = segment.end if segment else sequence.computed
-        shipment = next_shipment(sequence, computed, self.pool.page_size)
+        shipment = next_shipment(sequence, computed, self.pool.page_size, ticket.shipped_pages)
         ticket.work.append((sequence, segment, shipment))
-        return min(budget, len(segment.known_successors)) if segment else 0
+        if segment:
+            ticket.prompt_tokens = max(ticket.prompt_tokens - len(segment.known_successors), 0)
+        if shipment:
+            ticket.shipped_pages -= len(shipment.pages)
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Find pages for `tokens`, preempting the youngest, which may be the sequence itself."""

@@ -34,12 +34,12 @@ def carried_segment(sequence: Sequence, unseen: UnseenDraw, drafts: int) -> Segm
     return Segment([0] * (drafts + 1), start, sequence.pages, draw=draw, carried=unseen.index)
 
 
-def next_shipment(sequence: Sequence, computed: int, page_size: int) -> Shipment | None:
-    """The unsent pages that are complete once `computed` tokens are in the cache."""
+def next_shipment(sequence: Sequence, computed: int, page_size: int, most: int) -> Shipment | None:
+    """Up to `most` unsent pages that are complete once `computed` tokens are in the cache."""
     if (export := sequence.export) is None:
         return None
     complete = len(sequence.pages) if computed == sequence.goal else computed // page_size
-    pages = sequence.pages[export.first_page + export.sent : complete]
+    pages = sequence.pages[export.first_page + export.sent : complete][:most]
     return Shipment(export.destination, export.sent, pages) if pages else None
 
 
@@ -54,6 +54,6 @@ def _draw(sequence: Sequence) -> tuple[Draw, list[int]]:
     if request.sampling.penalises:
         draw.output = sequence.tokens[len(request.prompt) :]
     if request.sampling.repetition_penalty != 1:
-        draw.prompt = request.prompt
+        draw.prompt = sequence.distinct_prompt_tokens
     draw.drafts = len(drafts)
     return draw, drafts

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Protocol
 
 from baton_core.errors import RequestError
@@ -62,7 +63,7 @@ class UnseenDraw:
     draw: Draw
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Sequence:
     request: GenerationRequest
     constraint: Constraint | None = None
@@ -98,6 +99,17 @@ class Sequence:
     def goal(self) -> int:
         """How many tokens this worker has to run. The last is always the decode worker's."""
         return len(self.tokens) - (self.export is not None)
+
+    @property
+    def finished(self) -> bool:
+        if self.export:
+            unsent = len(self.pages) - self.export.first_page - self.export.sent
+            return self.computed == self.goal and unsent <= 0
+        return bool(self.finish_reason or self.error)
+
+    @cached_property
+    def distinct_prompt_tokens(self) -> list[int]:
+        return list(set(self.request.prompt))
 
     @property
     def prompt_logprobs_wanted(self) -> int | None:

@@ -29,8 +29,8 @@ def steer_(logits: Tensor, draw: Draw, drafts: list[int]) -> None:
 def _penalise_(logits: Tensor, sampling: Sampling, prompt: list[int], output: list[int]) -> None:
     """The repetition penalty is transformers', over prompt and output. The others are OpenAI's."""
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = upload(torch.tensor(list({*prompt, *output})), logits.device)
-        values = logits[seen]
+        seen = upload(torch.tensor(prompt + output), logits.device)
+        values = logits[seen]  # a repeated token gets the same value twice
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
     if output:
         presence, frequency = sampling.presence_penalty, sampling.frequency_penalty
