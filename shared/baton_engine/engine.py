@@ -28,6 +28,7 @@ class Engine:
         blueprint, pages = leader.blueprint, leader.cache.pages
         self.settings, self.layout = settings, layout = blueprint.settings, blueprint.layout
         self.fingerprint = fingerprint
+        self.on_gpu = blueprint.device.type == "cuda"
         self.vocab_size = blueprint.config.vocab_size
         self.context_length = context_length(blueprint, pages)
         self._leader = leader

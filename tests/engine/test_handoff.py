@@ -30,6 +30,7 @@ def held_parcels(monkeypatch):
                 end.send(parcel)
 
     held = Held()
+    monkeypatch.setattr("baton_decode.links._IDLE_SECONDS", 1000)
     monkeypatch.setattr(SendingEnd, "send", lambda end, parcel: held.append((end, parcel)))
     return held
 
@@ -147,7 +148,7 @@ async def test_a_parcel_of_the_wrong_size_breaks_the_link_and_the_next_request_p
         assert pair.decode.status.kv_bytes_received > 0
 
 
-async def test_a_closed_link_leaves_no_thread_behind(v32):
+async def test_an_idle_link_closes_with_its_threads_and_opens_again(v32):
     def link_threads():
         return {thread for thread in threading.enumerate() if ">" in thread.name}
 
@@ -155,8 +156,10 @@ async def test_a_closed_link_leaves_no_thread_behind(v32):
     async with workers(v32) as pair:
         await pair.generate(generation(random_prompt(30)))
         assert len(link_threads() - others) == 2
-        await pair.decode.stop()
         await until(lambda: not link_threads() - others)
+        received = pair.decode.status.kv_bytes_received
+        await pair.generate(generation(random_prompt(30, seed=1)))
+        assert pair.decode.status.kv_bytes_received == 2 * received
 
 
 @pytest.mark.parametrize(
@@ -214,7 +217,8 @@ async def test_a_request_may_fill_the_whole_cache(v32):
     oracle(v32).check(prompt, reply)
 
 
-async def test_a_decode_worker_keeps_no_more_than_max_pairs(v32):
+async def test_a_decode_worker_keeps_no_more_than_max_pairs(v32, monkeypatch):
+    monkeypatch.setattr("baton_decode.links._IDLE_SECONDS", 1000)
     async with workers(v32, max_pairs=1) as pair, workers(v32) as other:
         for seed, prefill in enumerate([pair.prefill, other.prefill, pair.prefill]):
             sent, prompt = prefill.status.kv_bytes_sent, random_prompt(30, seed)

@@ -100,7 +100,6 @@ class Worker:
             for port in (rank.port for rank in self.ranks):  # as the end of a process would
                 for link in list(port._links):
                     port.close(link)
-                vars(port).pop("_interface", None)
 
     @property
     def status(self):

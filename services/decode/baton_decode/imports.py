@@ -28,20 +28,20 @@ async def import_pages(
         while (incoming := sequence.incoming) is None:
             changed.clear()
             await changed.wait()
-        link = links.to(peer)
-        try:
-            receiving = _receive(engine, link, sequence, incoming, changed)
-            await first_of(link.raise_when_down(), receiving)
-        except (HandoffError, TimeoutError) as error:
-            cause = str(error) or "pages were announced, but never arrived"
-            if isinstance(error, TimeoutError):
-                link.fail(cause)
-                links.rest(peer, _REST_SECONDS)
-            if sequence.incoming is incoming:
-                log.warning(
-                    "computing %r here; its hand-off failed: %s", sequence.request.id, cause
-                )
-                engine.abandon_import(sequence)
+        with links.to(peer) as link:
+            try:
+                receiving = _receive(engine, link, sequence, incoming, changed)
+                await first_of(link.raise_when_down(), receiving)
+            except (HandoffError, TimeoutError) as error:
+                cause = str(error) or "pages were announced, but never arrived"
+                if isinstance(error, TimeoutError):
+                    link.fail(cause)
+                    links.rest(peer, _REST_SECONDS)
+                if sequence.incoming is incoming:
+                    log.warning(
+                        "computing %r here; its hand-off failed: %s", sequence.request.id, cause
+                    )
+                    engine.abandon_import(sequence)
 
 
 async def _receive(

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import NoReturn
@@ -23,6 +24,9 @@ from baton_proto.v1.decode_pb2 import PrefillPeer
 
 log = logging.getLogger(__name__)
 
+# An open gloo group polls, and takes only milliseconds to open again. NCCL's are worth keeping.
+_IDLE_SECONDS = 2
+
 
 class HandoffError(Exception):
     """The prefill worker cannot supply the pages, for the reason given."""
@@ -37,6 +41,7 @@ class Link:
         self.id = secrets.token_hex(8)
         self.opened = asyncio.Event()
         self.pairs = 0
+        self.begun = self.ended = 0  # transfers
         self.mismatch: str | None = None
         self._on_open = on_open
         self._channel = open_channel(address)
@@ -44,9 +49,17 @@ class Link:
         self._cause: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(self._run(engine, rendezvous))
 
+    @property
+    def is_down(self) -> bool:
+        return self._cause.done()
+
+    def close_if_idle(self, transfers: int) -> None:
+        if self.begun == transfers:
+            self.fail("it was idle")
+
     def fail(self, cause: str) -> None:
         """Take the link down, and every transfer on it."""
-        if not self._cause.done():
+        if not self.is_down:
             self._cause.set_result(cause)
 
     async def raise_when_down(self) -> NoReturn:
@@ -97,12 +110,19 @@ class Links:
     def rest(self, peer: PrefillPeer, seconds: float) -> None:
         self._resting_until[peer.id] = time.monotonic() + seconds
 
-    def to(self, peer: PrefillPeer) -> Link:
-        if (link := self._links.pop(peer.id, None)) is None:
+    @contextmanager
+    def to(self, peer: PrefillPeer) -> Iterator[Link]:
+        if (link := self._links.pop(peer.id, None)) is None or link.is_down:
             link = Link(self._engine, peer.address, self._rendezvous, self._make_room)
             link.task.add_done_callback(partial(self._forget, peer.id, link))
         self._links[peer.id] = link
-        return link
+        link.begun += 1
+        try:
+            yield link
+        finally:
+            link.ended += 1
+            if not self._engine.on_gpu:
+                asyncio.get_running_loop().call_later(_IDLE_SECONDS, link.close_if_idle, link.ended)
 
     async def close(self) -> None:
         links = list(self._links.values())

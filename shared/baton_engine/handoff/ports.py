@@ -4,7 +4,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from datetime import timedelta
-from functools import cached_property
 from typing import Generic, TypeVar
 
 from baton_engine.cache.description import Portion, bytes_per_token
@@ -33,6 +32,8 @@ class Port(ABC, Generic[End]):
 
     def open(self, link: LinkSpec) -> None:
         ends, device = {}, self._cache.ops.device
+        in_use = (end.spec.interface for _, ends in self._links.values() for end in ends.values())
+        interface = next(in_use, None) or Interface(self._host)  # it goes with the last link
         for (source, target), portion in self.routes(link).items():
             name = f"{link.id}/{source}>{target}"
             page_bytes = bytes_per_token(portion) * self._cache.page_size
@@ -40,7 +41,7 @@ class Port(ABC, Generic[End]):
                 PairSpec(
                     name,
                     link.rendezvous,
-                    self._interface,
+                    interface,
                     device,
                     self._patience,
                     portion,
@@ -69,10 +70,6 @@ class Port(ABC, Generic[End]):
             for end in ends.values()
             if end.failure
         }
-
-    @cached_property
-    def _interface(self) -> Interface:
-        return Interface(self._host)
 
     @abstractmethod
     def _candidates(self, link: LinkSpec) -> list[tuple[int, int]]: ...
