@@ -2,7 +2,6 @@
 
 import asyncio
 import http.client
-import json
 import logging
 import sys
 import time
@@ -43,9 +42,8 @@ async def serve(settings: Settings) -> None:
     check_devices(settings, gpus)
     leads = settings.node_rank == 0
     if leads:
-        with listen(
-            settings.host, GATEWAY_PORT if settings.port is None else settings.port
-        ) as probe:
+        port = GATEWAY_PORT if settings.port is None else settings.port
+        with listen(settings.host, port) as probe:
             settings = settings.changed(port=probe.getsockname()[1])
     folder = await asyncio.to_thread(_fetch_model, settings, gpus)
     settings = settings.changed(model_path=str(folder), served_model_name=settings.model_name)
@@ -108,25 +106,26 @@ def _gateway(settings: Settings, workers: list[_Service]) -> _Service:
         join_address(worker.settings.host, worker.settings.port or 0) for worker in workers
     ]
     fixed_list = None if settings.nats_url else ",".join(addresses)
-    return _Service("gateway", "gateway", settings.changed(worker_addresses=fixed_list))
+    own = settings.changed(worker_addresses=fixed_list, await_workers=len(workers))
+    return _Service("gateway", "gateway", own)
 
 
 async def _until_serving(settings: Settings) -> None:
     host, port = settings.host, settings.port or 0
     if is_wildcard(host):
         host = "::1" if ":" in host else LOOPBACK
-    while await asyncio.to_thread(_count_workers, host, port) < len(settings.roles):  # noqa: ASYNC110
+    while not await asyncio.to_thread(_is_healthy, host, port):  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     log.info("serving %s at http://%s", settings.model_name, join_address(host, port))
 
 
-def _count_workers(host: str, port: int) -> int:
+def _is_healthy(host: str, port: int) -> bool:
     connection = http.client.HTTPConnection(host, port, timeout=5)
     try:
-        connection.request("GET", "/workers")
-        return len(json.load(connection.getresponse()))
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.HTTPStatus.OK
     except (OSError, http.client.HTTPException):
-        return 0
+        return False
     finally:
         connection.close()
 

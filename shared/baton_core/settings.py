@@ -83,6 +83,9 @@ class MeshSettings(_Section):
     worker_addresses: str | None = _setting(
         None, "Comma-separated HOST:PORT of the workers, for a gateway without NATS."
     )
+    await_workers: Annotated[int, Field(ge=0)] = _setting(
+        0, "A new gateway is unhealthy until it has seen this many workers. baton serve sets it."
+    )
     embedded: bool = _setting(False, "Start no NATS or Redis server, even if one is installed.")
     min_handoff_tokens: Count = _setting(
         256, "Fewest uncached prompt tokens that go through a prefill worker."

@@ -1,6 +1,7 @@
 """Which tokens a request's grammar allows next, by llguidance."""
 
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -58,7 +59,7 @@ class Constraint:
 
 
 class Grammars:
-    """Compiles grammars for one model. The vocabulary is indexed at the first use."""
+    """Compiles grammars for one model."""
 
     def __init__(self, folder: Path, vocab_size: int, stop_tokens: frozenset[int]) -> None:
         self._file = folder / "tokenizer.json"
@@ -66,6 +67,11 @@ class Grammars:
         self._stop_tokens = stop_tokens
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
+
+    def prepare(self) -> None:
+        """Index the vocabulary now. That holds the GIL long enough to pause every stream."""
+        with suppress(RequestError):  # then only the requests with a grammar are refused
+            self._load_tokenizer()
 
     def compile(self, grammar: str) -> Constraint:
         """Blocks, so call it on a thread."""

@@ -136,6 +136,17 @@ async def test_a_prefill_worker_alone_is_not_healthy(start_worker):
         assert "No decode worker" in (await ask(http)).json()["error"]["message"]
 
 
+async def test_health_waits_for_the_whole_mesh_only_at_start_up(start_worker):
+    decode, prefill = await start_worker("d"), await start_worker("p", role="prefill")
+    async with gateway(decode, await_workers=2) as http:
+        assert "1 of 2 workers" in (await http.get("/health")).json()["error"]["message"]
+    async with gateway(decode, prefill, await_workers=2) as http:
+        assert (await http.get("/health")).status_code == 200
+        await prefill.stop()
+        await http.get("/workers")
+        assert (await http.get("/health")).status_code == 200
+
+
 async def test_grpc_offers_the_same_generation(worker):
     port, worker.script = free_port(), "Hmm.</think>Yes. No."
     chat = gateway_pb2.Chat(messages=HELLO, thinking=True)

@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from baton_cli.brokers import find_broker
 from baton_core.network import LOOPBACK, free_port
 from tests.support.checkpoints import OTHER_SHAPE, TOPK, random_prompt, write_v32
 from tests.support.mesh import Command, Gateway, alive, run_baton, serve, wait_for
@@ -44,6 +45,7 @@ def check_through_http(mesh, model, k):
     assert mesh.total("pages_in_use") == 0
 
 
+@pytest.mark.skipif(not find_broker("nats"), reason="nats-server is not installed")
 def test_v32_matches_transformers_on_private_brokers(served_v32):
     with serve(served_v32, *EXACT, "--page-size", 4, "--min-handoff-tokens", 2) as mesh:
         check_through_http(mesh, served_v32, TOPK)

@@ -1,24 +1,21 @@
 """Real NATS and Redis servers on loopback, as pytest fixtures."""
 
-import os
-import shutil
 import socket
 import subprocess
 import time
 
 import pytest
 
+from baton_cli.brokers import find_broker
 from baton_core.network import LOOPBACK, free_port
 
 
 class Broker:
     """A server process that a test may stop and start again on the same port."""
 
-    def __init__(self, scheme, program, *arguments):
-        # Debian puts nats-server in /usr/sbin, which an ordinary user's PATH lacks.
-        path = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
-        if path is None:
-            pytest.skip(f"{program} is not installed")
+    def __init__(self, scheme, *arguments):
+        if (path := find_broker(scheme)) is None:
+            pytest.skip(f"{scheme}-server is not installed")
         self.port = free_port()
         self.url = f"{scheme}://{LOOPBACK}:{self.port}"
         self._command = [path, *arguments, "--port", str(self.port)]
@@ -48,12 +45,12 @@ def _running(broker):
 
 @pytest.fixture
 def nats_server():
-    yield from _running(Broker("nats", "nats-server", "--addr", LOOPBACK))
+    yield from _running(Broker("nats", "--addr", LOOPBACK))
 
 
 @pytest.fixture
 def redis_server():
-    yield from _running(Broker("redis", "redis-server", "--bind", LOOPBACK, "--save", ""))
+    yield from _running(Broker("redis", "--bind", LOOPBACK, "--save", ""))
 
 
 @pytest.fixture

@@ -22,12 +22,15 @@ from baton_engine.worker import run_worker
 from baton_proto.v1 import decode_pb2, decode_pb2_grpc
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
+_SCORES_PER_DELTA = 1024  # converting more at once would hold up an event loop
+
 
 class DecodeService(decode_pb2_grpc.DecodeServicer):
     def __init__(self, engine: Engine, links: Links) -> None:
         folder = locate(engine.settings.model_path, weights=False)
         self._engine, self._links = engine, links
         self._grammars = Grammars(folder, engine.vocab_size, eos_tokens(folder))
+        self._grammars.prepare()
 
     def status(self) -> WorkerStatus:
         status = self._engine.status()
@@ -75,10 +78,11 @@ async def _deltas(sequence: Sequence, changed: asyncio.Event) -> AsyncIterator[D
         if sequence.error:
             raise sequence.error
         first, sent, finish_reason = sent, sequence.generated, sequence.finish_reason
+        for start in range(0, 0 if first else len(sequence.prompt_logprobs), _SCORES_PER_DELTA):
+            yield Delta(prompt_logprobs=sequence.prompt_logprobs[start : start + _SCORES_PER_DELTA])
         yield Delta(
             tokens=sequence.tokens[len(sequence.request.prompt) + first :],
             logprobs=sequence.logprobs[first:],
-            prompt_logprobs=[] if first else sequence.prompt_logprobs,
             cached_tokens=sequence.cached_tokens,
             finish_reason=finish_reason,
         )

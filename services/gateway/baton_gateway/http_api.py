@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from baton_gateway.dialects import anthropic, chat, completions, responses, tokens
 from baton_gateway.dialects.base import Body
-from baton_gateway.errors import Failure, describe
+from baton_gateway.errors import Failure, UnavailableError, describe
 from baton_gateway.exchange import Exchange, json_response
 from baton_gateway.gateway import Gateway
 
@@ -60,10 +60,12 @@ def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/health", summary="200 only when a request would be served.")
     async def health() -> Response:
-        if await router.probe("decode"):
-            return json_response({"status": "ok"})
-        failure = describe(router.no_worker())
-        return json_response(Body.error_body(failure), failure.status)
+        try:
+            await router.check_health()
+        except UnavailableError as error:
+            failure = describe(error)
+            return json_response(Body.error_body(failure), failure.status)
+        return json_response({"status": "ok"})
 
     @app.get("/workers", summary="The workers that answer now.")
     async def workers() -> Response:

@@ -48,8 +48,11 @@ class _Peer:
 
 
 class Router:
-    def __init__(self, model_name: str, discovery: Discovery, sessions: SessionStore) -> None:
+    def __init__(
+        self, model_name: str, discovery: Discovery, sessions: SessionStore, awaited: int = 0
+    ) -> None:
         self._model_name = model_name
+        self._awaited = awaited
         self._discovery = discovery
         self._sessions = sessions
         self._peers: dict[str, _Peer] = {}
@@ -71,6 +74,14 @@ class Router:
         answers = await asyncio.gather(*map(self._probe, self.workers(role)))
         await self._close_departed()
         return [status for status in answers if status]
+
+    async def check_health(self) -> None:
+        """Raises unless a request would be served, by the whole mesh if it is just starting."""
+        if not await self.probe("decode"):
+            raise self.no_worker()
+        if (seen := len(self.workers())) < self._awaited:
+            raise UnavailableError(f"{seen} of {self._awaited} workers have started.")
+        self._awaited = 0
 
     def context_length(self) -> int:
         """What every decode worker can hold."""

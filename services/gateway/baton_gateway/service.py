@@ -40,7 +40,7 @@ async def serve(settings: Settings) -> None:
         for service in (discovery, sessions):
             stack.push_async_callback(service.close)
             await service.start()
-        router = Router(settings.model_name, discovery, sessions)
+        router = Router(settings.model_name, discovery, sessions, settings.await_workers)
         stack.push_async_callback(router.close)
         model = await asyncio.to_thread(Model, settings)
         model.warn_of_mismatch()

@@ -37,17 +37,10 @@ class Port(ABC, Generic[End]):
         for (source, target), portion in self.routes(link).items():
             name = f"{link.id}/{source}>{target}"
             page_bytes = bytes_per_token(portion) * self._cache.page_size
-            ends[source, target] = self._end(
-                PairSpec(
-                    name,
-                    link.rendezvous,
-                    interface,
-                    device,
-                    self._patience,
-                    portion,
-                    page_bytes,
-                )
+            spec = PairSpec(
+                name, link.rendezvous, interface, device, self._patience, portion, page_bytes
             )
+            ends[source, target] = self._end(spec)
         self._links[link.id] = link, ends
 
     def close(self, link: str) -> None:

@@ -62,10 +62,8 @@ class Scheduler:
         return full, uncached + queued + self.pool.in_use
 
     def plan(self, most_shipped: int = sys.maxsize) -> tuple[ReplicaPlan, Ticket]:
-        ticket, preemptions = (
-            Ticket(self._policy.chunk_size, most_shipped),
-            self._totals.preemptions,
-        )
+        ticket = Ticket(self._policy.chunk_size, most_shipped)
+        preemptions = self._totals.preemptions
         for sequence in list(self.active):
             self._schedule(sequence, ticket)
         while ticket.prompt_tokens and preemptions == self._totals.preemptions and self._admit():
@@ -87,9 +85,8 @@ class Scheduler:
         remaining = iter(outcomes)
         for sequence, segment, shipment in ticket.work:
             outcome = next(remaining) if segment else Outcome()
-            if sequence.phase is not Phase.RUNNING or (
-                segment and segment.pages is not sequence.pages
-            ):
+            readmitted = segment and segment.pages is not sequence.pages
+            if sequence.phase is not Phase.RUNNING or readmitted:
                 continue  # it has been released since
             if segment:
                 self._advance(sequence, segment, outcome)

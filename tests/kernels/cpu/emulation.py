@@ -3,8 +3,11 @@
 import ctypes
 import hashlib
 import os
+import re
 import subprocess
 from pathlib import Path
+
+import pytest
 
 import baton_kernels.cpu
 
@@ -29,7 +32,9 @@ def emulated_avx512(cache):
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
         build = subprocess.run([*command, "-o", partial], capture_output=True, text=True)
-        assert build.returncode == 0, f"is SIMDe (libsimde-dev) installed?\n{build.stderr}"
+        if re.search(r"simde/\S+.*(No such file|not found)", build.stderr):
+            pytest.skip("SIMDe (libsimde-dev) is not installed")
+        assert build.returncode == 0, build.stderr
         partial.replace(library)
 
     instruction_set = ctypes.CDLL(library).instruction_set
