@@ -18,6 +18,7 @@ app = typer.Typer(
     help="Serve DeepSeek-V3.2 with prefill and decode on separate workers.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
 

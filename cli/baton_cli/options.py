@@ -44,15 +44,15 @@ def with_settings(command: Callable[..., None], *, needs_model: bool = True) -> 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text here, for `Settings` to validate as it does the variables."""
-    section = next(cls for cls in Settings.__mro__ if name in inspect.get_annotations(cls))
     extra: Any = field.json_schema_extra
     option = typer.Option(
         flag(name),
         *extra["aliases"],
-        help=field.description,
+        help=f"{field.description} Default: {field.default}."
+        if field.default
+        else field.description,
         metavar="|".join(_choices(field.annotation)) or "VALUE",
-        show_default=str(field.default) if field.default else False,
-        rich_help_panel=section.__doc__,
+        show_default=False,
     )
     annotation = bool | None if field.annotation is bool else str | None
     return inspect.Parameter(name, _KEYWORD, default=None, annotation=Annotated[annotation, option])

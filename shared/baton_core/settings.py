@@ -27,16 +27,12 @@ def _setting(default: Any, description: str, *aliases: str) -> Any:
 
 
 class _Section(BaseSettings):
-    """A topic in `--help`, titled by its docstring."""
-
     model_config = SettingsConfigDict(
         env_prefix="BATON_", env_ignore_empty=True, frozen=True, protected_namespaces=()
     )
 
 
 class ModelSettings(_Section):
-    """Model"""
-
     model_path: str = _setting("", "A hub name or a folder of safetensors.", "--model")
     served_model_name: str | None = _setting(None, "The name in the API. Default: the model path.")
     dtype: Literal["auto", "bfloat16", "float32"] = _setting(
@@ -54,8 +50,6 @@ class ModelSettings(_Section):
 
 
 class GatewaySettings(_Section):
-    """Gateway"""
-
     grpc_port: Port = _setting(0, "Port of the gateway's gRPC API; 0 takes a free one.")
     chat_template: Path | None = _setting(
         None, "A Jinja file to use instead of the model's format."
@@ -65,8 +59,6 @@ class GatewaySettings(_Section):
 
 
 class MeshSettings(_Section):
-    """Mesh"""
-
     host: str = _setting(LOOPBACK, "Address to listen on.")
     port: Port | None = _setting(
         None, f"The gateway's HTTP port ({GATEWAY_PORT}), or a worker's gRPC port (a free one)."
@@ -105,8 +97,6 @@ class MeshSettings(_Section):
 
 
 class EngineSettings(_Section):
-    """Engine"""
-
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _setting(
         "auto", "Precision of DeepSeek's latent cache; auto follows --dtype."
     )
@@ -139,8 +129,6 @@ class EngineSettings(_Section):
 
 
 class DeviceSettings(_Section):
-    """Device"""
-
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto takes GPUs if there are any.")
     base_gpu_id: Annotated[int, Field(ge=0)] = _setting(0, "The GPU of the first rank.")
     cuda_graph_max_bs: Count = _setting(128, "Largest batch of a replica that runs as a graph.")
@@ -149,8 +137,6 @@ class DeviceSettings(_Section):
 
 
 class ParallelSettings(_Section):
-    """Parallelism"""
-
     tp_size: Count = _setting(1, "Ranks in each worker.", "--tp", "--tensor-parallel-size")
     prefill_tp_size: Count | None = _setting(None, "Overrides --tp-size for prefill workers.")
     decode_tp_size: Count | None = _setting(None, "Overrides --tp-size for decode workers.")
@@ -187,8 +173,6 @@ class ParallelSettings(_Section):
 
 
 class SpeculationSettings(_Section):
-    """Speculation"""
-
     speculative_algorithm: Literal["EAGLE", "NEXTN", "NGRAM"] | None = _setting(
         None, "EAGLE (or NEXTN) drafts with the model's MTP layer, NGRAM from the context."
     )
