@@ -77,15 +77,19 @@ async def _deltas(sequence: Sequence, changed: asyncio.Event) -> AsyncIterator[D
             await changed.wait()
         if sequence.error:
             raise sequence.error
-        first, sent, finish_reason = sent, sequence.generated, sequence.finish_reason
-        for start in range(0, 0 if first else len(sequence.prompt_logprobs), _SCORES_PER_DELTA):
-            yield Delta(prompt_logprobs=sequence.prompt_logprobs[start : start + _SCORES_PER_DELTA])
-        yield Delta(
-            tokens=sequence.tokens[len(sequence.request.prompt) + first :],
-            logprobs=sequence.logprobs[first:],
+        if not sent:
+            scores = sequence.prompt_logprobs
+            for start in range(0, len(scores), _SCORES_PER_DELTA):
+                yield Delta(prompt_logprobs=scores[start : start + _SCORES_PER_DELTA])
+        # The sequence moves on at every yield, so it is read in one go.
+        delta = Delta(
+            tokens=sequence.tokens[len(sequence.request.prompt) + sent :],
+            logprobs=sequence.logprobs[sent:],
             cached_tokens=sequence.cached_tokens,
-            finish_reason=finish_reason,
+            finish_reason=sequence.finish_reason,
         )
+        sent, finish_reason = sent + len(delta.tokens), delta.finish_reason
+        yield delta
 
 
 async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
