@@ -6,6 +6,7 @@ import torch
 
 # Triton reads this when it is imported, which transformers may do for any test.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 pytest_plugins = ["tests.support.brokers", "tests.support.checkpoints"]
 

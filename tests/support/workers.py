@@ -77,8 +77,12 @@ class Worker:
 
     async def __aenter__(self):
         self.endpoint = WorkerEndpoint(self.engine.settings, self.role)
-        for rank in self.ranks[1:]:
-            threading.Thread(target=self._follow, args=[rank], daemon=True).start()
+        self._followers = [
+            threading.Thread(target=self._follow, args=[rank], daemon=True)
+            for rank in self.ranks[1:]
+        ]
+        for follower in self._followers:
+            follower.start()
         service = prefill_service if self.role == "prefill" else decode_service
         serving = service.serve_engine(self.engine, self.endpoint)
         self._task = asyncio.create_task(first_of(self.engine.run(), serving))
@@ -97,9 +101,12 @@ class Worker:
                 await self._task
         finally:
             self._fabric.close()
+            for follower in self._followers:
+                follower.join()
             for port in (rank.port for rank in self.ranks):  # as the end of a process would
                 for link in list(port._links):
-                    port.close(link)
+                    with suppress(KeyError):  # the leader's last step may be closing it too
+                        port.close(link)
 
     @property
     def status(self):
