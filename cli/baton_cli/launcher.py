@@ -16,7 +16,7 @@ from baton_core.checkpoint import locate
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, is_wildcard, join_address, listen
 from baton_core.process import Child
-from baton_core.settings import GATEWAY_PORT, Settings
+from baton_core.settings import Settings
 from baton_core.tasks import first_of
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,7 @@ async def serve(settings: Settings) -> None:
     check_devices(settings, gpus)
     leads = settings.node_rank == 0
     if leads:
-        port = GATEWAY_PORT if settings.port is None else settings.port
-        with listen(settings.host, port) as probe:
+        with listen(settings.host, settings.gateway_port) as probe:
             settings = settings.changed(port=probe.getsockname()[1])
     folder = await asyncio.to_thread(_fetch_model, settings, gpus)
     settings = settings.changed(model_path=str(folder), served_model_name=settings.model_name)

@@ -15,6 +15,7 @@ from nats.aio.msg import Msg
 
 from baton_core.errors import StartupError
 from baton_core.rpc import open_channel
+from baton_core.tasks import cancel
 from baton_proto.v1.worker_pb2 import StatusRequest, WorkerStatus
 from baton_proto.v1.worker_pb2_grpc import WorkerStub
 
@@ -94,9 +95,7 @@ class StaticDiscovery(Discovery):
         self._watchers = [asyncio.create_task(self._watch(each)) for each in self._addresses]
 
     async def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await cancel(self._watchers)
 
     async def _watch(self, address: str) -> None:
         async with open_channel(address) as channel:

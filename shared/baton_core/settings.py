@@ -89,6 +89,10 @@ class MeshSettings(_Section):
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "What to log.")
 
     @property
+    def gateway_port(self) -> int:
+        return GATEWAY_PORT if self.port is None else self.port
+
+    @property
     def peer_host(self) -> str:
         """Where other workers and gateways reach this one."""
         return self.advertise_host or (

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from baton_core.errors import WorkerFailure
-from baton_engine.cache.description import bytes_per_token
 from baton_engine.memory import context_length
 from baton_engine.plan import LinkSpec, Plan, Report
 from baton_engine.ranks.rank import Rank
@@ -34,7 +33,6 @@ class Engine:
         self._leader = leader
         self._totals = Totals()
         self._kv_bytes = self._unsent_bytes = 0
-        self._page_bytes = bytes_per_token(leader.cache.held) * settings.page_size
 
         chunk = settings.chunked_prefill_size
         policy = Policy(
@@ -141,9 +139,10 @@ class Engine:
         return self._plan()
 
     def _plan(self) -> tuple[Plan, list[Ticket]]:
+        page_bytes = self._leader.cache.page_bytes
         chunk_pages = self.settings.chunked_prefill_size // self.settings.page_size
-        allowed = max(_UNSENT_BYTES // self._page_bytes, chunk_pages, 1)
-        room = max(allowed - self._unsent_bytes // self._page_bytes, 0)
+        allowed = max(_UNSENT_BYTES // page_bytes, chunk_pages, 1)
+        room = max(allowed - self._unsent_bytes // page_bytes, 0)
         parts = [scheduler.plan(room) for scheduler in self.schedulers]
         plan = Plan([part for part, _ in parts], self._opening, self._closing)
         plan.runs_ahead = self._leader.blueprint.overlaps and plan.can_be_continued_unseen

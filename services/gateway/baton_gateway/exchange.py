@@ -10,10 +10,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from baton_core.tasks import first_of
 from baton_gateway import limits
 from baton_gateway.dialects.base import Body, Frames, Stream
 from baton_gateway.errors import Failure, TooLargeError, describe
-from baton_gateway.gateway import Gateway, cancel
+from baton_gateway.gateway import Gateway
 
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [
@@ -43,15 +44,7 @@ class Exchange(Response):
             return await self._refusal(error)(scope, receive, send)
         except ClientDisconnect:
             return None
-        tasks = [
-            asyncio.create_task(self._answer(content, request, send)),
-            asyncio.create_task(_wait_for_disconnect(receive)),
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
-        finally:
-            await cancel(tasks)
+        return await first_of(self._answer(content, request, send), _wait_for_disconnect(receive))
 
     async def _answer(self, content: bytes, request: Request, send: Send) -> None:
         try:

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
 from baton_core.errors import RequestError
 from baton_core.sessions import SessionStore
+from baton_core.tasks import cancel
 from baton_gateway import limits, planning
 from baton_gateway.choice import Choice
 from baton_gateway.events import Event
@@ -92,9 +93,3 @@ class Gateway:
         except RequestError as error:
             # The plan has passed every check but the grammar's, which only a worker compiles.
             raise RequestError(str(error), task.grammar_field) from None
-
-
-async def cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

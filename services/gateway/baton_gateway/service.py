@@ -13,7 +13,7 @@ from baton_core.discovery import Discovery, NatsDiscovery, StaticDiscovery
 from baton_core.errors import StartupError
 from baton_core.rpc import RpcServer
 from baton_core.sessions import MemoryStore, RedisStore
-from baton_core.settings import GATEWAY_PORT, Settings
+from baton_core.settings import Settings
 from baton_gateway import grpc_api
 from baton_gateway.gateway import Gateway
 from baton_gateway.http_api import create_app
@@ -32,8 +32,7 @@ def check(settings: Settings) -> None:
 async def serve(settings: Settings) -> None:
     """Serve until cancelled."""
     async with AsyncExitStack() as stack:
-        port = GATEWAY_PORT if settings.port is None else settings.port
-        listener = stack.enter_context(network.listen(settings.host, port))
+        listener = stack.enter_context(network.listen(settings.host, settings.gateway_port))
         rpc = RpcServer(settings.host, settings.grpc_port)
         discovery = _discovery(settings)
         sessions = RedisStore(settings.redis_url) if settings.redis_url else MemoryStore()

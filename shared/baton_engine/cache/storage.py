@@ -16,6 +16,7 @@ class Cache:
         self.pages = pages
         self.spare_page = pages  # one more, which takes what the padding of a step writes
         self.page_size = page_size
+        self.page_bytes = page_size * bytes_per_token(held)
         self.ops = ops
         # Left empty: on a CPU, a page costs no memory until it is first written.
         self._buffers = {

@@ -109,7 +109,6 @@ class ReceivingPort(Port[ReceivingEnd]):
         self._arrival = threading.Condition()
         self._inbox: defaultdict[int, list[Parcel]] = defaultdict(list)  # by transfer
         self._landed_bytes: Counter[int] = Counter()
-        self._page_bytes = bytes_per_token(cache.held) * cache.page_size
 
     def move_pages(self, plan: ReplicaPlan, *, idle: bool) -> list[int]:
         transfers = [landing.transfer for landing in plan.landings]
@@ -125,7 +124,7 @@ class ReceivingPort(Port[ReceivingEnd]):
                 pages = landing.pages[parcel.offset : parcel.offset + parcel.pages]
                 self._cache.restore(pages, parcel.portion, parcel.data)
                 self._landed_bytes[landing.transfer] += len(parcel.data)
-        return [self._landed_bytes[transfer] // self._page_bytes for transfer in transfers]
+        return [self._landed_bytes[transfer] // self._cache.page_bytes for transfer in transfers]
 
     def _candidates(self, link: LinkSpec) -> list[tuple[int, int]]:
         return [(source, self._rank) for source in range(link.sender.ranks)]
