@@ -27,6 +27,22 @@ class NotFoundError(RequestError):
     pass
 
 
+class ContextOverflowError(RequestError):
+    """Clients compact their history when they find OpenAI's or Anthropic's words for this."""
+
+    def __init__(self, limit: int, prompt_tokens: int, wanted: int, *, exact: bool = True) -> None:
+        count = prompt_tokens if exact else f"more than {prompt_tokens}"
+        message = (
+            f"This model's maximum context length is {limit} tokens, but this request has "
+            f"{count} prompt tokens and asks for {wanted} more."
+        )
+        field = "max_tokens"
+        if prompt_tokens >= limit:
+            message += f" The prompt is too long: {prompt_tokens} tokens > {limit - 1} maximum."
+            field = "prompt"
+        super().__init__(message, field, "context_length_exceeded")
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     status: int

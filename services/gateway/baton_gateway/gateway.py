@@ -22,7 +22,7 @@ from baton_gateway.request import Request
 from baton_gateway.routing.failover import Relay
 from baton_gateway.routing.router import Placement, Router
 from baton_gateway.sessions import Sessions
-from baton_gateway.telemetry import Pace, report
+from baton_gateway.telemetry import Pace, Tally, report
 from baton_gateway.visit import Visit
 
 Update = tuple[int, list[Event]]  # a choice's index, and what is new in it
@@ -147,11 +147,13 @@ class Gateway:
         request = task.choices[index % plan.n]
         choice, pace = Choice(request, task.reading, self.model.tokenizer), Pace(visit, metrics)
         relay = Relay(request, index, placement, visit, self.router, self._tracing, self.settings)
+        tally = Tally(visit, metrics, counts_prompt=index % plan.n == 0)
         try:
             async with aclosing(relay.deltas()) as deltas:
                 async for delta in deltas:
                     pace.count(len(delta.tokens))
                     events = choice.feed(delta)
+                    tally.count(choice.usage, relay.failovers)
                     if choice.finished:
                         break
                     if events:
@@ -161,9 +163,7 @@ class Gateway:
             raise RequestError(str(error), task.grammar_field) from None
         finally:
             relay.finished()
-            visit.usage = visit.usage.plus(choice.usage, same_prompt=index % plan.n > 0)
-            visit.failovers += relay.failovers
-            metrics.failovers.inc(relay.failovers)
+            tally.count(choice.usage, relay.failovers)
             metrics.parser_recoveries.inc(choice.recoveries)
         *events, finish = events
         assert isinstance(finish, Finish)

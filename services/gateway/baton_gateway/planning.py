@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from baton_core.errors import RequestError
 from baton_core.generation import GenerationRequest, Sampling
 from baton_gateway import limits
+from baton_gateway.errors import ContextOverflowError
 from baton_gateway.grammars.constraints import constraining_field
 from baton_gateway.model import Model
 from baton_gateway.output.choice import Reading
@@ -26,6 +27,7 @@ class Task:
     choices: Sequence[GenerationRequest]
     reading: Reading
     grammar_field: str | None  # the request field to blame if a worker refuses the grammar
+    fills_context: bool  # a reply that ends at its limit has met the context's, not the caller's
 
     @property
     def prompt(self) -> list[int]:
@@ -94,10 +96,14 @@ def _task(
     else:
         tokens = prompt
     room = context_length - len(tokens)
+    wanted = _tokens_wanted(request)
+    if wanted > room:
+        raise ContextOverflowError(context_length, len(tokens), wanted)
+    fills_context = request.max_tokens is None or request.max_tokens > room
     first = GenerationRequest(
         id=f"{task_id}-0",
         prompt=tokens,
-        max_tokens=max(room if request.max_tokens is None else request.max_tokens, 1),
+        max_tokens=room if fills_context else max(request.max_tokens or 0, 1),
         sampling=sampling,
         stop_tokens=_stop_tokens(request, model),
         logprobs=request.logprobs,
@@ -110,7 +116,12 @@ def _task(
         replace(first, id=f"{task_id}-{index}", sampling=_reseed(sampling, index))
         for index in range(1, request.n)
     ]
-    return Task([first, *siblings], reading, grammar_field)
+    return Task([first, *siblings], reading, grammar_field, fills_context)
+
+
+def _tokens_wanted(request: Request) -> int:
+    """How much room the prompt must leave in the context."""
+    return 1 if request.clamps_max_tokens else request.max_tokens or 1
 
 
 def encode(text: str, model: Model, most: int, *, add_special_tokens: bool) -> list[int]:
@@ -119,12 +130,7 @@ def encode(text: str, model: Model, most: int, *, add_special_tokens: bool) -> l
         counted = 0
         for start in range(0, len(text), _SLICE):
             if counted > most * 1.01:  # each cut may have split a token
-                raise RequestError(
-                    f"The maximum context length is {most} tokens, but this request has more "
-                    f"than {counted} prompt tokens.",
-                    "prompt",
-                    "context_length_exceeded",
-                )
+                raise ContextOverflowError(most, counted, 1, exact=False)
             counted += len(model.tokenizer.encode(text[start : start + _SLICE]))
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 

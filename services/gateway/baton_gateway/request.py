@@ -59,10 +59,25 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     parallel: bool = True
     name: str | None = None  # the only tool that may be called
+    allowed: Sequence[str] | None = None  # the only tools that may be called; all are still shown
 
     @classmethod
     def named(cls, name: str) -> Self:
         return cls("required", parallel=False, name=name)
+
+    def permits(self, tool: Tool) -> bool:
+        is_allowed = self.allowed is None or tool.name in self.allowed
+        return is_allowed and self.name in (None, tool.name)
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """What a whole reply must fit, its reasoning aside."""
+
+    kind: Literal["json", "regex", "ebnf", "choice"]
+    value: Any  # by kind: a JSON schema, a pattern, a grammar's text, or a list of strings
+    field: str = "response_format"  # the request field that errors name
+    strict: bool = True  # what cannot be enforced is refused, and not relaxed
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +90,14 @@ class Conversation:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     # Whether the prompt opens a new assistant turn, leaves the last one open, or does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"
+    output_format: OutputFormat | None = None
+
+    def __post_init__(self) -> None:
+        """`output_schema` is the older spelling of a JSON `output_format`."""
+        if self.output_format is None and self.output_schema is not None:
+            object.__setattr__(self, "output_format", OutputFormat("json", self.output_schema))
+        elif self.output_format and self.output_format.kind == "json":
+            object.__setattr__(self, "output_schema", self.output_format.value)
 
 
 Prompt = Conversation | str | list[int]
@@ -85,8 +108,14 @@ class Request:
     prompts: Sequence[Prompt]
     n: int = 1
     max_tokens: int | None = None  # None may fill the context
+    clamps_max_tokens: bool = False  # lower it to what the context has room for, and do not refuse
+    min_tokens: int = 0  # no stop token or stop string ends the reply before it has so many
+    truncates: bool = False  # drop a conversation's oldest turns until its prompt fits
+    add_special_tokens: bool | None = None  # None adds them to a text, and not to a conversation
+    output_format: OutputFormat | None = None  # for text and token ids; a conversation has its own
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were set
     stop: Sequence[str] = ()
+    keeps_stop_string: bool = False
     stop_tokens: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = False

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from http import HTTPStatus
 
 from baton_core.tracing import mark_failed
+from baton_gateway.events import Usage
 from baton_gateway.metrics import Metrics
 from baton_gateway.visit import Visit
 
@@ -31,12 +32,40 @@ class Pace:
         self._latest = now
 
 
+class Tally:
+    """Adds one choice's counts to its request's and to the metrics, as they grow."""
+
+    def __init__(self, visit: Visit, metrics: Metrics, *, counts_prompt: bool) -> None:
+        self._visit = visit
+        self._metrics = metrics
+        self._counts_prompt = counts_prompt
+        self._usage = Usage()
+        self._failovers = 0
+
+    def count(self, usage: Usage, failovers: int) -> None:
+        """Both are the choice's totals so far."""
+        before = self._usage
+        new = Usage(
+            usage.prompt_tokens - before.prompt_tokens,
+            usage.cached_tokens - before.cached_tokens,
+            usage.output_tokens - before.output_tokens,
+            usage.reasoning_tokens - before.reasoning_tokens,
+        )
+        self._usage = usage
+        self._visit.usage = self._visit.usage.plus(new, same_prompt=not self._counts_prompt)
+        if new.prompt_tokens and self._counts_prompt:
+            self._metrics.prompt_tokens.inc(new.prompt_tokens)
+            self._metrics.cached_tokens.inc(new.cached_tokens)
+        if failovers > self._failovers:
+            self._visit.failovers += failovers - self._failovers
+            self._metrics.failovers.inc(failovers - self._failovers)
+            self._failovers = failovers
+
+
 def report(visit: Visit, metrics: Metrics) -> None:
     """Error messages stay out of it, since they may quote the request."""
     seconds, first = time.monotonic() - visit.started, visit.first_token_seconds
     metrics.requests.labels(visit.route, int(visit.status)).inc()
-    metrics.prompt_tokens.inc(visit.usage.prompt_tokens)
-    metrics.cached_tokens.inc(visit.usage.cached_tokens)
     if visit.finish_reasons:
         metrics.duration.observe(seconds)
     known = {

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from baton_core.errors import RequestError
 from baton_gateway import jsontext, limits
 from baton_gateway.errors import Failure
-from baton_gateway.events import Block, Event, Piece, Reply
+from baton_gateway.events import Block, Event, Piece, Reply, Usage
 from baton_gateway.gateway import Gateway, Update
 from baton_gateway.planning import Plan
 from baton_gateway.visit import Visit
@@ -121,6 +121,7 @@ class Writer(ABC):
         self.gateway = gateway
         self.plan = plan
         self.replies = [Reply() for _ in range(plan.size)]
+        self.opening_usage = Usage()  # the prompt's counts, which `opening` may report
 
     async def respond(self, visit: Visit, *, stream: bool) -> Json | Stream:
         updates = self.gateway.run(self.plan, visit)
@@ -136,11 +137,12 @@ class Writer(ABC):
     async def _frames(
         self, updates: AsyncGenerator[Update], visit: Visit
     ) -> AsyncGenerator[Frames]:
-        opening = list(self.opening())
         async with aclosing(updates):
+            first = await anext(updates)
+            self.opening_usage = visit.usage
+            yield [*self.opening(), *self.update(*first)]
             async for index, events in updates:
-                yield [*opening, *self.update(index, events)]
-                opening = []
+                yield list(self.update(index, events))
         await self.conclude(visit)
         yield self.closing()
 

@@ -6,38 +6,27 @@ import asyncio
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from baton_core.errors import RequestError
 from baton_core.generation import MAX_LOGPROBS
 from baton_gateway import limits
-from baton_gateway.dialects.base import Fields, Frames, Json, Stream, ToolName, join_parts
+from baton_gateway.dialects.base import Fields, Frames, Json, Stream, ToolName
+from baton_gateway.dialects.content import Content as Content
+from baton_gateway.dialects.content import reasoning_of, with_notes
+from baton_gateway.dialects.content import text_of as text_of
 from baton_gateway.dialects.openai import ChoicesWriter, GenerationBody, finite
 from baton_gateway.events import CallStart, Event, Finish, Piece, Reply, Tokens
 from baton_gateway.gateway import Gateway
 from baton_gateway.planning import Plan
 from baton_gateway.request import Call, Conversation, Message, Schema, Tool, ToolChoice
 from baton_gateway.visit import Visit
-
-
-class ContentPart(Fields):
-    type: Literal["text", "input_text", "output_text", "refusal"] = "text"
-    text: str = ""
-    refusal: str = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_string(cls, given: Any) -> Any:
-        return {"text": given} if isinstance(given, str) else given
-
-
-Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
-
-
-def text_of(content: Content) -> str:
-    if isinstance(content, str):
-        return content
-    return join_parts(part.text or part.refusal for part in content)
 
 
 class CalledFunction(Fields):
@@ -67,6 +56,11 @@ class ChatMessage(Fields):
     tool_calls: Annotated[list[ChatCall], Field(fail_fast=True)] = []
     tool_call_id: str = ""
 
+    @field_validator("content", mode="before")
+    @classmethod
+    def _spare_history(cls, content: Any, info: ValidationInfo) -> Any:
+        return with_notes(content) if info.data.get("role") in ("assistant", "tool") else content
+
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.role == "user" and "content" not in self.model_fields_set:
@@ -78,7 +72,7 @@ class ChatMessage(Fields):
             # DeepSeek's own `developer` is a user turn for search agents, not OpenAI's role.
             "system" if self.role == "developer" else self.role,
             text_of(self.content),
-            self.reasoning_content or self.reasoning,
+            self.reasoning_content or self.reasoning or reasoning_of(self.content),
             [call.typed() for call in self.tool_calls],
             self.tool_call_id,
             self.name,

@@ -64,8 +64,9 @@ class Choice:
 
     def feed(self, delta: Delta) -> list[Event]:
         events = self._events = []
-        self._cached_tokens = delta.cached_tokens or self._cached_tokens
-        self._prompt_tokens = len(self._request.prompt)
+        if not self._prompt_tokens:  # what a later worker finds cached was no saving to the caller
+            self._prompt_tokens = len(self._request.prompt)
+            self._cached_tokens = delta.cached_tokens
         if delta.prompt_logprobs:
             events.append(PromptLogprobs(delta.prompt_logprobs))
 
