@@ -7,12 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_gateway import offline
-from baton_gateway.calls import FORMATS
+from baton_gateway.calls import FORMATS, taught_by
 from baton_gateway.events import Reply
 from baton_gateway.output.parser import Parser, Syntax
-from baton_gateway.request import Call, Tool
+from baton_gateway.prompts.template import Template
+from baton_gateway.request import Call, Conversation, Message, Tool
 from tests.gateway import fuzz
 from tests.gateway.harness import READ_FILE, dsml, tool
+from tests.gateway.samples import SCHEMAS, function
 
 NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 TOOLS = [
@@ -242,3 +244,19 @@ def test_work_is_linear_in_the_output(name, head, unit, thinking):
         return len(made)
 
     assert calls_made(400) < 4.2 * calls_made(100)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_description_shows_every_tool_and_the_syntax_that_is_read(name):
+    tools = [Tool(function(each, SCHEMAS[each])["function"]) for each in ("choices", "nested")]
+    description = FORMATS[name].describe([*tools, Tool({"name": "100% {bare}"})])
+    assert FORMATS[name].openers[0] in description
+    assert all(word in description for word in ("choices", "°C", "maxItems", "100% {bare}"))
+    assert taught_by(description) is FORMATS[name]
+
+
+def test_hermes_tools_are_described_as_qwen_s_template_does(public_data):
+    source = (public_data / "templates" / "qwen2_5.jinja").read_text()
+    tools = [Tool(function(name, schema)["function"]) for name, schema in SCHEMAS.items()]
+    prompt = Template(source, "qwen", {}, None).render(Conversation([Message("user")], tools))
+    assert f"\n\n{FORMATS['hermes'].describe(tools)}<|im_end|>" in prompt

@@ -105,6 +105,13 @@ class CallFormat(ABC):
         return self.control_tokens[0] in template
 
     @abstractmethod
+    def describe(self, tools: Sequence[Tool]) -> str:
+        """What teaches the model its tools and this syntax, to follow the system prompt.
+
+        The wording is what the model was published with, so not a byte of it may change.
+        """
+
+    @abstractmethod
     def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
         """Read a block, from its opener on. False if what was consumed last is not a call."""
 
@@ -115,6 +122,11 @@ class CallFormat(ABC):
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
         """What may follow an opener."""
+
+
+def as_declared(tool: Tool) -> dict[str, object]:
+    """The tool as OpenAI's clients send it, which is how templates are given it."""
+    return {"type": "function", "function": tool.definition}
 
 
 def arguments_grammar(lark: Lark, tool: Tool) -> str:

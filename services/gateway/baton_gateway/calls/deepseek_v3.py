@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, one_or_more
+from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, as_declared, one_or_more
 from baton_gateway.calls.json_reader import read_value
 from baton_gateway.grammars.lark import Lark, either
 from baton_gateway.output.scanner import Markers, Scanner, Steps
@@ -20,6 +20,31 @@ _OPEN_BLOCK, _CLOSE_BLOCK = Markers(OPEN_BLOCK), Markers(CLOSE_BLOCK)
 _OPEN_CALL, _CLOSE_CALL = Markers(OPEN_CALL), Markers(CLOSE_CALL)
 _AFTER_NAME = Markers(SEPARATOR, CLOSE_CALL, CLOSE_BLOCK, OPEN_CALL, "\n", "`", "{")
 _FENCE = Markers("```json", "```")
+
+_V3_DESCRIPTION = f"""\
+You are a helpful assistant with tool calling capabilities. When a tool call is needed, you MUST \
+use the following format to issue the call:
+{OPEN_BLOCK}{OPEN_CALL}function{SEPARATOR}FUNCTION_NAME
+```json
+{{"param1": "value1", "param2": "value2"}}
+```{CLOSE_CALL}{CLOSE_BLOCK}
+
+Make sure the JSON is valid.## Tools
+
+### Function
+
+You have the following functions available:
+
+"""
+_V31_INSTRUCTIONS = f"""\
+IMPORTANT: ALWAYS adhere to this exact format for tool use:
+{OPEN_BLOCK}{OPEN_CALL}tool_call_name{SEPARATOR}tool_call_arguments{CLOSE_CALL}\
+{{additional_tool_calls}}{CLOSE_BLOCK}
+
+Where:
+- `tool_call_name` must be an exact match to one of the available tools
+- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
+- For multiple tool calls, chain them directly without separators or spaces"""
 
 
 class _TokenDelimited(CallFormat):
@@ -86,6 +111,10 @@ class DeepSeekV3(_TokenDelimited):
     def appears_in(self, template: str) -> bool:
         return super().appears_in(template) and "```json" in template
 
+    def describe(self, tools: Sequence[Tool]) -> str:
+        listed = (f"\n```json\n{jsontext.dumps(as_declared(tool))}\n```\n" for tool in tools)
+        return _V3_DESCRIPTION + "".join(listed)
+
     def around_arguments(self, name: str) -> tuple[str, str]:
         return f"{OPEN_CALL}function{SEPARATOR}{name}\n```json\n", f"\n```{CLOSE_CALL}"
 
@@ -93,6 +122,15 @@ class DeepSeekV3(_TokenDelimited):
 class DeepSeekV31(_TokenDelimited):
     name = "deepseekv31"
     between_calls = ""
+
+    def describe(self, tools: Sequence[Tool]) -> str:
+        sections = (
+            f"### {tool.name}\nDescription: {tool.definition.get('description') or ''}\n\n"
+            f"Parameters: {jsontext.dumps(tool.parameters)}"
+            for tool in tools
+        )
+        heading = "## Tools\nYou have access to the following tools:"
+        return "\n\n".join([heading, *sections, _V31_INSTRUCTIONS])
 
     def around_arguments(self, name: str) -> tuple[str, str]:
         return f"{OPEN_CALL}{name}{SEPARATOR}", CLOSE_CALL

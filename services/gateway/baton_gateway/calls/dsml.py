@@ -25,6 +25,45 @@ OPEN_BLOCK, CLOSE_BLOCK = f"<{MARK}function_calls>", f"</{MARK}function_calls>"
 OPEN_INVOKE, CLOSE_INVOKE = f"<{MARK}invoke ", f"</{MARK}invoke>"
 OPEN_PARAMETER, CLOSE_PARAMETER = f"<{MARK}parameter ", f"</{MARK}parameter>"
 
+_DESCRIPTION = f"""\
+## Tools
+
+You have access to a set of tools you can use to answer the user's question.
+You can invoke functions by writing a "<{MARK}function_calls>" block like the following as part \
+of your reply to the user:
+<{MARK}function_calls>
+<{MARK}invoke name="$FUNCTION_NAME">
+<{MARK}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</{MARK}parameter>
+...
+</{MARK}invoke>
+<{MARK}invoke name="$FUNCTION_NAME2">
+...
+</{MARK}invoke>
+</{MARK}function_calls>
+
+String and scalar parameters should be specified as is without any escaping or quotes, while \
+lists and objects should use JSON format. The "string" attribute should be set to "true" for \
+string type parameters and "false" for other types (numbers, booleans, arrays, objects).
+
+If the thinking_mode is enabled, then after function results you should strongly consider \
+outputting a thinking block. Here is an example:
+
+<{MARK}function_calls>
+...
+</{MARK}function_calls>
+
+<function_results>
+...
+</function_results>
+
+<think>...thinking about results</think>
+
+Here are the functions available in JSONSchema format:
+<functions>
+{{}}
+</functions>
+"""
+
 
 def _bare(tag: str) -> str:
     return tag.replace(MARK, "")
@@ -56,6 +95,9 @@ class Dsml(CallFormat):
     openers = (OPEN_BLOCK,)
     slips = (OPEN_INVOKE, _bare(OPEN_BLOCK), _bare(OPEN_INVOKE))
     control_tokens = (MARK,)
+
+    def describe(self, tools: Sequence[Tool]) -> str:
+        return _DESCRIPTION.format("\n".join(jsontext.dumps(tool.definition) for tool in tools))
 
     def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
         block = (yield from scan.accept(_OPEN_BLOCK)) or ""

@@ -1,9 +1,10 @@
 """Calls as JSON objects with a `name` and `arguments`, after a tag: Hermes and granite."""
 
+import json
 from collections.abc import Sequence
 
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, one_or_more
+from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, as_declared, one_or_more
 from baton_gateway.calls.json_reader import read_value, read_whole_value
 from baton_gateway.grammars.lark import Lark, either, string
 from baton_gateway.output.scanner import Markers, Scanner, Steps
@@ -19,6 +20,27 @@ _OPEN_LIST, _CLOSE_LIST = Markers("["), Markers("]")
 _OPEN_OBJECT, _CLOSE_OBJECT = Markers("{"), Markers("}")
 _COMMA, _COLON = Markers(","), Markers(":")
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
+
+_HERMES_DESCRIPTION = f"""\
+# Tools
+
+You may call one or more functions to assist with the user query.
+
+You are provided with function signatures within <tools></tools> XML tags:
+<tools>
+%s
+</tools>
+
+For each function call, return a json object with function name and arguments within \
+{OPEN}{CLOSE} XML tags:
+{OPEN}
+{{"name": <function-name>, "arguments": <args-json-object>}}
+{CLOSE}"""
+_GRANITE_INSTRUCTIONS = f"""\
+You are a helpful AI assistant with access to the following tools. When a tool is required to \
+answer the user's query, respond with {GRANITE_OPEN} followed by a JSON list of tools used. If a \
+tool does not exist in the provided list of tools, notify the user that you do not have the \
+ability to fulfill the request."""
 
 
 class _TaggedJson(CallFormat):
@@ -98,6 +120,9 @@ class Hermes(_TaggedJson):
         """Other families put XML in the same tags."""
         return super().appears_in(template) and '"arguments":' in template.replace("\\", "")
 
+    def describe(self, tools: Sequence[Tool]) -> str:
+        return _HERMES_DESCRIPTION % "\n".join(jsontext.dumps(as_declared(tool)) for tool in tools)
+
     def write(self, calls: Sequence[Call]) -> str:
         return "\n".join(f"{OPEN}\n{jsontext.dumps(_as_object(call))}\n{CLOSE}" for call in calls)
 
@@ -111,6 +136,10 @@ class Granite(_TaggedJson):
     name = "granite"
     openers = (GRANITE_OPEN, OPEN)  # the template asks for the first; granite 3.1 writes the second
     control_tokens = (GRANITE_OPEN,)
+
+    def describe(self, tools: Sequence[Tool]) -> str:
+        listed = json.dumps([as_declared(tool) for tool in tools], ensure_ascii=False, indent=4)
+        return f"{_GRANITE_INSTRUCTIONS}\n\n{listed}"
 
     def write(self, calls: Sequence[Call]) -> str:
         return GRANITE_OPEN + jsontext.dumps([_as_object(call) for call in calls])
