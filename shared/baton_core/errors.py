@@ -14,5 +14,9 @@ class RequestError(Exception):
         self.code = code
 
 
+class ModelError(Exception):
+    """The model computed NaN or infinity for one request. Another worker would do the same."""
+
+
 class WorkerFailure(Exception):
     """A running worker has lost a rank or hung, and must exit."""

@@ -63,6 +63,7 @@ class GenerationRequest:
     grammar: str | None = None  # an llguidance grammar for the whole output
     output: tuple[int, ...] = ()  # tokens that another worker generated, to go on from
     switches: Switches = Switches()
+    min_tokens: int = 0  # output tokens before any stop token, unless nothing else may follow
 
     def check(self, vocab_size: int, context_length: int) -> None:
         """Raise `RequestError` unless a worker with these limits can serve the request."""
@@ -77,6 +78,7 @@ class GenerationRequest:
                 "context_length_exceeded",
             )
         _check_range("max_tokens", self.max_tokens, len(self.output) + 1, context_length)
+        _check_range("min_tokens", self.min_tokens, 0, self.max_tokens)
         check_tokens("output", list(self.output), vocab_size)
         for alternatives in (self.logprobs, self.prompt_logprobs):
             _check_range("logprobs", alternatives or 0, 0, min(MAX_LOGPROBS, vocab_size))

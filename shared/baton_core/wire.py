@@ -1,7 +1,7 @@
 """Converts the types in `generation` to and from their `baton.v1` messages."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from google.protobuf.message import Message
@@ -31,6 +31,12 @@ def given_fields(message: Message) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields()}
 
 
+def sampling_to_wire(sampling: Sampling) -> generation_pb2.Sampling:
+    """Not by `asdict`, which would copy `logit_bias` an entry at a time."""
+    given = {field.name: getattr(sampling, field.name) for field in fields(sampling)}
+    return generation_pb2.Sampling(**given)
+
+
 def sampling_from_wire(message: generation_pb2.Sampling) -> Sampling:
     given = given_fields(message)
     given["logit_bias"] = dict(message.logit_bias)
@@ -43,8 +49,9 @@ def request_to_wire(
     return decode_pb2.DecodeRequest(
         id=request.id,
         prompt=request.prompt,
-        sampling=generation_pb2.Sampling(**asdict(request.sampling)),
+        sampling=sampling_to_wire(request.sampling),
         max_tokens=request.max_tokens,
+        min_tokens=request.min_tokens,
         stop_tokens=request.stop_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
@@ -61,6 +68,7 @@ def request_from_wire(message: decode_pb2.DecodeRequest) -> GenerationRequest:
         prompt=list(message.prompt),
         sampling=sampling_from_wire(message.sampling),
         max_tokens=message.max_tokens,
+        min_tokens=message.min_tokens,
         stop_tokens=frozenset(message.stop_tokens),
         logprobs=message.logprobs if message.HasField("logprobs") else None,
         prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,

@@ -70,6 +70,7 @@ class Engine:
             max_queued=settings.max_queued_requests,
             kernels=leader.cache.ops.name,
             batch_invariant=leader.cache.ops.batch_invariant,
+            supports_min_tokens=True,
         )
         self._has_work = asyncio.Event()
         self._unfinished: deque[list[Ticket]] = deque()  # for each step, a ticket per replica

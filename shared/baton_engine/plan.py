@@ -15,6 +15,11 @@ class Draw(Struct):
     prompt: list[int] = []  # these two are filled only when a penalty needs them
     output: list[int] = []
     masks: list[bytes] = []  # a grammar's bitmask of allowed tokens, for each row
+    stop_tokens: frozenset[int] = frozenset()  # filled only when `min_tokens` needs them
+    earliest_stop: int = 0  # the first position where one of those may be drawn
+    # The same request's place among the draws of the step before. The ranks then still hold its
+    # token tables, so `prompt`, `stop_tokens` and `sampling.logit_bias` are left empty.
+    previous: int | None = None
 
     @property
     def needs_history(self) -> bool:

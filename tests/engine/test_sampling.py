@@ -11,7 +11,7 @@ from baton_core.generation import FinishReason, Sampling
 from baton_engine.devices import CPU
 from baton_engine.plan import Draw, Segment
 from baton_engine.step.inputs import Inputs
-from baton_engine.step.steering import steer_
+from baton_engine.step.steering import Steering
 from baton_kernels.backends import select_ops
 from tests.support.checkpoints import random_prompt
 from tests.support.oracle import oracle
@@ -19,6 +19,10 @@ from tests.support.workers import generation, workers
 
 LOGITS = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2
 DRAWS = 20_000
+
+
+def steer_(logits, draw, drafts):
+    Steering(draw, CPU).apply_(logits, torch.arange(len(logits)), draw, drafts)
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])

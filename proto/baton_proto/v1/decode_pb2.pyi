@@ -59,6 +59,7 @@ class DecodeRequest(_message.Message):
     ADMITTED_FIELD_NUMBER: _builtins.int
     SWITCHES_FIELD_NUMBER: _builtins.int
     FEED_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     logprobs: _builtins.int
@@ -74,6 +75,10 @@ class DecodeRequest(_message.Message):
     feed: _builtins.str
     """Responses go to this feed under the request's id. The call then carries only its status, and
     lasts until it is cancelled.
+    """
+    min_tokens: _builtins.int
+    """No stop token is drawn until the output has this many tokens, counting those in `output`.
+    A grammar that allows nothing else still ends the output sooner.
     """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -108,10 +113,11 @@ class DecodeRequest(_message.Message):
         admitted: _builtins.bool = ...,
         switches: Global___Switches | None = ...,
         feed: _builtins.str = ...,
+        min_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "grammar", b"grammar", "logprobs", b"logprobs", "prefill", b"prefill", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "switches", b"switches"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "admitted", b"admitted", "dp_rank", b"dp_rank", "feed", b"feed", "grammar", b"grammar", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "switches", b"switches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "admitted", b"admitted", "dp_rank", b"dp_rank", "feed", b"feed", "grammar", b"grammar", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "switches", b"switches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015

@@ -72,10 +72,13 @@ class PairRequest(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     link: _builtins.str
     """a fresh id"""
     rendezvous: _builtins.str
     """host:port of the decode worker's store"""
+    weights_digest: _builtins.str
+    """apart from the fingerprint, since 0.1.0 refuses keys that it lacks"""
     @_builtins.property
     def layout(self) -> Global___RankLayout: ...
     @_builtins.property
@@ -89,10 +92,11 @@ class PairRequest(_message.Message):
         rendezvous: _builtins.str = ...,
         layout: Global___RankLayout | None = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        weights_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "link", b"link", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "link", b"link", "rendezvous", b"rendezvous", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

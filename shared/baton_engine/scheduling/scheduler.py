@@ -78,8 +78,11 @@ class Scheduler:
             self._schedule(self.active[-1], ticket)
 
         draws = [(sequence, s.draw) for sequence, s, _ in ticket.work if s and s.draw]
+        for sequence in self.active:
+            sequence.previous_draw = None
         for index, (sequence, draw) in enumerate(draws):
             sequence.unseen = UnseenDraw(index, draw)
+            sequence.previous_draw = index
         imports = [(sequence, sequence.incoming) for sequence in self.active if sequence.incoming]
         ticket.imports = [(sequence, i) for sequence, i in imports if i.landed < i.announced]
         return ReplicaPlan(
@@ -226,5 +229,5 @@ class Scheduler:
             self.active.remove(sequence)
             self.pool.release(sequence.pages)
         sequence.phase, sequence.pages = phase, []
-        sequence.incoming = sequence.unseen = None
+        sequence.incoming = sequence.unseen = sequence.previous_draw = None
         sequence.on_change()

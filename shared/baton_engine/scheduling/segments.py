@@ -31,7 +31,8 @@ def carried_segment(sequence: Sequence, unseen: UnseenDraw, drafts: int) -> Segm
     drafts *= request.switches.speculation
     if start + drafts + 1 >= len(request.prompt) + request.max_tokens:
         return None
-    draw = Draw(request.sampling, drafts, request.logprobs)
+    draw = _base_draw(sequence)
+    draw.drafts = drafts
     return Segment([0] * (drafts + 1), start, sequence.pages, draw=draw, carried=unseen.index)
 
 
@@ -46,7 +47,7 @@ def next_shipment(sequence: Sequence, computed: int, page_size: int, most: int) 
 
 def _draw(sequence: Sequence) -> tuple[Draw, list[int]]:
     request = sequence.request
-    draw = Draw(request.sampling, logprobs=request.logprobs)
+    draw = _base_draw(sequence)
     drafts = sequence.drafter.draft(sequence.tokens) if sequence.drafter else sequence.drafts
     room = request.max_tokens - sequence.generated - 1
     drafts = drafts[:room] if request.switches.speculation else []
@@ -55,7 +56,21 @@ def _draw(sequence: Sequence) -> tuple[Draw, list[int]]:
         drafts = drafts[: len(draw.masks) - 1]
     if request.sampling.penalises:
         draw.output = sequence.tokens[len(request.prompt) :]
-    if request.sampling.repetition_penalty != 1:
-        draw.prompt = sequence.distinct_prompt_tokens
     draw.drafts = len(drafts)
     return draw, drafts
+
+
+def _base_draw(sequence: Sequence) -> Draw:
+    """The part of a draw that can be known while the step before is still running."""
+    request = sequence.request
+    draw = Draw(sequence.sampling_without_bias, logprobs=request.logprobs)
+    if sequence.generated < request.min_tokens:
+        draw.earliest_stop = len(request.prompt) + request.min_tokens
+    draw.previous = sequence.previous_draw
+    if draw.previous is None:
+        draw.sampling = request.sampling
+        if request.sampling.repetition_penalty != 1:
+            draw.prompt = list(set(request.prompt))
+        if draw.earliest_stop:
+            draw.stop_tokens = request.stop_tokens
+    return draw

@@ -1,13 +1,13 @@
 """The state of one request in a worker."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Protocol
 
 from baton_core.errors import RequestError
-from baton_core.generation import Account, FinishReason, GenerationRequest, TokenLogprobs
+from baton_core.generation import Account, FinishReason, GenerationRequest, Sampling, TokenLogprobs
 from baton_engine.plan import Destination, Draw
 
 
@@ -80,6 +80,7 @@ class Sequence:
     computed: int = 0  # leading tokens that are in the cache
     incoming: Import | None = None
     unseen: UnseenDraw | None = None
+    previous_draw: int | None = None  # its place among the draws of the latest plan
 
     cached_tokens: int = 0
     account: Account = field(default_factory=Account)
@@ -116,8 +117,16 @@ class Sequence:
         return bool(self.finish_reason or self.error)
 
     @cached_property
-    def distinct_prompt_tokens(self) -> list[int]:
-        return list(set(self.request.prompt))
+    def sampling_without_bias(self) -> Sampling:
+        return replace(self.request.sampling, logit_bias={})
+
+    @property
+    def table_entries(self) -> int:
+        """How much a draw carries when the ranks do not hold the request's token tables."""
+        request = self.request
+        penalised = len(request.prompt) if request.sampling.repetition_penalty != 1 else 0
+        held_back = len(request.stop_tokens) if request.min_tokens else 0
+        return len(request.sampling.logit_bias) + penalised + held_back
 
     @property
     def prompt_logprobs_wanted(self) -> int | None:

@@ -23,6 +23,7 @@ class Forward:
     tokens: Tensor  # [T]
     states: Tensor  # [T, hidden], or only [N, hidden] if the shape has `rows`
     logits: Tensor  # [N, vocabulary]
+    positions: Tensor  # [N], of the token that each row of logits predicts
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +54,19 @@ class Passes:
             starts = torch.where(source < 0, starts, self._carry[source, 0])
         where = TokenMap(starts + inputs.offsets, inputs.segments, inputs.page_table)
         batch = Batch.of(where, self.cache, self.topology, shape.longest, shape.tokens)
+        predicted = where.positions[inputs.rows] + 1
         if shape.rows is None:
             states = self._run(tokens, batch)
-            return Forward(batch, tokens, states, self.model.logits(states[inputs.rows]))
+            return Forward(batch, tokens, states, self.model.logits(states[inputs.rows]), predicted)
         rows = inputs.rows
         where = TokenMap(where.positions[rows], inputs.segments[rows], inputs.page_table)
         few = Batch.of(where, self.cache, self.topology, shape.longest, shape.rows)
         states = self.model.states_at(rows, few, tokens, batch)
-        return Forward(batch, tokens, states, self.model.logits(states))
+        return Forward(batch, tokens, states, self.model.logits(states), predicted)
 
     def draw(self, inputs: Inputs, shape: Shape, forward: Forward) -> Drawn:
         """Sample at every row. A draft is accepted while it is the token sampled before it."""
-        positions = forward.batch.positions[inputs.rows] + 1
+        positions = forward.positions
         sampled = self._ops.sample(forward.logits, inputs.sampling(positions))
         if shape.only_samples:
             return Drawn(sampled, torch.zeros_like(sampled), self._carry[: len(sampled), 2:])

@@ -13,7 +13,7 @@ from baton_engine.plan import Draw, Outcome, Plan, Segment
 from baton_engine.step.fixed import FixedStep
 from baton_engine.step.inputs import Inputs, Shape
 from baton_engine.step.passes import Drawn, Forward, Passes
-from baton_engine.step.steering import steer_
+from baton_engine.step.steering import Steering
 
 _SCORED_ROWS = 256  # the logits of a whole prompt would not fit in memory
 
@@ -35,6 +35,7 @@ class Runner:
         """`fixed_steps` are in rising order of size. Any other step runs as it is."""
         self.passes, self._fixed_steps = passes, fixed_steps
         self._ops, self._device = passes.model.ops, passes.model.ops.device
+        self._steerings: list[Steering] = []  # for each draw of the latest step
 
     def start(self, plan: Plan, segments: list[Segment]) -> Callable[[], list[Outcome]]:
         """Only the function returned waits for the device."""
@@ -44,11 +45,13 @@ class Runner:
             forward, draw = self._forward(plan, segments)
         prompt_scores = self._score_prompts(segments, forward.states)
         drawings = _drawings(segments, fixed.width if fixed else None)
-        for drawing in drawings:
+        self._steerings = [self._steering_for(drawing.draw) for drawing in drawings]
+        for drawing, steering in zip(drawings, self._steerings, strict=True):
             logits, tokens = forward.logits[drawing.rows], segments[drawing.segment].tokens
             if drawing.draw.logprobs is not None:
                 drawing.unsteered = logits.clone()
-            steer_(logits, drawing.draw, tokens[len(tokens) - drawing.draw.drafts :])
+            drafts = tokens[len(tokens) - drawing.draw.drafts :]
+            steering.apply_(logits, forward.positions[drawing.rows], drawing.draw, drafts)
         drawn = draw()
         for drawing in drawings:
             if drawing.unsteered is not None:
@@ -83,6 +86,11 @@ class Runner:
             inputs = inputs.map(lambda tensor: upload(tensor, self._device))
         forward = self.passes.forward(inputs, shape)
         return forward, lambda: self.passes.draw(inputs, shape, forward)
+
+    def _steering_for(self, draw: Draw) -> Steering:
+        if draw.previous is None:
+            return Steering(draw, self._device)
+        return self._steerings[draw.previous]
 
     def _score_prompts(self, segments: list[Segment], states: Tensor) -> list[list[_Scores]]:
         scores: list[list[_Scores]] = [[] for _ in segments]
