@@ -19,6 +19,7 @@ _SET_BY_THE_CHART = {
     "prefill_workers", "decode_workers", "worker_addresses", "await_workers", "embedded",
     "tp_size", "prefill_tp_size", "decode_tp_size", "nnodes", "node_rank", "dist_init_addr",
     "nats_url", "redis_url", "api_key", "mesh_secret", "tls_cert", "tls_key", "tls_ca",
+    "nats_password", "redis_password",
 }  # fmt: skip
 _CONSTRAINTS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "pattern")
 

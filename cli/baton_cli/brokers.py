@@ -8,12 +8,15 @@ from tempfile import NamedTemporaryFile
 
 from baton_cli.supervision import Supervised
 from baton_core.errors import StartupError
-from baton_core.network import LOOPBACK, free_port
+from baton_core.network import LOOPBACK, free_port, until_listening
 from baton_core.tasks import cancel, first_of
 
 _ARGUMENTS = {
     "nats": ["--addr", LOOPBACK],
-    "redis": ["--bind", LOOPBACK, "--save", "", "--hz", "2"],
+    "redis": [
+        *("--bind", LOOPBACK, "--save", "", "--hz", "2"),
+        *("--maxmemory", "512mb", "--maxmemory-policy", "allkeys-lru"),
+    ],
 }
 _PASSWORD_SETTING = {
     "nats": 'authorization {{ user: default, password: "{}" }}',
@@ -38,17 +41,7 @@ async def start_broker(scheme: str, stack: AsyncExitStack, *, guarded: bool) -> 
         command[1:1] = ["--config", file.name] if scheme == "nats" else [file.name]
     server = Supervised(path, command, {}, quiet=True)
     stack.push_async_callback(server.stop)
-    if cause := await first_of(server.child.wait(), _until_listening(port)):
+    if cause := await first_of(server.child.wait(), until_listening(LOOPBACK, port)):
         raise StartupError(f"{path} did not start ({cause}); --embedded runs without it")
     stack.push_async_callback(cancel, [asyncio.create_task(server.keep_running())])
     return f"{scheme}://{f'default:{password}@' if password else ''}{LOOPBACK}:{port}"
-
-
-async def _until_listening(port: int) -> None:
-    while True:
-        try:
-            _, writer = await asyncio.open_connection(LOOPBACK, port)
-        except ConnectionRefusedError:
-            await asyncio.sleep(0.01)
-        else:
-            return writer.close()

@@ -76,7 +76,8 @@ def _fetch_model(settings: Settings, gpus: int) -> Path:
 
 
 async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
-    urls, notes, guarded = {}, [], settings.secret is not None
+    private: dict[str, str | None] = {}
+    notes, guarded = [], settings.secret is not None
     for scheme, name, without in [
         ("nats", "NATS", "embedded discovery (no NATS)"),
         ("redis", "Redis", "embedded sessions (no Redis)"),
@@ -84,14 +85,15 @@ async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
         if getattr(settings, f"{scheme}_url"):
             notes.append(f"the given {name} server")
         elif not settings.embedded and (url := await start_broker(scheme, stack, guarded=guarded)):
-            urls[f"{scheme}_url"] = url
+            private[f"{scheme}_url"] = url
+            private[f"{scheme}_password"] = None  # one that was given is another server's
             notes.append(
                 f"a private {name} server at {scheme}://{url.split('/')[2].split('@')[-1]}"
             )
         else:
             notes.append(without)
     log.info("using %s", " and ".join(notes))
-    return settings.changed(**urls)
+    return settings.changed(**private)
 
 
 def _gateway(settings: Settings, workers: list[Settings]) -> Supervised:

@@ -133,7 +133,7 @@ securityContext:
 
 nats:
   enabled: true
-  url: ""  # of your own server, when not enabled; it is kept in the Secret
+  url: ""  # of your own servers, with commas between, when not enabled; it is kept in the Secret
   image: nats:2.10-alpine
   resources:
     requests: {cpu: 100m, memory: 64Mi}
@@ -143,9 +143,9 @@ nats:
 
 redis:
   enabled: true  # in memory only: a restart forgets sessions and stored responses
-  url: ""
+  url: ""  # of your own primary, or redis+sentinel://HOST,HOST/NAME
   image: redis:7.2-alpine
-  maxMemory: 512mb
+  maxMemory: 512mb  # beyond it, the least recently used records make room
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 1Gi}

@@ -1,5 +1,6 @@
 """Addresses and listening sockets, for IPv4 and IPv6 alike."""
 
+import asyncio
 import ipaddress
 import os
 import socket
@@ -51,6 +52,16 @@ def listen(host: str, port: int) -> socket.socket:
 def free_port(host: str = LOOPBACK) -> int:
     with listen(host, 0) as probe:
         return int(probe.getsockname()[1])
+
+
+async def until_listening(host: str, port: int, poll_seconds: float = 0.01) -> None:
+    while True:
+        try:
+            _, writer = await asyncio.open_connection(host, port)
+        except OSError:
+            await asyncio.sleep(poll_seconds)
+        else:
+            return writer.close()
 
 
 def local_host_towards(peer: str) -> str:

@@ -82,8 +82,14 @@ class MeshSettings(_Section):
     mesh_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=128)] = _setting(
         "default", "Meshes with different names share NATS and Redis without meeting."
     )
-    nats_url: str | None = _setting(None, "NATS server on which workers announce themselves.")
-    redis_url: str | None = _setting(None, "Redis server for sessions. Default: in memory.")
+    nats_url: str | None = _setting(
+        None, "NATS server on which workers announce themselves. Separate several with commas."
+    )
+    redis_url: str | None = _setting(
+        None,
+        "Redis server for sessions, or its Sentinels as redis+sentinel://HOST,HOST/NAME. "
+        "Default: in memory.",
+    )
     worker_addresses: str | None = _setting(
         None, "Comma-separated HOST:PORT of the workers, for a gateway without NATS."
     )
@@ -129,6 +135,12 @@ class AccessSettings(_Section):
         None, "PEM authority for tls:// NATS and rediss:// Redis. Default: the system's."
     )
     nats_creds: Path | None = _setting(None, "A NATS credentials file, with a JWT and a seed.")
+    nats_password: str | None = _setting(
+        None, "Password of the user in --nats-url, as it is, without a URL's escapes."
+    )
+    redis_password: str | None = _setting(
+        None, "Password for --redis-url, as it is, without a URL's escapes."
+    )
 
     @field_validator(*_SECRETS)
     @classmethod

@@ -53,6 +53,33 @@ async def test_a_record_expires(store):
     assert await store.get("a", "lasting") == {}
 
 
+async def test_a_swap_needs_the_bytes_that_are_there(store):
+    for old, new, swapped, left in [
+        (b"x", b"one", False, None),
+        (None, b"one", True, b"one"),
+        (None, b"two", False, b"one"),
+        (b"one", b"\xff\0", True, b"\xff\0"),
+        (b"one", None, False, b"\xff\0"),
+        (b"\xff\0", None, True, None),
+    ]:
+        assert await store.swap("a", "b", old, new) == swapped
+        assert await store.read("a", ["absent", "b"]) == [None, left]
+    assert await store.read("a", []) == []
+
+
+async def test_a_renewed_record_outlives_its_first_lifetime(store):
+    for name in ("renewed", "brief"):
+        await store.put("a", name, {}, lifetime=1)
+    assert await store.renew("a", ["renewed"])
+    assert not await store.renew("a", ["absent", "renewed"])
+
+    async def has_expired():
+        return await store.get("a", "brief") is None
+
+    await eventually(has_expired)
+    assert await store.get("a", "renewed") == {}
+
+
 async def test_another_versions_record_is_absent(store, monkeypatch):
     await store.put("a", "b", {"c": 1})
     monkeypatch.setattr(records, "FORMAT_VERSION", records.FORMAT_VERSION + 1)

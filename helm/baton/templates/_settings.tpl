@@ -45,9 +45,9 @@ a container that restarts during an upgrade keeps the settings of its revision.
 {{- end }}
 {{- end }}
 {{- include "baton.secretEnv" (list $ "BATON_MESH_SECRET" "mesh-secret") }}
-{{- include "baton.brokerEnv" (list $ "nats" "nats://baton:$(NATS_PASSWORD)@%s:4222") }}
+{{- include "baton.brokerEnv" (list $ "nats" "nats://baton@%s:4222") }}
 {{- if eq $role "gateway" }}
-{{- include "baton.brokerEnv" (list $ "redis" "redis://:$(REDIS_PASSWORD)@%s:6379") }}
+{{- include "baton.brokerEnv" (list $ "redis" "redis://%s:6379") }}
 {{- include "baton.secretEnv" (list $ "CLIENT_KEYS" "api-key") }}
 {{- include "baton.secretEnv" (list $ "PROBE_KEY" "probe-key") }}
 - name: BATON_API_KEY
@@ -73,12 +73,15 @@ a container that restarts during an upgrade keeps the settings of its revision.
     secretKeyRef: {name: {{ include "baton.secretName" (first .) | quote }}, key: {{ last . }}}
 {{- end }}
 
-{{/* Takes (list $ BROKER URL), where URL is that of the included server, with %s for its host. */}}
+{{/*
+Takes (list $ BROKER URL), where URL is that of the included server, with %s for its host. The
+password goes beside the URL, since Kubernetes cannot escape it.
+*/}}
 {{- define "baton.brokerEnv" }}
 {{- $ := first . }}
 {{- $broker := index . 1 }}
 {{- if (get $.Values $broker).enabled }}
-{{- include "baton.secretEnv" (list $ (print (upper $broker) "_PASSWORD") (print $broker "-password")) }}
+{{- include "baton.secretEnv" (list $ (print "BATON_" (upper $broker) "_PASSWORD") (print $broker "-password")) }}
 - name: BATON_{{ upper $broker }}_URL
   value: {{ printf (last .) (include "baton.componentName" (list $ $broker)) }}
 {{- else }}

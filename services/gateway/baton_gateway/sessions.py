@@ -5,8 +5,10 @@ import hashlib
 import logging
 import time
 from collections.abc import Coroutine
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
+
+import msgspec
 
 from baton_core.records import Record, RecordStore, StoreError
 from baton_core.tasks import Background
@@ -23,6 +25,21 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 0.25  # placement only saves work, so a slow store must not cost more
 
 
+@dataclass(frozen=True, slots=True)
+class _Activity:
+    turns: int = 0
+    updated_at: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Session:
+    """In the store, the fields of these parts stand side by side in one flat record."""
+
+    activity: _Activity
+    placement: Placement
+    usage: Usage
+
+
 class Sessions:
     def __init__(self, store: RecordStore) -> None:
         self._store = store
@@ -35,9 +52,10 @@ class Sessions:
     async def recall(self, visit: Visit) -> Placement:
         if not visit.session:
             return Placement()
-        reading = self._try(self._store.get(*_address(visit.tenant, visit.session)))
+        reading = self._try(self._read(visit.tenant, visit.session))
         await asyncio.wait([reading], timeout=_PATIENCE_SECONDS)
-        return _placement(reading.result() or {} if reading.done() else {})
+        found = reading.result() if reading.done() else None
+        return found.placement if found else Placement()
 
     async def add_turn(self, visit: Visit, placement: Placement) -> None:
         """The write goes on if this is cancelled."""
@@ -49,21 +67,29 @@ class Sessions:
             await asyncio.wait([writing], timeout=_PATIENCE_SECONDS)
 
     async def describe(self, tenant: str | None, session: str) -> Record:
-        if (record := await self._store.get(*_address(tenant, session))) is None:
+        if (found := await self._read(tenant, session)) is None:
             raise _not_found(session)
         return {
             "id": session,
             "object": "session",
-            "turns": record.get("turns", 0),
-            "updated_at": record.get("updated_at"),
-            "placement": asdict(_placement(record)),
-            "usage": {name: record.get(name, 0) for name in asdict(Usage())},
+            **asdict(found.activity),
+            "placement": asdict(found.placement),
+            "usage": asdict(found.usage),
         }
 
     async def delete(self, tenant: str | None, session: str) -> Record:
         if not await self._store.delete(*_address(tenant, session)):
             raise _not_found(session)
         return {"id": session, "object": "session", "deleted": True}
+
+    async def _read(self, tenant: str | None, session: str) -> _Session | None:
+        """A record of another shape counts as absent."""
+        record = await self._store.get(*_address(tenant, session))
+        parts = {"activity": record, "placement": record, "usage": record}
+        try:
+            return msgspec.convert(parts, _Session)
+        except msgspec.ValidationError:
+            return None
 
     def _try(self, call: Coroutine[Any, Any, T]) -> asyncio.Task[T | None]:
         async def attempt() -> T | None:
@@ -84,10 +110,6 @@ def _address(tenant: str | None, session: str) -> tuple[str, str]:
     if len(session) > limits.SESSION_ID_LENGTH:
         session = hashlib.sha256(session.encode()).hexdigest()
     return f"session:{tenant}" if tenant else "session", session
-
-
-def _placement(record: Record) -> Placement:
-    return Placement(record.get("decode"), record.get("dp_rank"), record.get("prefill"))
 
 
 def _not_found(session: str) -> NotFoundError:
