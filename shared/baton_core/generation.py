@@ -6,6 +6,7 @@ from enum import StrEnum
 from baton_core.errors import RequestError
 
 MAX_LOGPROBS = 20
+_EXTRA_TOKEN_IDS = 1 << 20  # beyond a full context; the largest vocabularies have a quarter of that
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +130,15 @@ class Delta:
         self.prompt_logprobs += later.prompt_logprobs
         self.cached_tokens = later.cached_tokens
         self.finish_reason, self.account = later.finish_reason, later.account
+
+
+def check_size(token_ids: int, context_length: int) -> None:
+    """Refuse a message that would take seconds to read, before any of it is read."""
+    if token_ids > (limit := context_length + _EXTRA_TOKEN_IDS):
+        raise RequestError(
+            f"A request may hold {limit} token ids in its prompt, output, stop tokens and "
+            f"logit_bias together, but this one has {token_ids}."
+        )
 
 
 def check_tokens(name: str, tokens: list[int], vocab_size: int) -> None:

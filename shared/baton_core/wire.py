@@ -62,6 +62,11 @@ def request_to_wire(
     )
 
 
+def token_ids_in(message: decode_pb2.DecodeRequest) -> int:
+    lists = message.prompt, message.output, message.stop_tokens, message.sampling.logit_bias
+    return sum(map(len, lists))
+
+
 def request_from_wire(message: decode_pb2.DecodeRequest) -> GenerationRequest:
     return GenerationRequest(
         id=message.id,

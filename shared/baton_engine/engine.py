@@ -1,6 +1,7 @@
 """The step loop of a worker. Schedulers live on the event loop; steps run on a thread beside it."""
 
 import asyncio
+import logging
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -9,15 +10,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 
-from baton_core.errors import WorkerFailure
+from baton_core.errors import ModelError, WorkerFailure
+from baton_core.generation import check_size
 from baton_core.prefixes import CacheJournal
 from baton_engine.memory import context_length
+from baton_engine.pacing import Pacer
 from baton_engine.plan import LinkSpec, Plan, Report
 from baton_engine.ranks.rank import Rank
 from baton_engine.scheduling.pages import PagePool
 from baton_engine.scheduling.scheduler import Policy, Scheduler, Ticket, Totals
 from baton_engine.scheduling.sequence import Sequence
 from baton_proto.v1.worker_pb2 import WorkerStatus
+
+log = logging.getLogger(__name__)
 
 _ROLL_CALL_SECONDS = 2.0  # an idle worker takes an empty step this often, to notice a lost rank
 _DRAIN_SECONDS = 0.01  # and this often while pages are on their way out
@@ -32,6 +37,7 @@ class Engine:
         self.on_gpu = blueprint.device.type == "cuda"
         self.vocab_size = blueprint.config.vocab_size
         self.context_length = context_length(blueprint, pages)
+        self.pacer = Pacer()
         self._leader = leader
         self._totals = Totals()
         self._kv_bytes = self._unsent_bytes = 0
@@ -86,6 +92,11 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self.load or self._unsent_bytes)
 
+    async def wait_to_read(self, token_ids: int) -> None:
+        """Wait for the turn of a request of that size. Raises `RequestError` if it is too large."""
+        check_size(token_ids, self.context_length)
+        await self.pacer.wait_turn(token_ids)
+
     @contextmanager
     def running(self, sequence: Sequence, replica: int | None = None) -> Iterator[None]:
         """Schedule the sequence, on the given replica or the best, until the block is left."""
@@ -97,6 +108,8 @@ class Engine:
         try:
             yield
         finally:
+            if isinstance(sequence.error, ModelError):
+                log.error("request %r failed: %s", sequence.request.id, sequence.error)
             scheduler.end(sequence)
             self._has_work.set()
 

@@ -123,6 +123,9 @@ class Outcome(Struct):
     logprobs: list[TokenLogprobs] = []
     prompt_logprobs: list[TokenLogprobs] = []
     drafts: list[int] = []  # the draft layer's guesses at what follows
+    is_finite: bool = (
+        True  # if not, its states or logits held NaN or infinity, and the rest is void
+    )
 
 
 class Report(Struct):

@@ -1,10 +1,11 @@
 """The scheduler and the page pool, driven by a model that only counts."""
 
 import random
+from itertools import count
 
 import pytest
 
-from baton_core.generation import FinishReason, GenerationRequest
+from baton_core.generation import FinishReason, GenerationRequest, Sampling
 from baton_engine.plan import Outcome
 from baton_engine.scheduling.ngram import NgramDrafter
 from baton_engine.scheduling.pages import PagePool
@@ -53,9 +54,9 @@ class Bench:
         return outcome
 
 
-def expected(prompt, count):
+def expected(prompt, length):
     tokens = list(prompt)
-    for _ in range(count):
+    for _ in range(length):
         tokens.append(successor(tokens))
     return tokens
 
@@ -81,8 +82,8 @@ def test_random_traffic_gives_each_request_its_own_tokens_and_leaks_nothing(seed
 
     for sequence in sequences:
         request = sequence.request
-        count = sequence.generated if sequence in cancelled else request.max_tokens
-        assert sequence.tokens == expected(request.prompt, count)
+        length = sequence.generated if sequence in cancelled else request.max_tokens
+        assert sequence.tokens == expected(request.prompt, length)
     assert bench.totals.preemptions and bench.totals.accepted_tokens
 
 
@@ -181,3 +182,87 @@ def test_after_a_wrong_ngram_draft_the_next_waits_for_two_guesses_to_come_true()
     assert drafter.draft([*tokens, 3, 9, 3, 4]) == []  # it guesses 5 and 6
     assert drafter.draft([*tokens, 3, 9, 3, 4, 5]) == []
     assert drafter.draft([*tokens, 3, 9, 3, 4, 5, 6]) == [7, 1]
+
+
+def steps_until_first_tokens(bench, sequences, meanwhile=lambda: None):
+    """For each sequence, the number of the step that gave its first token."""
+    firsts = {}
+    for step in count(1):
+        bench.step(meanwhile)
+        firsts |= {s: step for s in sequences if s.generated and s not in firsts}
+        if len(firsts) == len(sequences):
+            return [firsts[sequence] for sequence in sequences]
+
+
+@pytest.mark.parametrize("chunk", [16, 64])
+def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_chunk(chunk):
+    bench, numbers = Bench(pages=1000, chunk=chunk, max_running=100), count(100)
+    long = bench.add([1] * 640, 1)
+
+    def flood():
+        for _ in range(20):
+            bench.add([next(numbers)] * 4, 1)
+
+    flood()
+    assert steps_until_first_tokens(bench, [long], flood) == [2 * 640 // chunk]
+
+
+def test_prompts_of_like_length_keep_their_order_and_whole_chunks():
+    bench = Bench(pages=100, chunk=10)
+    sequences = [bench.add([token] * length, 1) for token, length in enumerate([50, 40, 30])]
+    assert steps_until_first_tokens(bench, sequences) == [5, 9, 12]
+
+
+def test_the_shortest_passes_first_and_passes_those_that_wait_too():
+    bench = Bench(pages=200, chunk=20)
+    sequences = [bench.add([token] * n, 1) for token, n in enumerate([200, 200, 30, 10])]
+    assert steps_until_first_tokens(bench, sequences) == [12, 22, 4, 1]
+
+
+def test_a_prompt_is_as_short_as_its_uncached_part():
+    bench, history = Bench(pages=200, chunk=20), list(range(201))
+    bench.add(history, 1)
+    bench.finish()
+    sequences = [bench.add([1] * 200, 1), bench.add([*history, 1, 2], 1)]
+    assert steps_until_first_tokens(bench, sequences) == [11, 1]
+
+
+def test_a_prompt_waits_for_the_pages_that_it_shares_with_the_one_ahead():
+    bench, shared = Bench(pages=200, chunk=20), list(range(60))
+    long, short = bench.add(shared + [1] * 140, 1), bench.add([*shared, 2, 3], 1)
+    assert steps_until_first_tokens(bench, [long, short]) == [11, 4]
+    assert short.cached_tokens == 60
+
+
+def test_a_hand_off_begins_while_a_long_prompt_is_computed_here():
+    bench = Bench(pages=200, chunk=20)
+    bench.add([1] * 200, 1)
+    handed_off = bench.add([2] * 300, 1, import_threshold=10)
+    assert [len(segment.tokens) for segment in bench.step().segments] == [20]
+    assert handed_off.phase is Phase.RECEIVING
+
+
+def test_short_prompts_cannot_keep_a_long_one_from_its_pages():
+    bench, numbers = Bench(pages=30, chunk=16), count(100)
+    bench.add([1] * 60, 1)
+    needy = bench.add([2] * 116, 1)
+    steps = steps_until_first_tokens(bench, [needy], lambda: bench.add([next(numbers)] * 2, 5))
+    assert steps[0] < 30
+
+
+def test_token_tables_go_to_the_ranks_once_and_a_few_in_each_step():
+    bench = Bench(pages=100, chunk=100)
+    bulky = Sampling(logit_bias=dict.fromkeys(range(100_000), 1.0))
+    for sampling in [bulky] * 5 + [Sampling(logit_bias={1: 1})]:
+        request = GenerationRequest("", [1, 2], 10, sampling)
+        bench.scheduler.enqueue(Sequence(request))
+    sent = [
+        [len(segment.draw.sampling.logit_bias) for segment in bench.step().segments]
+        for _ in range(4)
+    ]
+    assert sent == [
+        [100_000, 100_000, 1],
+        [0, 0, 100_000, 100_000, 0],
+        [0, 0, 0, 0, 100_000, 0],
+        [0] * 6,
+    ]

@@ -52,7 +52,8 @@ class DecodeServicer:
     def Generate(self, request, context):
         """Cancelling the call stops the request and frees its pages. A worker that takes the request
         says so with the initial metadata `baton-accepted`. One that is full answers
-        RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE.
+        RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
+        computed NaN or infinity for this request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

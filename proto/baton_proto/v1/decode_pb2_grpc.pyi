@@ -34,7 +34,8 @@ class DecodeStub:
     Generate: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]
     """Cancelling the call stops the request and frees its pages. A worker that takes the request
     says so with the initial metadata `baton-accepted`. One that is full answers
-    RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE.
+    RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
+    computed NaN or infinity for this request.
     """
     Feed: _grpc.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
     """The responses of every request that names this feed, in one message for each step.
@@ -47,7 +48,8 @@ class DecodeAsyncStub(DecodeStub):
     Generate: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
     """Cancelling the call stops the request and frees its pages. A worker that takes the request
     says so with the initial metadata `baton-accepted`. One that is full answers
-    RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE.
+    RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
+    computed NaN or infinity for this request.
     """
     Feed: _aio.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
     """The responses of every request that names this feed, in one message for each step.
@@ -63,7 +65,8 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
         """Cancelling the call stops the request and frees its pages. A worker that takes the request
         says so with the initial metadata `baton-accepted`. One that is full answers
-        RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE.
+        RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
+        computed NaN or infinity for this request.
         """
 
     @_abc_1.abstractmethod

@@ -3,13 +3,15 @@ steps' tokens at once, and holds up nobody."""
 
 import asyncio
 
-from baton_core.errors import RequestError
+from baton_core.errors import ModelError, RequestError
 from baton_core.generation import Delta
 from baton_core.wire import delta_to_wire
 from baton_engine.scheduling.sequence import Sequence
 from baton_proto.v1.decode_pb2 import DecodeResponse
 
-_SCORES_PER_DELTA = 1024  # converting more at once would hold up an event loop
+# Positions with log-probabilities in one message: converting more would hold up an event loop.
+_SCORES_PER_MESSAGE = 1024
+_LEAST_SCORES = 8  # for each request in it, which is more than a step adds
 
 
 class Cursor:
@@ -23,19 +25,19 @@ class Cursor:
     def has_news(self) -> bool:
         return self.sequence.drawn > self._tokens and not self.sequence.error
 
-    def advance(self) -> Delta:
+    def advance(self, most_scores: int) -> Delta:
         sequence = self.sequence
-        if scores := sequence.prompt_logprobs[self._scores : self._scores + _SCORES_PER_DELTA]:
+        if scores := sequence.prompt_logprobs[self._scores : self._scores + most_scores]:
             self._scores += len(scores)
             return Delta(prompt_logprobs=scores)
-        delta = Delta(
-            tokens=sequence.tokens[self._tokens - sequence.drawn :],
-            logprobs=sequence.logprobs[self._tokens :],
-            cached_tokens=sequence.cached_tokens,
-            finish_reason=sequence.finish_reason,
-            account=sequence.account if sequence.finish_reason else None,
-        )
-        self._tokens = sequence.drawn
+        logprobs = sequence.logprobs[self._tokens : self._tokens + most_scores]
+        tokens = sequence.tokens[self._tokens - sequence.drawn :]
+        if logprobs:
+            tokens = tokens[: len(logprobs)]
+        self._tokens += len(tokens)
+        delta = Delta(tokens, logprobs, cached_tokens=sequence.cached_tokens)
+        if sequence.finish_reason and not self.has_news:
+            delta.finish_reason, delta.account = sequence.finish_reason, sequence.account
         return delta
 
 
@@ -44,7 +46,7 @@ class Outlet:
 
     def __init__(self) -> None:
         self._offered: dict[Cursor, None] = {}
-        self._error: RequestError | None = None
+        self._error: RequestError | ModelError | None = None
         self._is_ready = asyncio.Event()
 
     def offer(self, cursor: Cursor) -> None:
@@ -52,7 +54,7 @@ class Outlet:
             self._offered[cursor] = None
             self._is_ready.set()
 
-    def fail(self, error: RequestError) -> None:
+    def fail(self, error: RequestError | ModelError) -> None:
         self._error = error
         self._is_ready.set()
 
@@ -62,10 +64,11 @@ class Outlet:
         if self._error:
             raise self._error
         cursors, self._offered = self._offered, {}
+        most_scores = max(_SCORES_PER_MESSAGE // max(len(cursors), 1), _LEAST_SCORES)
         responses = []
         for cursor in cursors:
             if cursor.has_news:
-                responses.append(response := delta_to_wire(cursor.advance()))
+                responses.append(response := delta_to_wire(cursor.advance(most_scores)))
                 response.id = cursor.sequence.request.id
                 self.offer(cursor)
         return responses

@@ -10,12 +10,12 @@ from opentelemetry.trace import Span
 
 from baton_core.checkpoint import eos_tokens, locate
 from baton_core.endpoint import WorkerEndpoint
-from baton_core.errors import RequestError
+from baton_core.errors import ModelError, RequestError
 from baton_core.process import Drain
 from baton_core.rpc import Context, metadata_of
 from baton_core.settings import Settings
 from baton_core.tracing import mark_failed
-from baton_core.wire import ACCEPTED, request_from_wire
+from baton_core.wire import ACCEPTED, request_from_wire, token_ids_in
 from baton_decode.links import Links
 from baton_decode.outlets import Cursor, Outlet
 from baton_decode.transfers import Importer, Want
@@ -78,8 +78,11 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
                                 return
             except RequestError as error:
                 mark_failed(span, "the request is invalid")
-                refusal = str(error)
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, refusal)
+                code, cause = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+            except ModelError as error:
+                mark_failed(span, "the model computed NaN or infinity")
+                code, cause = grpc.StatusCode.DATA_LOSS, str(error)
+        await context.abort(code, cause)
 
     async def _admit(self, request: DecodeRequest, context: Context) -> Sequence:
         await self._endpoint.refuse_if_draining(context)
@@ -90,6 +93,7 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         self._arriving += 1
         try:
             await context.send_initial_metadata([(ACCEPTED, "true")])
+            await self._engine.wait_to_read(token_ids_in(request))
             return await self._sequence(request)
         finally:
             self._arriving -= 1

@@ -9,6 +9,7 @@ from typing import NoReturn
 import grpc
 from opentelemetry.trace import Span
 
+from baton_core.generation import MAX_LOGPROBS
 from baton_core.rpc import cause_of
 from baton_core.tasks import first_of
 from baton_core.tracing import Tracing, mark_failed, trace_metadata
@@ -17,13 +18,14 @@ from baton_decode.links import HandoffError, Link, Links
 from baton_engine.engine import Engine
 from baton_engine.scheduling.sequence import Import, Sequence
 from baton_proto.v1.decode_pb2 import PrefillPeer
-from baton_proto.v1.prefill_pb2 import PrefillRequest
+from baton_proto.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
 log = logging.getLogger(__name__)
 
 _LANDING_SECONDS = 60  # from the last announcement
 _REST_SECONDS = 300  # for a peer that answers calls but whose pages do not arrive
 _LISTED_SOURCES = 64
+_SCORES_PER_TURN = 1024
 
 
 @dataclass
@@ -114,7 +116,7 @@ class Importer:
         try:
             async for reply in call:
                 if not sequence.generated:
-                    sequence.prompt_logprobs += logprobs_from_wire(reply.prompt_logprobs)
+                    await self._read_logprobs(sequence, reply)
                     sequence.cached_tokens = max(sequence.cached_tokens, reply.cached_tokens)
                 self._engine.expect_pages(sequence, reply.pages_sent)
             async with asyncio.timeout(_LANDING_SECONDS):
@@ -123,3 +125,10 @@ class Importer:
             raise HandoffError(cause_of(error)) from None
         finally:
             call.cancel()
+
+    async def _read_logprobs(self, sequence: Sequence, reply: PrefillResponse) -> None:
+        """A whole prompt's come in one message, which may take seconds to convert."""
+        for first in range(0, len(reply.prompt_logprobs), _SCORES_PER_TURN):
+            entries = reply.prompt_logprobs[first : first + _SCORES_PER_TURN]
+            await self._engine.pacer.wait_turn(len(entries) * MAX_LOGPROBS)
+            sequence.prompt_logprobs += logprobs_from_wire(entries)

@@ -72,22 +72,26 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
         await self._endpoint.refuse_if_draining(context)
         changed = asyncio.Event()
         try:
+            await self._engine.wait_to_read(len(request.prompt))
             export = Export(self._destination(request), request.first_page)
             sequence = Sequence(self._prompt(request), export=export, on_change=changed.set)
         except RequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         span = self._endpoint.tracing.serve("prefill", metadata_of(context))
         with span, self._engine.running(sequence):
-            done = False
-            while not done:
+            last = prefill_pb2.PrefillResponse()
+            response = None
+            while response is not last:
                 await changed.wait()
                 changed.clear()
-                done = sequence.phase is Phase.DONE
-                yield prefill_pb2.PrefillResponse(
-                    pages_sent=export.sent,
-                    cached_tokens=sequence.cached_tokens,
-                    prompt_logprobs=logprobs_to_wire(sequence.prompt_logprobs if done else []),
-                )
+                # A chunk at a time, since a whole prompt's would hold up the event loop.
+                last.prompt_logprobs.extend(logprobs_to_wire(sequence.prompt_logprobs))
+                sequence.prompt_logprobs.clear()
+                if sequence.error:
+                    await context.abort(grpc.StatusCode.DATA_LOSS, str(sequence.error))
+                response = last if sequence.phase is Phase.DONE else prefill_pb2.PrefillResponse()
+                response.pages_sent, response.cached_tokens = export.sent, sequence.cached_tokens
+                yield response
             span.set_attribute("baton.computed_tokens", sequence.goal - sequence.cached_tokens)
 
     def _destination(self, request: prefill_pb2.PrefillRequest) -> Destination:

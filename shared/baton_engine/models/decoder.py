@@ -91,19 +91,24 @@ class Decoder:
             x = block(x, batch)
         return batch.collect(self.norm(x))
 
-    def states_at(self, rows: Tensor, few: Batch, tokens: Tensor, batch: Batch) -> Tensor:
-        """Only those rows of a call's result; `few` is the batch of their tokens.
+    def cache_tokens(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """A call whose last block computes only what its cache needs. Returns that block's input.
 
-        Of the other tokens, the last block computes no more than its cache needs.
+        The result is this rank's share.
         """
         *blocks, last = self.blocks
         x = self._embed(batch.context.deal(tokens))
         for block in blocks:
             x = block(x, batch)
         last.remember(x, batch)
+        return x
+
+    def states_at(self, rows: Tensor, few: Batch, x: Tensor, batch: Batch) -> Tensor:
+        """Finish `cache_tokens` for those rows alone; `few` is the batch of their tokens."""
         if not any(few.routed):
             return x[:0]
-        return few.collect(self.norm(last(few.context.deal(batch.collect(x)[rows]), few)))
+        x = few.context.deal(batch.collect(x)[rows])
+        return few.collect(self.norm(self.blocks[-1](x, few)))
 
     def draft(self, next_tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """From each state and the token after it, a state that predicts the token after that."""

@@ -1,5 +1,6 @@
 """Which pages are free, which are held, and which hold a prefix worth keeping."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
@@ -50,6 +51,10 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
+    def estimate_match(self, keys: list[bytes]) -> int:
+        """`len(match(keys))` in a few look-ups, unless a page has outlived one before it."""
+        return bisect_left(keys, True, key=lambda key: key not in self._page_of)
+
     def acquire(self, fresh: int, shared: list[int], spare: int = 0) -> list[int] | None:
         """Hold the `shared` pages and `fresh` more, unless that would leave fewer than `spare`."""
         if fresh + spare + sum(page in self._evictable for page in shared) > self.available:
@@ -67,6 +72,12 @@ class PagePool:
             self._page_of[key], self._key_of[page] = page, key
             self._on_change(key, True)
 
+    def withdraw(self, pages: list[int]) -> None:
+        """Offer these held pages to no later sequence."""
+        for page in pages:
+            if page in self._key_of:
+                self._forget(page)
+
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a prefix must outlive what follows it
             self._holders[page] -= 1
@@ -81,6 +92,10 @@ class PagePool:
         if self._blank:
             return self._blank.pop()
         page, _ = self._evictable.popitem(last=False)
-        del self._page_of[key := self._key_of.pop(page)]
-        self._on_change(key, False)
+        self._forget(page)
         return page
+
+    def _forget(self, page: int) -> None:
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        self._on_change(key, False)

@@ -1,14 +1,18 @@
-"""Continuous batching for one data-parallel replica, first come first served."""
+"""Continuous batching for one data-parallel replica."""
 
 import sys
-from collections import deque
 from dataclasses import dataclass, field
 
-from baton_core.errors import RequestError
+from baton_core.errors import ModelError, RequestError
 from baton_engine.plan import Landing, Outcome, ReplicaPlan, Segment, Shipment
+from baton_engine.scheduling.chunks import Demand, divide_chunk
 from baton_engine.scheduling.pages import PagePool
 from baton_engine.scheduling.segments import carried_segment, next_segment, next_shipment
 from baton_engine.scheduling.sequence import Import, Phase, Sequence, UnseenDraw
+
+# Entries of token tables that a step may send to the ranks, which takes some tens of milliseconds.
+_TABLE_ENTRIES = 1 << 17
+_SMALL_TABLES = 1 << 10  # these never wait for a later step
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,18 @@ class Totals:
 class Ticket:
     """Which sequences the parts of a plan belong to, and what room the plan has left."""
 
-    prompt_tokens: int
     shipped_pages: int
+    table_entries: int = _TABLE_ENTRIES
     work: list[tuple[Sequence, Segment | None, Shipment | None]] = field(default_factory=list)
     imports: list[tuple[Sequence, Import]] = field(default_factory=list)
+
+    def take_tables(self, sequence: Sequence) -> bool:
+        """Whether the plan has room for the token tables that a draw would have to carry."""
+        entries = sequence.table_entries if sequence.previous_draw is None else 0
+        if entries > _SMALL_TABLES and self.table_entries <= 0:
+            return False
+        self.table_entries -= entries
+        return True
 
 
 class Scheduler:
@@ -48,8 +60,8 @@ class Scheduler:
 
     def __init__(self, pool: PagePool, policy: Policy, totals: Totals) -> None:
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
-        self.active: list[Sequence] = []  # those that hold pages, oldest first
+        self.waiting: list[Sequence] = []
+        self.active: list[Sequence] = []  # those that hold pages, in order of admission
         self._policy = policy
         self._totals = totals
         self._next_transfer = 0
@@ -60,7 +72,7 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         """One that has begun elsewhere goes first, as one that was preempted does."""
-        (self.waiting.appendleft if sequence.generated else self.waiting.append)(sequence)
+        self.waiting.insert(0 if sequence.generated else len(self.waiting), sequence)
 
     def cost_of(self, sequence: Sequence) -> tuple[bool, int]:
         """Whether it would wait for a place; then the pages to compute, and those in its way."""
@@ -70,12 +82,10 @@ class Scheduler:
         return full, uncached + queued + self.pool.in_use
 
     def plan(self, most_shipped: int = sys.maxsize) -> tuple[ReplicaPlan, Ticket]:
-        ticket = Ticket(self._policy.chunk_size, most_shipped)
-        preemptions = self._totals.preemptions
+        ticket = Ticket(most_shipped)
+        shares = divide_chunk(self._policy.chunk_size, self)
         for sequence in list(self.active):
-            self._schedule(sequence, ticket)
-        while ticket.prompt_tokens and preemptions == self._totals.preemptions and self._admit():
-            self._schedule(self.active[-1], ticket)
+            self._schedule(sequence, shares[sequence], ticket)
 
         draws = [(sequence, s.draw) for sequence, s, _ in ticket.work if s and s.draw]
         for sequence in self.active:
@@ -99,6 +109,9 @@ class Scheduler:
             readmitted = segment and segment.pages is not sequence.pages
             if sequence.phase is not Phase.RUNNING or readmitted:
                 continue  # it has been released since
+            if segment and not outcome.is_finite:
+                self._reject(sequence, segment)
+                continue
             if segment:
                 self._advance(sequence, segment, outcome)
             if sequence.export and shipment:
@@ -125,33 +138,37 @@ class Scheduler:
             self.waiting.remove(sequence)
         self._release(sequence, Phase.DONE)
 
-    def _uses_cache(self, sequence: Sequence) -> bool:
-        return self._policy.prefix_cache and sequence.request.switches.prefix_cache
+    def demand_of(self, sequence: Sequence) -> Demand:
+        """Quick enough to ask of every sequence at every step."""
+        if sequence.phase is Phase.WAITING:
+            pages = self.pool.estimate_match(self._keys_to_match(sequence))
+            computed = pages * self.pool.page_size
+            tokens = 0 if sequence.imports_from(computed) else sequence.goal - computed
+        else:
+            pages = sequence.computed // self.pool.page_size
+            tokens = sequence.uncomputed
+        if tokens and pages < len(sequence.page_keys):
+            return Demand(tokens, sequence.page_keys[pages])
+        return Demand(tokens)
 
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        # Log-probabilities of the prompt need its hidden states, which no cache keeps.
-        if not self._uses_cache(sequence) or sequence.prompt_logprobs_wanted is not None:
-            return []
-        self.pool.extend_keys(sequence.page_keys, sequence.tokens)
-        return self.pool.match(sequence.page_keys)
-
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.active) >= self._policy.max_running:
+    def admit(self, sequence: Sequence) -> bool:
+        """Give a waiting sequence its place and its pages, if there is room."""
+        if len(self.active) >= self._policy.max_running:
             return False
-        sequence, pool = self.waiting[0], self.pool
+        pool = self.pool
         cached = self._cached_pages(sequence)
         needed = pool.pages_for(sequence.goal + (0 if sequence.export else self._policy.lookahead))
         # Leave a page for each that is generating, or the newcomer would be preempted at once.
         spare = sum(other.export is None for other in self.active)
         if (pages := pool.acquire(needed - len(cached), cached, spare)) is None:
             return False
-        self.active.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.active.append(sequence)
         sequence.phase, sequence.pages = Phase.RUNNING, pages
         sequence.computed = len(cached) * pool.page_size
         if not sequence.generated:
             sequence.cached_tokens, sequence.prompt_logprobs = sequence.computed, []
-        uncached, threshold = len(sequence.tokens) - sequence.computed, sequence.import_threshold
-        if threshold is not None and uncached >= max(threshold, 2):
+        if sequence.imports_from(sequence.computed):
             missing = pool.pages_for(len(sequence.tokens) - 1) - len(cached)
             sequence.phase = Phase.RECEIVING
             sequence.incoming = Import(self._next_transfer, len(cached), missing)
@@ -159,15 +176,30 @@ class Scheduler:
             sequence.on_change()
         return True
 
-    def _schedule(self, sequence: Sequence, ticket: Ticket) -> None:
-        """Put the sequence in this step, if it can run."""
+    def _uses_cache(self, sequence: Sequence) -> bool:
+        return self._policy.prefix_cache and sequence.request.switches.prefix_cache
+
+    def _keys_to_match(self, sequence: Sequence) -> list[bytes]:
+        # Log-probabilities of the prompt need its hidden states, which no cache keeps.
+        if not self._uses_cache(sequence) or sequence.prompt_logprobs_wanted is not None:
+            return []
+        self.pool.extend_keys(sequence.page_keys, sequence.tokens)
+        return sequence.page_keys
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        return self.pool.match(self._keys_to_match(sequence))
+
+    def _schedule(self, sequence: Sequence, share: int, ticket: Ticket) -> None:
+        """Put the sequence in this step, with its share of the chunk, if it can run."""
         if sequence.phase is not Phase.RUNNING:
+            return
+        if share == sequence.uncomputed and not ticket.take_tables(sequence):
             return
         try:
             if sequence.unseen:
                 segment = carried_segment(sequence, sequence.unseen, self._policy.draft_steps)
             else:
-                segment = next_segment(sequence, ticket.prompt_tokens)
+                segment = next_segment(sequence, share)
         except RequestError as error:
             sequence.error = error
             self.end(sequence)
@@ -177,8 +209,6 @@ class Scheduler:
         computed = segment.end if segment else sequence.computed
         shipment = next_shipment(sequence, computed, self.pool.page_size, ticket.shipped_pages)
         ticket.work.append((sequence, segment, shipment))
-        if segment:
-            ticket.prompt_tokens = max(ticket.prompt_tokens - len(segment.known_successors), 0)
         if shipment:
             ticket.shipped_pages -= len(shipment.pages)
 
@@ -187,13 +217,31 @@ class Scheduler:
         missing = self.pool.pages_for(tokens + self._policy.lookahead) - len(sequence.pages)
         while (pages := self.pool.acquire(max(missing, 0), [])) is None:
             victim = next(other for other in reversed(self.active) if other.phase is Phase.RUNNING)
-            self._release(victim, Phase.WAITING)
-            self.waiting.appendleft(victim)
-            self._totals.preemptions += 1
+            self._preempt(victim)
             if victim is sequence:
                 return False
         sequence.pages += pages
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence, Phase.WAITING)
+        self.waiting.insert(0, sequence)
+        self._totals.preemptions += 1
+
+    def _reject(self, sequence: Sequence, segment: Segment) -> None:
+        """The segment gave NaN or infinity. Attention spreads that to the rows before it."""
+        if segment.draw and segment.draw.drafts:
+            # The cause may be a draft that the model would never have sampled.
+            sequence.speculates = False
+            self._preempt(sequence)
+            return
+        # The cause may be any page that it read, so none stays in the prefix cache.
+        self.pool.withdraw(sequence.pages)
+        sequence.error = ModelError(
+            f"The model computed NaN or infinity within the first {segment.end} tokens of this "
+            "request. Its weights may be damaged, or their values may overflow."
+        )
+        self.end(sequence)
 
     def _advance(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> None:
         sequence.prompt_logprobs += outcome.prompt_logprobs

@@ -28,7 +28,7 @@ def next_segment(sequence: Sequence, budget: int) -> Segment | None:
 def carried_segment(sequence: Sequence, unseen: UnseenDraw, drafts: int) -> Segment | None:
     """The step after one that is still running, unless the two could pass the token limit."""
     request, start = sequence.request, len(sequence.tokens) + unseen.draw.drafts
-    drafts *= request.switches.speculation
+    drafts *= sequence.speculates
     if start + drafts + 1 >= len(request.prompt) + request.max_tokens:
         return None
     draw = _base_draw(sequence)
@@ -50,7 +50,7 @@ def _draw(sequence: Sequence) -> tuple[Draw, list[int]]:
     draw = _base_draw(sequence)
     drafts = sequence.drafter.draft(sequence.tokens) if sequence.drafter else sequence.drafts
     room = request.max_tokens - sequence.generated - 1
-    drafts = drafts[:room] if request.switches.speculation else []
+    drafts = drafts[:room] if sequence.speculates else []
     if sequence.constraint:
         draw.masks = sequence.constraint.masks(drafts)
         drafts = drafts[: len(draw.masks) - 1]

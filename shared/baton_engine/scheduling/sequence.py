@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Protocol
 
-from baton_core.errors import RequestError
+from baton_core.errors import ModelError, RequestError
 from baton_core.generation import Account, FinishReason, GenerationRequest, Sampling, TokenLogprobs
 from baton_engine.plan import Destination, Draw
 
@@ -74,6 +74,7 @@ class Sequence:
 
     phase: Phase = Phase.WAITING
     tokens: list[int] = field(init=False)  # the prompt, then the output
+    speculates: bool = field(init=False)
     drafts: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
@@ -87,11 +88,12 @@ class Sequence:
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # of the tokens drawn here
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    error: RequestError | None = None
+    error: RequestError | ModelError | None = None
 
     def __post_init__(self) -> None:
         """Replays a resumed request's output through its grammar, which can take a while."""
         self.tokens = list(self.request.prompt)
+        self.speculates = self.request.switches.speculation
         for token in self.request.output:
             self.append(token)
 
@@ -108,6 +110,12 @@ class Sequence:
     def goal(self) -> int:
         """How many tokens this worker has to run. The last is always the decode worker's."""
         return len(self.tokens) - (self.export is not None)
+
+    @property
+    def uncomputed(self) -> int:
+        """How many tokens it wants of a step's chunk. A decode step needs none."""
+        decoding = self.unseen or self.computed == len(self.tokens) - 1
+        return 0 if decoding or self.phase is not Phase.RUNNING else self.goal - self.computed
 
     @property
     def finished(self) -> bool:
@@ -131,6 +139,11 @@ class Sequence:
     @property
     def prompt_logprobs_wanted(self) -> int | None:
         return None if self.generated else self.request.prompt_logprobs
+
+    def imports_from(self, cached: int) -> bool:
+        """Whether a prefill worker is to compute what follows `cached` tokens."""
+        threshold = self.import_threshold
+        return threshold is not None and len(self.tokens) - cached >= max(threshold, 2)
 
     def append(self, token: int) -> None:
         """Add an output token, and set `finish_reason` if it is the last."""

@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 
 class FixedStep:
-    """For `size` segments of `width` tokens in every replica. Padding goes to the spare page.
+    """For `size` segments of `width` tokens in every replica.
 
+    Padding writes only to the spare page, which no request's segment reads: it may hold NaN.
     It is two graphs, so that penalties and grammars can change the logits between them.
     """
 
@@ -27,7 +28,9 @@ class FixedStep:
     ) -> None:
         self.size, self.width, self._cache = size, width, passes.cache
         replicas, cache = passes.topology.layout.dp_size, passes.cache
-        shape = Shape([size * width] * replicas, [size] * replicas, positions, carries=True)
+        shape = Shape(
+            [size * width] * replicas, [size] * replicas, positions, carries=True, padded=True
+        )
         empty = self._padded([])
         table = empty.page_table.new_full(
             (size, -(-positions // cache.page_size)), cache.spare_page
@@ -55,20 +58,18 @@ class FixedStep:
 
     def _padded(self, segments: list[Segment]) -> Inputs:
         spare = self._cache.spare_page
-        segments = segments + [Segment([0], 0, [], draw=Draw(Sampling(temperature=0)))] * (
-            self.size - len(segments)
-        )
-        overrun = [spare] * -(-2 * self.width // self._cache.page_size)
+        pages = [spare] * -(-self.width // self._cache.page_size)  # as far as its drafts reach
+        filler = Segment([0], 0, pages, draw=Draw(Sampling(temperature=0)))
+        segments = segments + [filler] * (self.size - len(segments))
         widened = [
             structs.replace(
                 segment,
                 tokens=segment.tokens + [0] * (self.width - len(segment.tokens)),
-                pages=segment.pages + overrun,
                 draw=segment.draw and structs.replace(segment.draw, drafts=self.width - 1),
             )
             for segment in segments
         ]
-        return Inputs.of(widened, spare, drafts=[len(segment.tokens) - 1 for segment in segments])
+        return Inputs.of(widened, spare, [len(segment.tokens) for segment in segments])
 
 
 class Recorder:

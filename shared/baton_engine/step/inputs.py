@@ -26,6 +26,7 @@ class Shape:
     carries: bool  # whether any segment may continue the step before
     rows: list[int] | None = None  # of logits, if the other tokens are only to be cached
     only_samples: bool = False  # no drafts are checked or made, and no step will carry on from it
+    padded: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,8 @@ class Inputs:
     tokens: Tensor  # [T]
     successors: Tensor  # [T], the token after each, where it is known
     segments: Tensor  # [T]
-    offsets: Tensor  # [T], from the start of the segment
+    offsets: Tensor  # [T], from the start of the segment; padding repeats the last
+    is_padding: Tensor  # [T]
     starts: Tensor  # [S]
     carried: Tensor  # [S], or −1
     page_table: Tensor  # [S, pages]
@@ -49,15 +51,19 @@ class Inputs:
     seeds: Tensor
 
     @classmethod
-    def of(cls, segments: list[Segment], spare_page: int, drafts: list[int] | None = None) -> Self:
-        """On the host. `drafts` says how many of each draw's are real, if the rest are padding."""
+    def of(cls, segments: list[Segment], spare_page: int, lengths: list[int] | None = None) -> Self:
+        """On the host. `lengths` are given if each segment is a draw with padding past that."""
         ends = accumulate(len(segment.tokens) for segment in segments)
         draws = [(s.draw, end) for s, end in zip(segments, ends, strict=True) if s.draw]
         settings = [draw.sampling for draw, _ in draws for _ in range(draw.drafts + 1)]
         guesses = np.array([draw.drafts for draw, _ in draws], np.int32)[:, None]
         columns = np.arange(guesses.max(initial=0) + 1)
         first_rows = np.cumsum(guesses + 1)[:, None] - guesses - 1
-        real = guesses if drafts is None else np.array(drafts)[:, None]
+        real = guesses if lengths is None else np.array(lengths)[:, None] - 1
+
+        owners = np.array([i for i, segment in enumerate(segments) for _ in segment.tokens], int)
+        offsets = np.array([i for segment in segments for i in range(len(segment.tokens))], int)
+        last_offsets = offsets if lengths is None else real[owners, 0]
 
         width = max((len(segment.pages) for segment in segments), default=0)
         page_table = np.full((len(segments), width), spare_page, np.int32)
@@ -70,8 +76,9 @@ class Inputs:
         return cls(
             tokens=tensor([token for segment in segments for token in segment.tokens]),
             successors=tensor([token for segment in segments for token in _successors(segment)]),
-            segments=tensor([i for i, segment in enumerate(segments) for _ in segment.tokens]),
-            offsets=tensor([i for segment in segments for i in range(len(segment.tokens))]),
+            segments=tensor(owners),
+            offsets=tensor(np.minimum(offsets, last_offsets)),
+            is_padding=tensor(offsets > last_offsets, np.bool_),
             starts=tensor([segment.start for segment in segments]),
             carried=tensor([-1 if s.carried is None else s.carried for s in segments]),
             page_table=tensor(page_table),

@@ -24,6 +24,7 @@ class Forward:
     states: Tensor  # [T, hidden], or only [N, hidden] if the shape has `rows`
     logits: Tensor  # [N, vocabulary]
     positions: Tensor  # [N], of the token that each row of logits predicts
+    state_sums: Tensor | None  # [T], if some tokens have no logits in which a NaN would show
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,23 +47,21 @@ class Passes:
         )
 
     def forward(self, inputs: Inputs, shape: Shape) -> Forward:
-        tokens, starts = inputs.tokens, inputs.starts[inputs.segments]
-        if shape.carries:
-            source = inputs.carried[inputs.segments]
-            column = 1 + inputs.offsets.clamp(max=self._draft_steps)
-            tokens = torch.where(source < 0, tokens, self._carry[source, column])
-            starts = torch.where(source < 0, starts, self._carry[source, 0])
-        where = TokenMap(starts + inputs.offsets, inputs.segments, inputs.page_table)
-        batch = Batch.of(where, self.cache, self.topology, shape.longest, shape.tokens)
-        predicted = where.positions[inputs.rows] + 1
+        tokens, batch = self._batch(inputs, shape)
+        rows = inputs.rows
+        positions = batch.positions[rows]
         if shape.rows is None:
             states = self._run(tokens, batch)
-            return Forward(batch, tokens, states, self.model.logits(states[inputs.rows]), predicted)
-        rows = inputs.rows
-        where = TokenMap(where.positions[rows], inputs.segments[rows], inputs.page_table)
-        few = Batch.of(where, self.cache, self.topology, shape.longest, shape.rows)
-        states = self.model.states_at(rows, few, tokens, batch)
-        return Forward(batch, tokens, states, self.model.logits(states), predicted)
+            logits = self.model.logits(states[rows])
+            state_sums = row_sums(states) if len(rows) < len(tokens) else None
+        else:
+            hidden = self.model.cache_tokens(tokens, batch)
+            where = TokenMap(positions, inputs.segments[rows], inputs.page_table)
+            few = Batch.of(where, self.cache, self.topology, shape.longest, shape.rows)
+            states = self.model.states_at(rows, few, hidden, batch)
+            logits = self.model.logits(states)
+            state_sums = batch.collect(row_sums(hidden))
+        return Forward(batch, tokens, states, logits, positions + 1, state_sums)
 
     def draw(self, inputs: Inputs, shape: Shape, forward: Forward) -> Drawn:
         """Sample at every row. A draft is accepted while it is the token sampled before it."""
@@ -86,6 +85,21 @@ class Passes:
         carry = self._carry[: len(last)].copy_(torch.stack(columns, dim=1))
         return Drawn(sampled, accepted, carry[:, 2:].clone())
 
+    def _batch(self, inputs: Inputs, shape: Shape) -> tuple[Tensor, Batch]:
+        """The step's tokens and their places, with what the step before has supplied."""
+        tokens, starts = inputs.tokens, inputs.starts[inputs.segments]
+        if shape.carries:
+            source = inputs.carried[inputs.segments]
+            column = 1 + inputs.offsets.clamp(max=self._draft_steps)
+            tokens = torch.where(source < 0, tokens, self._carry[source, column])
+            starts = torch.where(source < 0, starts, self._carry[source, 0])
+        where = TokenMap(starts + inputs.offsets, inputs.segments, inputs.page_table)
+        batch = Batch.of(where, self.cache, self.topology, shape.longest, shape.tokens)
+        if shape.padded:
+            spare_slot = self.cache.spare_page * self.cache.page_size
+            batch.slots.masked_fill_(inputs.is_padding, spare_slot)
+        return tokens, batch
+
     def _chain(
         self, inputs: Inputs, shape: Shape, states: Tensor, positions: Tensor, rows: Tensor
     ) -> list[Tensor]:
@@ -105,3 +119,8 @@ class Passes:
             sampling = inputs.sampling(positions + step + 1, rows)
             drafts.append(self._ops.sample(self.model.logits(states), sampling))
         return drafts
+
+
+def row_sums(x: Tensor) -> Tensor:
+    """One pass that shows which rows hold NaN or infinity, since either carries into the sum."""
+    return x.sum(1, dtype=torch.float32)

@@ -1,8 +1,9 @@
 """Launches a replica's segments on one rank, and later reads back what came of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from math import isfinite
 
 import torch
 from torch import Tensor
@@ -12,13 +13,21 @@ from baton_engine.devices import CPU, Marker, download, upload
 from baton_engine.plan import Draw, Outcome, Plan, Segment
 from baton_engine.step.fixed import FixedStep
 from baton_engine.step.inputs import Inputs, Shape
-from baton_engine.step.passes import Drawn, Forward, Passes
+from baton_engine.step.passes import Drawn, Forward, Passes, row_sums
 from baton_engine.step.steering import Steering
 
 _SCORED_ROWS = 256  # the logits of a whole prompt would not fit in memory
 
 # The three results of `Ops.logprobs`, on their way to the host.
 _Scores = list[Tensor]
+
+
+@dataclass(slots=True)
+class _Prompt:
+    """What is on its way to the host of a segment's rows that draw nothing."""
+
+    scores: list[_Scores] = field(default_factory=list)
+    sums: list[Tensor] = field(default_factory=list)  # of their states and logits
 
 
 @dataclass(slots=True)
@@ -43,7 +52,11 @@ class Runner:
             forward, draw = fixed.forward(segments), fixed.draw
         else:
             forward, draw = self._forward(plan, segments)
-        prompt_scores = self._score_prompts(segments, forward.states)
+        firsts = accumulate((len(segment.tokens) for segment in segments), initial=0)
+        prompts = [
+            self._read_prompt(forward, *each) for each in zip(segments, firsts, strict=False)
+        ]
+        logit_sums = download(row_sums(forward.logits))  # before steering adds −∞
         drawings = _drawings(segments, fixed.width if fixed else None)
         self._steerings = [self._steering_for(drawing.draw) for drawing in drawings]
         for drawing, steering in zip(drawings, self._steerings, strict=True):
@@ -62,7 +75,7 @@ class Runner:
 
         def finish() -> list[Outcome]:
             done.wait()
-            return _outcomes(prompt_scores, drawings, drawn)
+            return _outcomes(prompts, drawings, drawn, logit_sums.tolist())
 
         return finish
 
@@ -92,20 +105,20 @@ class Runner:
             return Steering(draw, self._device)
         return self._steerings[draw.previous]
 
-    def _score_prompts(self, segments: list[Segment], states: Tensor) -> list[list[_Scores]]:
-        scores: list[list[_Scores]] = [[] for _ in segments]
-        firsts = accumulate((len(segment.tokens) for segment in segments), initial=0)
-        for segment, first, own in zip(segments, firsts, scores, strict=False):
-            if segment.prompt_logprobs is None:
-                continue
-            successors = segment.known_successors
-            for offset in range(0, len(successors), _SCORED_ROWS):
-                tokens = torch.tensor(successors[offset : offset + _SCORED_ROWS], dtype=torch.int32)
-                logits = self.passes.model.logits(states.narrow(0, first + offset, len(tokens)))
-                own.append(
-                    self._score(logits, upload(tokens, self._device), segment.prompt_logprobs)
-                )
-        return scores
+    def _read_prompt(self, forward: Forward, segment: Segment, first_row: int) -> _Prompt:
+        prompt, successors = _Prompt(), segment.known_successors
+        if successors and forward.state_sums is not None:
+            prompt.sums.append(download(forward.state_sums.narrow(0, first_row, len(successors))))
+        if segment.prompt_logprobs is None:
+            return prompt
+        for offset in range(0, len(successors), _SCORED_ROWS):
+            tokens = torch.tensor(successors[offset : offset + _SCORED_ROWS], dtype=torch.int32)
+            states = forward.states.narrow(0, first_row + offset, len(tokens))
+            logits = self.passes.model.logits(states)
+            scores = self._score(logits, upload(tokens, self._device), segment.prompt_logprobs)
+            prompt.scores.append(scores)
+            prompt.sums.append(download(row_sums(logits)))
+        return prompt
 
     def _score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> _Scores:
         return [download(column) for column in self._ops.logprobs(logits, tokens, alternatives)]
@@ -121,11 +134,14 @@ def _drawings(segments: list[Segment], padded_rows: int | None) -> list[_Drawing
 
 
 def _outcomes(
-    prompt_scores: list[list[_Scores]], drawings: list[_Drawing], drawn: Drawn
+    prompts: list[_Prompt], drawings: list[_Drawing], drawn: Drawn, logit_sums: list[float]
 ) -> list[Outcome]:
     outcomes = [
-        Outcome(prompt_logprobs=[entry for scores in blocks for entry in _entries(scores)])
-        for blocks in prompt_scores
+        Outcome(
+            prompt_logprobs=[entry for scores in prompt.scores for entry in _entries(scores)],
+            is_finite=all(sums.isfinite().all() for sums in prompt.sums),
+        )
+        for prompt in prompts
     ]
     sampled, accepted, drafts = (
         drawn.sampled.tolist(),
@@ -135,6 +151,7 @@ def _outcomes(
     for index, drawing in enumerate(drawings):
         outcome, kept = outcomes[drawing.segment], accepted[index] + 1
         outcome.tokens, outcome.drafts = sampled[drawing.rows][:kept], drafts[index]
+        outcome.is_finite &= isfinite(sum(logit_sums[drawing.rows]))
         if drawing.scores:
             outcome.logprobs = _entries(drawing.scores)[:kept]
     return outcomes

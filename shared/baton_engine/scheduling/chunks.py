@@ -1,0 +1,82 @@
+"""Divides a step's chunk of prompt tokens, so that short prompts pass a long one.
+
+Half of the chunk goes to prompts in order of arrival, so none can starve. The other half is offered
+to prompts that are much shorter than the one in their way, and what they leave goes in order too.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton_engine.scheduling.sequence import Phase, Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a sequence has yet to compute on this worker."""
+
+    tokens: int
+    first_key: bytes | None = None  # of the first page that it would add to the prefix cache
+
+
+class Queue(Protocol):
+    """The scheduler, as far as a chunk needs it."""
+
+    @property
+    def active(self) -> list[Sequence]: ...
+    @property
+    def waiting(self) -> list[Sequence]: ...
+    def demand_of(self, sequence: Sequence) -> Demand: ...
+    def admit(self, sequence: Sequence) -> bool: ...
+
+
+def divide_chunk(size: int, queue: Queue) -> Counter[Sequence]:
+    """Each sequence's share. Waiting sequences are admitted as their turn comes."""
+    chunk = _Chunk(size)
+    chunk.offer(_in_order(queue), keep=size // 2)
+    if blocker := next(filter(chunk.wanted_by, queue.active), None):
+        chunk.offer(_passing(blocker, queue))
+    chunk.offer(_in_order(queue))
+    return chunk.shares
+
+
+class _Chunk:
+    def __init__(self, size: int) -> None:
+        self.shares = Counter[Sequence]()
+        self._left = size
+
+    def wanted_by(self, sequence: Sequence) -> int:
+        return sequence.uncomputed - self.shares[sequence]
+
+    def offer(self, sequences: Iterator[Sequence], keep: int = 0) -> None:
+        """Give each all that it wants, until only `keep` tokens are left."""
+        while self._left > keep and (sequence := next(sequences, None)):
+            share = min(self.wanted_by(sequence), self._left - keep)
+            self.shares[sequence] += share
+            self._left -= share
+
+
+def _in_order(queue: Queue) -> Iterator[Sequence]:
+    """Stops at the first that lacks pages, since those behind it would keep taking them."""
+    yield from (sequence for sequence in queue.active if sequence.uncomputed)
+    while queue.waiting and queue.admit(queue.waiting[0]):
+        yield queue.active[-1]
+
+
+def _passing(blocker: Sequence, queue: Queue) -> Iterator[Sequence]:
+    """Those with at most half as much to compute as the blocker, shortest first."""
+    ahead = queue.demand_of(blocker)
+    lengths = {}
+    for sequence in (*queue.active, *queue.waiting):
+        demand = queue.demand_of(sequence)
+        # It would compute the blocker's pages again, which it can soon take from the cache.
+        duplicates = demand.first_key is not None and demand.first_key == ahead.first_key
+        if 2 * demand.tokens <= ahead.tokens and not duplicates:
+            lengths[sequence] = demand.tokens
+
+    has_room = True
+    for sequence in sorted(lengths, key=lengths.__getitem__):
+        if sequence.phase is Phase.WAITING:
+            has_room = has_room and queue.admit(sequence)
+        yield sequence

@@ -1,0 +1,45 @@
+"""A request that computes NaN beside one that does not, through the Triton ops."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton_core.generation import Sampling
+from baton_core.network import LOOPBACK
+from baton_engine.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
+from baton_engine.topology import Topology
+from baton_kernels.gpu import TritonOps
+from tests.support.checkpoints import VOCAB, write_v32, write_with_transformers
+from tests.support.damage import BAD, damaged
+from tests.support.oracle import TOLERANCE, oracle
+from tests.support.workers import settings_for
+
+WRITERS = {
+    "v32": lambda folder: write_v32(folder, num_hidden_layers=2, index_topk=2),
+    "llama": lambda folder: write_with_transformers(folder, "llama"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
+@pytest.mark.parametrize("model", WRITERS)
+def test_only_the_segments_with_nan_are_marked(model, tmp_path, device):
+    sound = WRITERS[model](tmp_path / "sound")
+    settings = settings_for(damaged(sound, tmp_path / "damaged"), device=device.type)
+    blueprint = replace(preflight(settings, "decode")[0], fixed_batch_sizes=())
+    ops, topology = TritonOps(torch.float32, device), Topology.build(blueprint.layout, 0)
+    rank = load_rank(blueprint, open_checkpoint(blueprint), ops, topology, LOOPBACK)
+
+    filtered = Sampling(top_k=9, top_p=0.9, min_p=0.01)
+    segments = [
+        Segment([5, BAD, 6], 0, [0], next_token=7),
+        Segment([BAD], 0, [1], draw=Draw(filtered, logprobs=2)),
+        Segment([5, 6, 7], 0, [2], draw=Draw(Sampling(temperature=0), logprobs=0)),
+    ]
+    [[report]] = rank.lead(Plan([ReplicaPlan(segments)]))
+    _, failed, innocent = report.outcomes
+    assert [outcome.is_finite for outcome in report.outcomes] == [False, False, True]
+    assert 0 <= failed.tokens[0] < VOCAB  # a step that is already launched will embed it
+    wanted, _ = oracle(sound).logprobs([5, 6, 7, *innocent.tokens])
+    assert abs(innocent.logprobs[0].logprob - wanted[-1]) < TOLERANCE
