@@ -187,11 +187,10 @@ def test_after_a_wrong_ngram_draft_the_next_waits_for_two_guesses_to_come_true()
 def steps_until_first_tokens(bench, sequences, meanwhile=lambda: None):
     """For each sequence, the number of the step that gave its first token."""
     firsts = {}
-    for step in count(1):
+    for step in range(1, 100):
         bench.step(meanwhile)
         firsts |= {s: step for s in sequences if s.generated and s not in firsts}
-        if len(firsts) == len(sequences):
-            return [firsts[sequence] for sequence in sequences]
+    return [firsts[sequence] for sequence in sequences]
 
 
 @pytest.mark.parametrize("chunk", [16, 64])
