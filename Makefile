@@ -16,7 +16,7 @@ bench: $(VENV)/.serve
 	$(BIN)/python -m tools.bench $(ARGS)
 
 test: $(VENV)/.dev tools
-	$(BIN)/pytest $(LANES) $(ARGS)
+	$(BIN)/pytest $(LANES) --compile-launches $(ARGS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest $(LANES) -m 'not slow' $(ARGS)

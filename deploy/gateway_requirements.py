@@ -6,7 +6,7 @@ They are not an extra, because a plain `pip install` must give a working `baton 
 import tomllib
 from pathlib import Path
 
-_FOR_WORKERS = ("safetensors", "torch")
+_FOR_WORKERS = ("safetensors", "torch", "xxhash")
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
 for requirement in project["project"]["dependencies"]:

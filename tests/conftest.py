@@ -12,6 +12,14 @@ pytest_plugins = ["tests.support.brokers", "tests.support.checkpoints", "tests.s
 collect_ignore = ["release"]  # too slow for every change: see `make release-check`
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-launches",
+        action="store_true",
+        help="also compile for sm_90 every launch that the Triton kernels' tests make",
+    )
+
+
 @pytest.fixture(scope="session")
 def public_data():
     """Third parties' test files, which are not part of this repository."""
@@ -24,13 +32,17 @@ def pytest_collection_modifyitems(items):
     """Two lanes run at once. Tests that may start ranks keep to one, since a small machine holds
     only so many. It is the longest job, so it goes first. Others share a lane with their file."""
 
-    def starts_ranks(item):
-        return bool(item.get_closest_marker("slow")) and "kernels" not in item.path.parts[-3:]
-
-    items.sort(key=lambda item: not starts_ranks(item))
     for item in items:
-        whole = item.path.parent if item.path.parent.name == "cpu" else item.path  # one build
-        item.add_marker(pytest.mark.xdist_group("ranks" if starts_ranks(item) else whole.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(_lane(item)))
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args != ("ranks",))
+
+
+def _lane(item):
+    if item.get_closest_marker("slow") and "kernels" not in item.path.parts[-3:]:
+        return "ranks"
+    whole = item.path.parent if item.path.parent.name == "cpu" else item.path  # one build
+    return whole.stem
 
 
 def pytest_runtest_setup(item):

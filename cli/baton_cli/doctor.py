@@ -4,18 +4,23 @@ import asyncio
 import platform
 import textwrap
 from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import typer
 
 from baton_cli.brokers import find_broker
 from baton_cli.placement import check_devices, count_gpus, describe, gpus_in_use, place
+from baton_core import __version__
 from baton_core.errors import StartupError
 from baton_core.settings import Settings
 
 if TYPE_CHECKING:
     from baton_kernels import Ops
+
+
+class Caution(Exception):
+    """A finding that need not stop Baton from working."""
 
 
 def doctor(settings: Settings) -> None:
@@ -24,6 +29,8 @@ def doctor(settings: Settings) -> None:
     for name, (check, advice) in _CHECKS.items():
         try:
             print(f"ok    {name:<9} {check(settings)}", flush=True)
+        except Caution as caution:
+            print(f"warn  {name:<9} {caution}", flush=True)
         except Exception as error:  # a broken installation can raise anything
             failures += 1
             cause = textwrap.shorten(str(error) or type(error).__name__, 400)
@@ -34,19 +41,26 @@ def doctor(settings: Settings) -> None:
 def _versions(settings: Settings) -> str:
     import torch
 
-    found = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    if not torch.__version__.startswith("2.13."):
-        raise StartupError(f"torch is {torch.__version__}, and Baton is checked against 2.13")
+    from baton_kernels.stacks import CHECKED, release
+
+    found = {"Baton": __version__, "Python": platform.python_version(), "torch": torch.__version__}
     if count_gpus(settings):
-        try:
-            found.append(f"Triton {version('triton')}")
-        except PackageNotFoundError:
-            raise StartupError("there are GPUs, but Triton is not installed") from None
-        found += [
-            f"CUDA {torch.version.cuda}",
-            f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}",
-        ]
-    return ", ".join([f"Baton {version('baton-serve')}", *found])
+        if find_spec("triton") is None:
+            raise StartupError("there are GPUs, but Triton is not installed")
+        import triton
+
+        found["Triton"] = triton.__version__
+        found["CUDA"] = str(torch.version.cuda)
+        found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    summary = ", ".join(f"{name} {version}" for name, version in found.items())
+    unchecked = [
+        f"{name} {releases[0]} to {releases[-1]}"
+        for name, releases in CHECKED.items()
+        if name in found and release(found[name]) not in releases
+    ]
+    if unchecked:
+        raise Caution(f"{summary}; Baton has been checked only with {' and '.join(unchecked)}")
+    return summary
 
 
 def _devices(settings: Settings) -> str:

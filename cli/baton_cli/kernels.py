@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import Future
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +15,7 @@ from baton_core.errors import StartupError
 
 if TYPE_CHECKING:
     from baton_kernels.gpu.benchmark import Limits, Timing
+    from baton_kernels.gpu.compilation import Binary
 
 
 def kernels(
@@ -23,7 +25,7 @@ def kernels(
     """Compile every Triton kernel at V3.2's widths for sm_90 and sm_100. Needs no GPU."""
     if find_spec("triton") is None:
         raise StartupError("baton kernels needs Triton, which is missing: pip install triton")
-    os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it on import, and would compile nothing
+    os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it on import, and would time nothing
     if bench:
         _bench(as_json)
     else:
@@ -31,21 +33,20 @@ def kernels(
 
 
 def _compile(as_json: bool) -> None:
-    from baton_kernels.gpu.compilation import PROCESSORS, compile_kernels
-    from baton_kernels.workloads import Sizes
+    import triton
 
     with Console(stderr=True).status("Compiling"):
-        binaries = [binary for arch in PROCESSORS for binary in compile_kernels(arch, Sizes())]
+        binaries = _binaries()
     rows = [
         {
-            "kernel": f"{binary.kernel} ({binary.workload})",
+            "kernel": name,
             "arch": f"sm_{binary.arch}",
             "registers": binary.registers,
             "spill_bytes": binary.spill_bytes,
             "shared_bytes": binary.shared_bytes,
             "mma": binary.mma,
         }
-        for binary in binaries
+        for name, binary in binaries
     ]
     if as_json:
         print(json.dumps(rows, indent=2))
@@ -54,7 +55,44 @@ def _compile(as_json: bool) -> None:
         for row in rows:
             table.add_row(*("-" if value is None else str(value) for value in row.values()))
         Console().print(table)
-    if faults := [fault for binary in binaries for fault in binary.faults]:
+    judge(binaries, triton.__version__)
+
+
+def _binaries() -> list[tuple[str, "Binary"]]:
+    """Each is named for its kernel, and for the first workload that launches it."""
+    from baton_kernels.gpu.compilation import CompilationError, Compiler, workload_variants
+    from baton_kernels.gpu.target import PROCESSORS
+    from baton_kernels.gpu.variants import RecordingTarget
+    from baton_kernels.workloads import Sizes
+
+    with Compiler() as compiler:
+        pending: list[tuple[str, Future[Binary]]] = []
+        for arch in PROCESSORS:
+            variants = workload_variants(RecordingTarget.for_arch(arch), Sizes())
+            pending += zip(variants.values(), compiler.submit(variants, arch), strict=True)
+        try:
+            binaries = [(workload, future.result()) for workload, future in pending]
+        except CompilationError as error:
+            raise StartupError(str(error)) from None
+    return [(f"{binary.kernel} ({workload})", binary) for workload, binary in binaries]
+
+
+def judge(binaries: list[tuple[str, "Binary"]], triton_version: str) -> None:
+    """Exit with 1 if one cannot run. Only the reference Triton is held to spilling nothing."""
+    from baton_kernels.stacks import REFERENCE_TRITON
+
+    faults, spills = [], []
+    for name, binary in binaries:
+        subject = f"{name} on sm_{binary.arch}"
+        faults += [f"{subject} {excess}" for excess in binary.excesses]
+        if binary.spill_bytes:
+            spills.append(f"{subject} has {binary.spill_bytes} bytes of spills")
+    if triton_version == REFERENCE_TRITON:
+        faults += spills
+    else:
+        for spill in spills:
+            typer.echo(f"warning: under Triton {triton_version}, {spill}", err=True)
+    if faults:
         typer.echo("\n".join(faults), err=True)
         raise typer.Exit(1)
 

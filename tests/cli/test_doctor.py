@@ -1,10 +1,15 @@
+import tomllib
+
 import pytest
+from packaging.requirements import Requirement
 from typer.testing import CliRunner
 
 from baton_cli.main import app
 from baton_core.network import LOOPBACK, free_port
 from baton_kernels.cpu import CpuOps
+from baton_kernels.stacks import CHECKED, REFERENCE_TRITON
 from tests.support.checkpoints import RECALL
+from tests.support.manual import ROOT
 
 
 def doctor(*arguments):
@@ -32,3 +37,27 @@ def test_each_failure_is_named_and_says_what_to_do(monkeypatch):
     assert code == 1 and list(failed) == ["model", "kernels", "NATS", "Redis"]
     assert all("→" in line for line in failed.values())
     assert "SwiGLU" in failed["kernels"] and "attention" not in failed["kernels"]
+
+
+@pytest.mark.parametrize(
+    ("version", "verdict"), [("2.11.0+cu130", "ok"), ("2.14.1", "ok"), ("2.15.0", "warn")]
+)
+def test_an_unchecked_torch_is_a_warning_and_the_other_checks_still_run(
+    version, verdict, monkeypatch
+):
+    monkeypatch.setattr("torch.__version__", version)
+    monkeypatch.setattr("baton_kernels.selfcheck.disagreements", lambda ops: [])  # slow
+    code, checks = doctor()
+    assert code == 0 and checks["hand-off"].startswith("ok")
+    assert checks["versions"].startswith(verdict) and version in checks["versions"]
+    assert ("only with torch 2.11 to 2.14" in checks["versions"]) == (verdict == "warn")
+
+
+def test_the_pins_are_the_checked_releases():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (torch,) = (each for each in map(Requirement, project["dependencies"]) if each.name == "torch")
+    admitted = torch.specifier.filter(f"2.{minor}" for minor in range(30))
+    assert tuple(admitted) == CHECKED["torch"]
+    assert any(
+        f"triton=={REFERENCE_TRITON};" in each for each in project["optional-dependencies"]["dev"]
+    )

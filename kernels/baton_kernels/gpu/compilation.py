@@ -1,39 +1,41 @@
-"""Compiles the kernels without a GPU, and reads what the assembler made of them.
+"""Compiles kernel variants without a GPU, and reads what the assembler made of them.
 
-`TritonOps` runs the workloads on meta tensors, and each launch goes through Triton's own argument
-specialisation. So what is compiled here is what a GPU would be given.
+The binaries also go to Triton's cache on disk, where a later launch on a GPU finds them.
 """
 
 import os
 import re
 import subprocess
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing import get_context
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, Self
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton_core.errors import StartupError
 from baton_kernels.gpu.ops import TritonOps
-from baton_kernels.gpu.target import Target
+from baton_kernels.gpu.variants import RecordingTarget, Variant
 from baton_kernels.workloads import Sizes, workloads
 
-PROCESSORS = {90: 132, 100: 148}  # H100 and H200; B200
 SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024}  # the most that one block may have
 _TENSOR_MEMORY_COLUMNS = 512
-_MOST_THREADS = 8
+_MOST_PROCESSES = 16
 _INSTRUCTIONS = {"tcgen05.mma": "tcgen05", "wgmma.mma_async": "wgmma", "mma.sync": "mma.sync"}
 
 
+class CompilationError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
-class Compiled:
+class Binary:
     kernel: str
-    workload: str  # the first to launch this variant of the kernel
     arch: int
     registers: int
     spill_bytes: int
@@ -42,28 +44,62 @@ class Compiled:
     mma: str | None
 
     @property
-    def faults(self) -> list[str]:
+    def excesses(self) -> list[str]:
+        """Why it could not be launched. One that only spills can be, but is slow."""
         limits = {
-            "bytes of spills": (self.spill_bytes, 0),
             "bytes of shared memory": (self.shared_bytes, SHARED_BYTES[self.arch]),
             "columns of tensor memory": (self.tensor_memory_columns, _TENSOR_MEMORY_COLUMNS),
         }
-        name = f"{self.kernel} ({self.workload}) on sm_{self.arch}"
         return [
-            f"{name} has {used} {what}; the limit is {most}"
+            f"has {used} {what}; the limit is {most}"
             for what, (used, most) in limits.items()
             if used > most
         ]
 
 
-@dataclass(frozen=True)
-class _Compiler(Target):
-    """Compiles each launch in place of running it."""
+class Compiler:
+    """A pool of processes, since this one may have the interpreter on, which compiles nothing."""
 
-    binaries: list[Any] = field(default_factory=list)
+    def __init__(self, processes: int | None = None) -> None:
+        processes = processes or min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+        self._pool = ProcessPoolExecutor(processes, get_context("spawn"))
+        self._binaries: dict[tuple[Variant, int], Future[Binary]] = {}
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        self.binaries.append(kernel.warmup(*args, grid=grid, **constants))
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def submit(self, variants: Iterable[Variant], arch: int) -> list[Future[Binary]]:
+        """A future for each variant. It raises `CompilationError` if Triton refuses that one."""
+        keys = [(variant, arch) for variant in variants]
+        with _interpreter_off():  # the pool starts its processes as work arrives
+            for key in keys:
+                if key not in self._binaries:
+                    self._binaries[key] = self._pool.submit(_compile, *key)
+        return [self._binaries[key] for key in keys]
+
+
+def workload_variants(target: RecordingTarget, sizes: Sizes) -> dict[Variant, str]:
+    """All that the workloads launch in bf16, each with the name of the first to launch it."""
+    variants: dict[Variant, str] = {}
+    for workload in workloads(TritonOps(torch.bfloat16, "meta", target), sizes):
+        target.launches.clear()
+        workload.run()
+        for variant in target.launches:
+            variants.setdefault(variant, workload.name)
+    return variants
+
+
+@contextmanager
+def _interpreter_off() -> Iterator[None]:
+    setting = os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        yield
+    finally:
+        if setting is not None:
+            os.environ["TRITON_INTERPRET"] = setting
 
 
 @dataclass(frozen=True)
@@ -76,51 +112,37 @@ class _AbsentDriver:
         return GPUTarget("cuda", self.arch, 32)
 
     def get_current_device(self) -> str:
-        return f"absent sm_{self.arch}"  # keys Triton's caches, apart from any real device's
+        return f"absent sm_{self.arch}"  # keys Triton's caches in memory
 
     def get_current_stream(self, device: str) -> None:
         return None
 
 
-def compile_kernels(arch: int, sizes: Sizes, dtype: torch.dtype = torch.bfloat16) -> list[Compiled]:
-    """Each distinct binary that the workloads launch."""
-    if triton.knobs.runtime.interpret:
-        raise StartupError("kernels cannot be compiled while TRITON_INTERPRET is set")
-    compiler, launches = _Compiler(arch, PROCESSORS[arch]), []
-    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
-    with _driver(_AbsentDriver(arch)), threads, triton.AsyncCompileMode(threads):
-        for workload in workloads(TritonOps(dtype, "meta", compiler), sizes):
-            workload.run()
-            launches += [(binary, workload.name) for binary in compiler.binaries]
-            compiler.binaries.clear()
-    distinct: dict[str, tuple[Any, str]] = {}
-    for binary, name in launches:
-        distinct.setdefault(binary.hash, (binary, name))
-    return [_inspect(binary, name, arch) for binary, name in distinct.values()]
-
-
-@contextmanager
-def _driver(driver: _AbsentDriver) -> Iterator[None]:
-    triton.runtime.driver.set_active(driver)
+def _compile(variant: Variant, arch: int) -> Binary:
+    triton.runtime.driver.set_active(_AbsentDriver(arch))
+    kernel = getattr(import_module(variant.module), variant.kernel)
     try:
-        yield
-    finally:
-        triton.runtime.driver.set_active(None)  # `reset_active` would look for a GPU at once
+        compiled = kernel.warmup(*variant.args, grid=(1,), **variant.constants)
+    except Exception as error:  # Triton's own errors do not survive the way back to the caller
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise CompilationError(f"{variant} does not compile for sm_{arch}: {cause}") from None
+    return _inspect(compiled, arch)
 
 
-def _inspect(binary: Any, workload: str, arch: int) -> Compiled:
-    ptx = binary.asm["ptx"]
+def _inspect(compiled: Any, arch: int) -> Binary:
+    ptx = compiled.asm["ptx"]
     with NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
-        cubin.write(binary.asm["cubin"])
+        cubin.write(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    return Compiled(
-        kernel=binary.name.removesuffix("_kernel"),
-        workload=workload,
+    return Binary(
+        kernel=compiled.name.removesuffix("_kernel"),
         arch=arch,
         registers=int(usage["REG"]),
         spill_bytes=int(usage["STACK"]) + int(usage["LOCAL"]),  # all of a thread's local memory
-        shared_bytes=binary.metadata.shared,
-        tensor_memory_columns=binary.metadata.tmem_size or 0,
+        shared_bytes=compiled.metadata.shared,
+        tensor_memory_columns=compiled.metadata.tmem_size or 0,
         mma=next((name for opcode, name in _INSTRUCTIONS.items() if opcode in ptx), None),
     )

@@ -66,6 +66,7 @@ def experts_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     row_tile, column_tile = own_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
     # Each expert's pairs fill whole tiles. Find whose tile this is.
@@ -81,7 +82,9 @@ def experts_kernel(
     pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, routed, 0)
 
     rows, columns = pairs // PAIRS_PER_ROW, column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    total = tile_product(x, 0, rows, weight, up, expert, columns % OUTPUTS, DEPTH, STEP, STAGES)
+    total = tile_product(
+        x, 0, rows, weight, up, expert, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
+    )
     places = pairs.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
     store(out + places, total, routed[:, None] & (columns < OUTPUTS)[None, :])
 
@@ -103,7 +106,9 @@ def expert_product(
 ) -> Tensor:
     """[pairs, outputs], from a row of x per token or per pair. Unrouted pairs stay unwritten."""
     pairs, (experts, outputs, _) = len(routing.order), weight.data.shape
-    tile = product_tile(target, cdiv(pairs, experts), x.data.dtype, gated=up is not None)
+    tile = product_tile(
+        target, cdiv(pairs, experts), x.data.dtype, quantised=weight.quantised, gated=up is not None
+    )
     most_tiles = min(pairs, pairs // tile.rows + experts)
     out = routing.order.new_empty(pairs, outputs, dtype=dtype)
     target.launch(
@@ -113,6 +118,6 @@ def expert_product(
         PAIRS_PER_ROW=pairs // max(x.data.shape[1], 1),
         EXPERTS=experts,
         PADDED_EXPERTS=padded(experts),
-        **product_constants(weight, tile),
+        **product_constants(weight, up, tile),
     )
     return out

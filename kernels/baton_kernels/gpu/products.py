@@ -37,6 +37,10 @@ class Operand(NamedTuple):
             scales = None if scales is None else scales.unflatten(1, (splits, -1)).transpose(0, 1)
         return cls(data, scales, data.stride()[:2], None if scales is None else scales.stride())
 
+    @property
+    def quantised(self) -> bool:
+        return self.scales is not None
+
 
 @triton.jit
 def _load(
@@ -97,6 +101,7 @@ def tile_product(
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
+    GATED: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
 ) -> Block:
     """x·weightᵀ, or silu(x·weightᵀ) ⊙ x·upᵀ: float32 [rows, columns]. Every index must exist."""
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
@@ -105,9 +110,9 @@ def tile_product(
         a = _load(x, x_group, rows, step, DEPTH, STEP)
         a_scales = 1.0 if x.scales is None else _load_scales(x, x_group, rows, step)[:, None]
         total = _accumulate(total, a, a_scales, weight, group, columns, step, DEPTH, STEP)
-        if up is not None:
+        if GATED:
             up_total = _accumulate(up_total, a, a_scales, up, group, columns, step, DEPTH, STEP)
-    if up is not None:
+    if GATED:
         total *= tl.sigmoid(total) * up_total
     return total
 
@@ -134,6 +139,7 @@ def product_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     row_tile, column_tile = own_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
     group, groups = tl.program_id(1).to(tl.int64), tl.num_programs(1)
@@ -141,7 +147,7 @@ def product_kernel(
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # Edge tiles wrap round and compute some values twice, which keeps masks out of the loop.
     total = tile_product(
-        x, group, rows % tokens, weight, up, group, columns % OUTPUTS, DEPTH, STEP, STAGES
+        x, group, rows % tokens, weight, up, group, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
     )
     starts = out + (rows.to(tl.int64) * groups + group) * OUTPUTS
     present = (rows < tokens)[:, None] & (columns < OUTPUTS)[None, :]
@@ -172,8 +178,12 @@ def sum_terms_kernel(
     store(out + rows * WIDTH + columns, total, present)
 
 
-def product_tile(target: Target, rows: int, dtype: torch.dtype, *, gated: bool) -> Tile:
+def product_tile(
+    target: Target, rows: int, dtype: torch.dtype, *, quantised: bool, gated: bool
+) -> Tile:
     """Few rows are bound by reading the weights, so they get many narrow tiles."""
+    if rows <= 16 and not quantised:
+        return target.tile("product, few rows, unquantised", dtype)
     if rows <= 16:
         return target.tile("product, few rows", dtype)
     if rows <= 128:
@@ -181,18 +191,18 @@ def product_tile(target: Target, rows: int, dtype: torch.dtype, *, gated: bool) 
     return target.tile("gated product" if gated else "product", dtype)
 
 
-def product_constants(weight: Operand, tile: Tile) -> dict[str, int]:
+def product_constants(weight: Operand, up: Operand | None, tile: Tile) -> dict[str, int]:
     _, outputs, depth = weight.data.shape
     step = 64 if weight.scales is None else fp8.BLOCK  # 128 bytes, the widest swizzle
     shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STEP": step}
-    return {"OUTPUTS": outputs, "DEPTH": depth, **shape, **tile.options}
+    return {"OUTPUTS": outputs, "DEPTH": depth, "GATED": up is not None, **shape, **tile.options}
 
 
 def depth_splits(target: Target, tokens: int, outputs: int, depth: int, dtype: torch.dtype) -> int:
     """How to cut the depth of a product that has too few tiles to occupy the GPU."""
     if depth % fp8.BLOCK:
         return 1
-    tile = product_tile(target, tokens, dtype, gated=False)
+    tile = product_tile(target, tokens, dtype, quantised=True, gated=False)
     programs = cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns)
     return gcd(target.splits(programs, most=depth // (4 * fp8.BLOCK)), depth // fp8.BLOCK)
 
@@ -202,11 +212,13 @@ def product(
 ) -> Tensor:
     """Each group of x by its own weight, or its own gate and up: [tokens, groups, outputs]."""
     (groups, tokens, _), outputs = x.data.shape, weight.data.shape[1]
-    tile = product_tile(target, tokens, x.data.dtype, gated=up is not None)
+    tile = product_tile(
+        target, tokens, x.data.dtype, quantised=weight.quantised, gated=up is not None
+    )
     out: Tensor = x.data.new_empty(tokens, groups, outputs, dtype=dtype)
     grid = cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns), groups
     target.launch(
-        product_kernel, grid, x, weight, up, out, tokens, **product_constants(weight, tile)
+        product_kernel, grid, x, weight, up, out, tokens, **product_constants(weight, up, tile)
     )
     return out
 

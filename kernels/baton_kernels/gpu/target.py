@@ -1,21 +1,24 @@
-"""Where kernels run: a GPU, the interpreter, or a compiler that only wants to see the launches."""
+"""Where kernels run: a GPU, the interpreter, or a recorder that only notes the launches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 import triton
 
 from baton_core.errors import StartupError
-from baton_kernels.gpu.tiles import TILES, Tile, Work
+from baton_kernels.gpu.tiles import Tile, Tiles, Work, tiles_for
 
+PROCESSORS = {90: 132, 100: 148}  # of each architecture: H100 and H200; B200
 _INTERPRETER_PROCESSORS = 8  # few enough to be quick, and enough that small batches are split
 
 
 @dataclass(frozen=True)
 class Target:
-    arch: int  # a key of `TILES`
+    arch: int  # a key of `PROCESSORS`
     processors: int  # streaming multiprocessors
+    trial_tiles: Tiles = field(default_factory=dict)  # in place of the file's
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -24,15 +27,19 @@ class Target:
                 raise StartupError(f"Triton kernels run on {device} only with TRITON_INTERPRET=1")
             return cls(90, _INTERPRETER_PROCESSORS)
         gpu = torch.cuda.get_device_properties(device)
-        if 10 * gpu.major not in TILES:
+        if 10 * gpu.major not in PROCESSORS:
             raise StartupError(
                 f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}; "
                 "Baton's kernels need 9.x (Hopper) or 10.x (Blackwell)"
             )
         return cls(10 * gpu.major, gpu.multi_processor_count)
 
+    @cached_property
+    def tiles(self) -> Tiles:
+        return tiles_for(self.arch) | self.trial_tiles
+
     def tile(self, work: Work, dtype: torch.dtype) -> Tile:
-        return TILES[self.arch]["float32" if dtype == torch.float32 else work]
+        return self.tiles["float32" if dtype == torch.float32 else work]
 
     def splits(self, programs: int, most: int) -> int:
         """Into how many parts to cut each program so as to fill one wave: a power of two."""

@@ -1,11 +1,23 @@
-"""Tile shapes for the tensor cores. They fit registers and shared memory; none has been timed."""
+"""Tile shapes for the tensor cores. They are data, in tiles.json, so that a sweep can tune them.
 
+The file has a table for each architecture, and may have one for an architecture under one release
+of Triton, which overrides it.
+"""
+
+import json
+from pathlib import Path
 from typing import Literal, NamedTuple
+
+import triton
+
+from baton_kernels.stacks import release
+
+TILES_FILE = Path(__file__).with_suffix(".json")
 
 Work = Literal[
     "attention",
     "attention, few rows",
-    "float32",
+    "float32",  # for parity: IEEE products skip the tensor cores
     "gated product",
     "indexer",
     "latent attention",
@@ -13,6 +25,7 @@ Work = Literal[
     "latent attention, few heads, FP8",
     "product",
     "product, few rows",
+    "product, few rows, unquantised",  # Triton 3.6 cannot pipeline this one with 16 rows
     "product, some rows",
 ]
 
@@ -29,27 +42,26 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "STAGES": self.stages}
 
 
-# Accumulators live in registers. 64 heads × 512 latents fill half of them, in two warpgroups.
-_HOPPER: dict[Work, Tile] = {
-    "attention": Tile(128, 64, warps=8, stages=3),
-    "attention, few rows": Tile(16, 64, warps=4, stages=3),
-    "float32": Tile(32, 32, warps=8, stages=1),  # for parity: IEEE products skip the tensor cores
-    "gated product": Tile(128, 64, warps=8, stages=4),
-    "indexer": Tile(128, 128, warps=8, stages=5),
-    "latent attention": Tile(64, 64, warps=8, stages=4),
-    "latent attention, few heads": Tile(16, 64, warps=4, stages=4),
-    "latent attention, few heads, FP8": Tile(16, 32, warps=8, stages=4),
-    "product": Tile(128, 128, warps=8, stages=4),
-    "product, few rows": Tile(16, 64, warps=4, stages=5),
-    "product, some rows": Tile(64, 64, warps=4, stages=4),
-}
+Tiles = dict[Work, Tile]
 
-# Accumulators live in tensor memory, 128 lanes by 512 columns.
-_BLACKWELL: dict[Work, Tile] = _HOPPER | {
-    "latent attention": Tile(64, 32, warps=8, stages=4),  # its pipeline keeps a third tile of keys
-    "latent attention, few heads": Tile(16, 64, warps=8, stages=4),
-    "product, few rows": Tile(16, 128, warps=8, stages=5),
-    "product, some rows": Tile(64, 64, warps=8, stages=4),
-}
 
-TILES = {90: _HOPPER, 100: _BLACKWELL}
+def tiles_for(arch: int) -> Tiles:
+    tables = json.loads(TILES_FILE.read_bytes())
+    entries = tables[f"sm_{arch}"] | tables.get(_table_under_this_triton(arch), {})
+    return {work: Tile(**entry) for work, entry in entries.items()}
+
+
+def tiles_file_with(arch: int, tuned: Tiles) -> str:
+    """The text of tiles.json, with these tiles for the architecture under the installed Triton."""
+    tables = json.loads(TILES_FILE.read_bytes())
+    for work, tile in tuned.items():
+        tables.setdefault(_table_under_this_triton(arch), {})[work] = tile._asdict()
+    blocks = []
+    for name, table in sorted(tables.items()):
+        lines = [f"    {json.dumps(work)}: {json.dumps(table[work])}" for work in sorted(table)]
+        blocks.append(f"  {json.dumps(name)}: {{\n" + ",\n".join(lines) + "\n  }")
+    return "{\n" + ",\n".join(blocks) + "\n}\n"
+
+
+def _table_under_this_triton(arch: int) -> str:
+    return f"sm_{arch}, Triton {release(triton.__version__)}"

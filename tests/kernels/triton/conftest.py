@@ -14,6 +14,36 @@ def _quiet_numpy():
         yield
 
 
+@pytest.fixture(scope="session")
+def compiler():
+    from baton_kernels.gpu.compilation import Compiler
+
+    with Compiler(processes=1) as compiler:
+        yield compiler
+
+
+@pytest.fixture(autouse=True)
+def _compile_launches(request, monkeypatch):
+    """The interpreter compiles nothing, so it would pass a kernel that no GPU could launch."""
+    if not request.config.getoption("--compile-launches"):
+        yield
+        return
+    from baton_kernels.gpu.target import Target
+    from baton_kernels.gpu.variants import RecordingTarget
+
+    recorded, launch = RecordingTarget.for_arch(90), Target.launch
+
+    def record_and_launch(target, *args, **constants):
+        recorded.launch(*args, **constants)
+        launch(target, *args, **constants)
+
+    monkeypatch.setattr(Target, "launch", record_and_launch)
+    compiler = request.getfixturevalue("compiler")
+    yield
+    for future in compiler.submit(recorded.launches, 90):
+        assert not future.result().excesses, future.result()
+
+
 @pytest.fixture
 def device():
     return torch.device(DEVICE)

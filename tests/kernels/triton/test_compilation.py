@@ -1,4 +1,4 @@
-"""`baton kernels`, in a process of its own because this one may have the interpreter on."""
+"""`baton kernels`: what the compiler makes of the kernels at V3.2's widths."""
 
 import json
 import os
@@ -8,9 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import typer
 
 import baton_kernels.gpu
-from baton_kernels.gpu.compilation import SHARED_BYTES, Compiled
+from baton_cli.kernels import judge
+from baton_kernels.gpu.compilation import SHARED_BYTES, Binary, CompilationError
+from baton_kernels.gpu.pages import copy_pages_kernel
+from baton_kernels.gpu.variants import RecordingTarget
+from baton_kernels.stacks import REFERENCE_TRITON
 from tests.support.mesh import BATON
 
 MATRIX_KERNELS = {"attention", "experts", "index_scores", "latent_attention", "product"}
@@ -54,8 +60,36 @@ def test_a_gpu_narrows_straight_from_float32_to_the_nearest_even(cache, name):
     assert casts <= {"cvt.rn.satfinite.e4m3x2.f32", "cvt.rn.bf16x2.f32", "cvt.rn.bf16.f32"}
 
 
-def test_a_binary_over_a_limit_is_at_fault():
-    sound = Compiled("norm", "a step", 90, 32, 0, SHARED_BYTES[90], 0, None)
-    assert sound.faults == []
-    assert "has 8 bytes of spills" in replace(sound, spill_bytes=8).faults[0]
-    assert "shared memory" in replace(sound, shared_bytes=sound.shared_bytes + 1).faults[0]
+@pytest.mark.slow
+def test_variants_are_distinct_exactly_when_their_binaries_are(report, cache):
+    assert len(list(cache.glob("*/*.cubin"))) == len(report)
+
+
+SOUND = Binary("norm", 90, 32, 0, SHARED_BYTES[90], 0, None)
+
+
+@pytest.mark.parametrize("version", [REFERENCE_TRITON, "3.6.0"])
+def test_a_binary_that_cannot_be_launched_fails_under_any_triton(version, capsys):
+    judge([("norm", SOUND)], version)
+    with pytest.raises(typer.Exit):
+        judge([("norm", replace(SOUND, shared_bytes=SOUND.shared_bytes + 1))], version)
+    assert "norm on sm_90 has 232449 bytes of shared memory" in capsys.readouterr().err
+
+
+def test_a_spill_fails_under_the_reference_triton_and_is_a_warning_under_others(capsys):
+    spilling = [("norm", replace(SOUND, spill_bytes=8))]
+    judge(spilling, "3.8.0")
+    assert capsys.readouterr().err.startswith("warning: under Triton 3.8.0, norm on sm_90 has 8")
+    with pytest.raises(typer.Exit):
+        judge(spilling, REFERENCE_TRITON)
+    assert capsys.readouterr().err == "norm on sm_90 has 8 bytes of spills\n"
+
+
+@pytest.mark.slow
+def test_a_launch_that_does_not_compile_is_named(compiler):
+    target = RecordingTarget.for_arch(90)
+    pages = torch.empty(2, 100, dtype=torch.uint8)
+    target.launch(copy_pages_kernel, (1,), *[pages] * 3, 100, 100, GATHER=True, CHUNK=100)
+    (future,) = compiler.submit(target.launches, 90)
+    with pytest.raises(CompilationError, match=r"copy_pages_kernel.*sm_90.*power of 2"):
+        future.result()

@@ -23,9 +23,9 @@ def _noise(keys, out, SIZE: tl.constexpr):
     tl.store(out + row * SIZE + tokens, gumbel(tl.load(keys + row), tokens))
 
 
-def converted(x, dtype):
+def converted(ops, x, dtype):
     out = torch.empty(x.shape, dtype=dtype)
-    _convert[(triton.cdiv(len(x), 4096),)](x, out, len(x), SIZE=4096)
+    ops.target.launch(_convert, (triton.cdiv(len(x), 4096),), x, out, len(x), SIZE=4096)
     return out
 
 
@@ -44,8 +44,8 @@ def test_values_midpoints_and_their_neighbours_round_as_in_torch(exact, dtype, c
     middles = (values[1:] + values[:-1]) / 2
     x = torch.cat([values, middles, middles.nextafter(values[1:]), middles.nextafter(values[:-1])])
     x = torch.cat([x, -x])
-    assert same_bits(converted(x, dtype), x.to(dtype))
-    assert same_bits(converted(stored, torch.float32), values)
+    assert same_bits(converted(exact, x, dtype), x.to(dtype))
+    assert same_bits(converted(exact, stored, torch.float32), values)
 
 
 @pytest.mark.parametrize("width", [24, 128, 300])
@@ -61,5 +61,5 @@ def test_quantisation_is_bit_exact(ops, width):
 def test_noise_uses_all_64_bits_of_its_key(exact):
     keys = torch.tensor([0, 1, 2**32, -1, -(2**63), 0x123456789ABCDEF])
     out = torch.empty(len(keys), 2048)
-    _noise[(len(keys),)](keys, out, SIZE=2048)
+    exact.target.launch(_noise, (len(keys),), keys, out, SIZE=2048)
     torch.testing.assert_close(out, noise.gumbel(keys, 2048), rtol=2**-23, atol=1e-12)

@@ -1,7 +1,7 @@
 """What holds for every op: it can be captured in a graph, and it can be timed."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,18 +12,10 @@ from baton_core.errors import StartupError
 from baton_kernels import Ops
 from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.benchmark import Limits, benchmark
-from baton_kernels.gpu.indexer import SCORE_BYTES
-from baton_kernels.gpu.target import Target
+from baton_kernels.gpu.indexer import SCORE_BYTES, index_scores_kernel
+from baton_kernels.gpu.variants import RecordingTarget
 from baton_kernels.workloads import Sizes, workloads
 from tests.kernels.triton.operands import TOY
-
-
-@dataclass(frozen=True)
-class Recorder(Target):
-    grids: list = field(default_factory=list)
-
-    def launch(self, kernel, grid, *args, **constants):
-        self.grids.append(grid)
 
 
 class Allocations(TorchDispatchMode):
@@ -44,17 +36,19 @@ def test_only_what_torch_does_in_a_kernel_or_two_is_left_to_the_reference():
 
 def test_no_op_reads_a_tensor_on_the_host_and_every_grid_is_legal():
     """Meta tensors have no values, so reading one raises."""
-    recorder, sizes = Recorder(90, 132), Sizes(context=163840, prefill_tokens=131072)
+    recorder, sizes = RecordingTarget.for_arch(90), Sizes(context=163840, prefill_tokens=131072)
     for workload in workloads(TritonOps(torch.bfloat16, "meta", recorder), sizes):
-        recorder.grids.clear()
+        recorder.launches.clear()
         workload.run()
-        assert recorder.grids, workload.name
-        assert all(x < 2**31 and max(rest, default=0) < 2**16 for x, *rest in recorder.grids)
+        assert recorder.launches, workload.name
+    for grid in (2**31,), (1, 2**16), (1, 1, 2**16):
+        with pytest.raises(ValueError, match="CUDA would refuse the grid"):
+            recorder.launch(index_scores_kernel, grid)
 
 
 def test_the_indexer_takes_bounded_memory_at_the_longest_context():
     sizes = replace(Sizes(), context=163840, prefill_tokens=16384)
-    everything = workloads(TritonOps(torch.bfloat16, "meta", Recorder(90, 132)), sizes)
+    everything = workloads(TritonOps(torch.bfloat16, "meta", RecordingTarget.for_arch(90)), sizes)
     indexer = next(workload for workload in everything if workload.name == "indexer, prefill")
     with Allocations() as allocations:
         selected = indexer.run()
