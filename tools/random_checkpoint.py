@@ -52,6 +52,16 @@ FP8_CONFIG = {
     "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
     "weight_block_size": [128, 128], "scale_fmt": "ue8m0",
 }  # fmt: skip
+# DeepSeek-V3.2 as it is published: 685B parameters, too many to write.
+PUBLISHED: dict[str, Any] = COMMON | {
+    "vocab_size": 129280, "bos_token_id": 0, "eos_token_id": 1, "quantization_config": FP8_CONFIG,
+    "num_hidden_layers": 61, "first_k_dense_replace": 3, "hidden_size": 7168,
+    "intermediate_size": 18432, "num_attention_heads": 128, "q_lora_rank": 1536,
+    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
+    "n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4,
+    "moe_intermediate_size": 2048,
+}  # fmt: skip
 _NEVER_FP8 = ("embed_tokens", "lm_head", "shared_head.head", "mlp.gate", "weights_proj", "eh_proj")
 
 
@@ -164,12 +174,17 @@ def spread(scales: Tensor, weight: Tensor) -> Tensor:
 
 def write(folder: Path, config: dict[str, Any], seed: int = 0) -> Path:
     """Weights and config.json. They are FP8 if the config has a `quantization_config`."""
-    config = config | {"num_key_value_heads": config["num_attention_heads"]}
     tensors = _Weights(config, seed).tensors
     if "quantization_config" in config:
         tensors = quantised(tensors)
-    folder.mkdir(parents=True, exist_ok=True)
+    write_config(folder, config)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> Path:
+    config = config | {"num_key_value_heads": config["num_attention_heads"]}
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
 

@@ -1,5 +1,6 @@
 """One rank: its share of the model and the cache, and its part in each step."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,6 +20,8 @@ from baton_engine.step.passes import Passes
 from baton_engine.step.runner import Runner
 from baton_engine.topology import Topology
 
+log = logging.getLogger(__name__)
+
 _LEADER = 0
 _BULKY_TOKENS = 256
 
@@ -28,17 +31,27 @@ class Rank:
 
     @torch.inference_mode()
     def __init__(
-        self, blueprint: Blueprint, topology: Topology, model: Decoder, cache: Cache, host: str
+        self,
+        blueprint: Blueprint,
+        topology: Topology,
+        model: Decoder,
+        cache: Cache,
+        host: str,
+        recorder: Recorder | None = None,
     ) -> None:
         settings = blueprint.settings
         self.blueprint, self.topology, self.model, self.cache = blueprint, topology, model, cache
         passes = Passes(model, cache, topology, blueprint.draft_steps, blueprint.most_running)
-        recorder, width = Recorder(blueprint.device), settings.draft_length + 1
+        recorder = recorder or Recorder(blueprint.device)
+        width = settings.draft_length + 1
         fixed_steps = [  # largest first, so that the others fit in the memory that it leaves
             FixedStep(passes, size, width, blueprint.positions, recorder)
             for size in reversed(blueprint.fixed_batch_sizes)
         ]
         self.runner = Runner(passes, fixed_steps[::-1])
+        if fixed_steps and topology.rank == _LEADER:
+            overlap = "on" if blueprint.overlaps else "off"
+            log.info("captured graphs up to batch %d; overlap is %s", fixed_steps[0].size, overlap)
         port = SendingPort if blueprint.role == "prefill" else ReceivingPort
         self.port = port(cache, topology.rank, host, timedelta(seconds=settings.watchdog_timeout))
         self._unfinished: deque[Callable[[], Report]] = deque()

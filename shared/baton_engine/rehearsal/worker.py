@@ -1,0 +1,153 @@
+"""Builds each rank of a worker as a GPU would hold it, and runs steps on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from baton_core.network import LOOPBACK
+from baton_engine.blueprint import Blueprint
+from baton_engine.cache.storage import Cache
+from baton_engine.memory import Budget
+from baton_engine.plan import Plan
+from baton_engine.ranks.rank import Rank
+from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
+from baton_engine.rehearsal.device import META, MetaDevice
+from baton_engine.rehearsal.steps import Step
+from baton_engine.rehearsal.trace import RehearsalError, Trace
+from baton_engine.step.fixed import Recorder
+from baton_engine.topology import Topology
+from baton_engine.weights.sources import Source
+from baton_kernels.gpu import TritonOps
+from baton_kernels.gpu.variants import Variant
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Of one rank."""
+
+    weight_bytes: int
+    cache_tokens: int
+    free_bytes: int  # on the device once the rank is ready, for the activations
+    ready_variants: frozenset[Variant]
+    steps: dict[Step, Trace]
+    transfer: Trace  # of pages into the cache or out of it, by the worker's role
+
+    @property
+    def late_variants(self) -> set[Variant]:
+        """Each stalls the whole worker while it compiles."""
+        traces = [*self.steps.values(), self.transfer]
+        needed = {variant for trace in traces for variant in trace.triton_launches}
+        return needed - self.ready_variants
+
+
+def rehearse(
+    blueprint: Blueprint, steps: Sequence[Step], device_bytes: int, arch: int = 90
+) -> list[Rehearsal]:
+    """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs."""
+    ranks = [
+        MetaRank(blueprint, rank, device_bytes, arch) for rank in range(blueprint.layout.ranks)
+    ]
+    _agree("starting", [rank.start_up for rank in ranks])
+    traces = {}
+    for step in steps:
+        plan = step.plan(blueprint, ranks[0].pages)
+        traces[step] = [rank.run(plan) for rank in ranks]
+        _agree(str(step), traces[step])
+    return [
+        rank.summary({step: traces[step][index] for step in steps})
+        for index, rank in enumerate(ranks)
+    ]
+
+
+class MetaRank:
+    def __init__(self, blueprint: Blueprint, rank: int, device_bytes: int, arch: int) -> None:
+        blueprint = replace(blueprint, device=META)
+        self._device = device = MetaDevice(arch)
+        self._device_bytes = device_bytes
+        ops = TritonOps(blueprint.dtype, META, device.target)
+        outline = blueprint.published_layout()
+        self._inventory = blueprint.inventory(outline, ops, rank)
+        self.pages = Budget(blueprint, self._inventory, device_bytes, dedicated=True).pages()
+        topology = Topology.build(
+            blueprint.layout, rank, lambda members: TracedGroup(device, members, rank)
+        )
+        with device:
+            model = blueprint.load(_OnHost(outline), ops, topology, lambda nbytes: None)
+            cache = Cache(self._inventory.cache, self.pages, blueprint.settings.page_size, ops)
+            with device.tracing() as self.start_up:
+                self._rank = Rank(blueprint, topology, model, cache, LOOPBACK, _Graphs(device))
+        self._ready_bytes = device.allocated
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> Trace:
+        topology = self._rank.topology
+        own = plan.replicas[topology.layout.replica_of(topology.rank)]
+        with self._device, self._device.tracing() as trace:
+            self._rank.runner.start(plan, own.segments)
+        return trace
+
+    def summary(self, steps: dict[Step, Trace]) -> Rehearsal:
+        return Rehearsal(
+            weight_bytes=self._inventory.weight_bytes,
+            cache_tokens=self.pages * self._rank.cache.page_size,
+            free_bytes=self._device_bytes - self._ready_bytes,
+            ready_variants=frozenset(self.start_up.triton_launches),
+            steps=steps,
+            transfer=self._transfer(),
+        )
+
+    @torch.inference_mode()
+    def _transfer(self) -> Trace:
+        cache = self._rank.cache
+        with self._device:
+            arrived = torch.empty(cache.page_bytes, dtype=torch.uint8, device=META)
+            with self._device.tracing() as trace:
+                if self._rank.blueprint.role == "prefill":
+                    cache.export([0], cache.held)
+                else:
+                    cache.restore([0], cache.held, arrived)
+        return trace
+
+
+class _Graphs(Recorder):
+    """Like a CUDA graph, a replay runs no Python: it repeats what the capture did."""
+
+    def __init__(self, device: MetaDevice) -> None:
+        self._device = device
+
+    def record(self, function: Callable[[], T]) -> Callable[[], T]:
+        device = self._device
+        device.capturing = True
+        with device.tracing() as graph:
+            outputs = function()
+        device.capturing = False
+
+        def replay() -> T:
+            device.trace.replay(graph)
+            return outputs
+
+        replay()  # stands for the run that comes before a real capture
+        return replay
+
+
+@dataclass(frozen=True)
+class _OnHost:
+    """Reads behind the device's back, so that a weight which is never uploaded shows."""
+
+    source: Source
+
+    def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> torch.Tensor:
+        with _disable_current_modes():
+            return self.source.read(names, shape, rows)
+
+
+def _agree(activity: str, traces: list[Trace]) -> None:
+    try:
+        check_agreement([trace.collectives for trace in traces])
+    except RehearsalError as error:
+        raise RehearsalError(f"{activity}: {error}") from None

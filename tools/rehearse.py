@@ -1,0 +1,195 @@
+"""Rehearse the documented deployments of DeepSeek-V3.2 at full size, as on H200s, without a GPU.
+
+    python -m tools.rehearse [WORKER ...]
+
+Exits with 1 if the ranks would disagree on a collective, or a tensor is not on its rank's device.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Column, Table
+
+from baton_core.layout import Role
+from baton_core.settings import Settings
+from baton_engine.blueprint import Blueprint
+from baton_engine.memory import GIB
+from baton_engine.rehearsal.steps import Step
+from baton_engine.rehearsal.trace import RehearsalError
+from baton_engine.rehearsal.worker import Rehearsal, rehearse
+from tools.random_checkpoint import PUBLISHED, write_config
+
+H200_BYTES = 143_771 * 2**20
+
+DP: dict[str, Any] = {
+    "tp_size": 8, "dp_size": 8, "enable_dp_attention": True, "speculative_algorithm": "EAGLE",
+}  # fmt: skip
+CP: dict[str, Any] = {
+    "tp_size": 8, "attn_cp_size": 8, "page_size": 64, "context_length": 65536,
+    "chunked_prefill_size": 65536, "mem_fraction_static": 0.8, "speculative_algorithm": "EAGLE",
+    "kv_cache_dtype": "fp8_e4m3",
+}  # fmt: skip
+
+# Which variants a prompt needs depends on its length, so these go from one token to a whole chunk.
+_ASSORTED_PROMPTS = [
+    *(Step(prompts=1, prompt_tokens=n) for n in (3, 10, 40, 100, 300, 600, 1000, 1500, 2048)),
+    *(Step(prompts=1, prompt_tokens=n, context=4096) for n in (1, 17, 70, 200, 700, 2048)),
+]
+_SHALLOW = PUBLISHED | {"num_hidden_layers": PUBLISHED["first_k_dense_replace"] + 1}
+_EXTRA_LAYERS = PUBLISHED["num_hidden_layers"] - _SHALLOW["num_hidden_layers"]
+
+
+@dataclass(frozen=True)
+class Worker:
+    title: str
+    role: Role
+    flags: dict[str, Any]
+    steps: Sequence[Step]
+
+
+_DECODES = [Step(decoding=requests, context=4096) for requests in (1, 64, 256)]
+_PROMPT_8K = Step(prompts=1, prompt_tokens=8192)
+_PROMPT_64K = Step(prompts=1, prompt_tokens=65535)
+
+WORKERS = {
+    "dp-prefill": Worker(
+        "The DP deployment's prefill worker", "prefill", DP, [Step(prompts=8, prompt_tokens=2048)]
+    ),
+    "dp-decode": Worker(
+        "The DP deployment's decode worker",
+        "decode",
+        DP,
+        [*_DECODES, Step(decoding=248, prompts=1, prompt_tokens=100, context=4096)],
+    ),
+    "cp-prefill": Worker(
+        "The CP deployment's prefill worker", "prefill", CP, [_PROMPT_8K, _PROMPT_64K]
+    ),
+    "cp-decode": Worker(
+        "The CP deployment's decode worker, which is TP8", "decode", CP, [*_DECODES, _PROMPT_8K]
+    ),
+    "takeover": Worker(
+        "A DP8 decode worker with the CP flags, computing prompts whose hand-off failed",
+        "decode",
+        CP | DP | {"disable_cuda_graph": True},
+        [_PROMPT_64K, Step(prompts=8, prompt_tokens=65535)],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Each is the highest among the ranks."""
+
+    in_graph: bool
+    peak_bytes: int
+    launches: int
+    collectives: int
+    collective_bytes: int
+    layer_collectives: float  # in one MoE layer
+    layer_bytes: float
+
+
+@dataclass(frozen=True)
+class WorkerCost:
+    weight_bytes: int
+    cache_tokens: int
+    free_bytes: int
+    ready_variants: int
+    late_variants: int
+    steps: dict[Step, StepCost]
+
+
+def gpu_blueprint(config: dict[str, Any], role: Role, flags: dict[str, Any]) -> Blueprint:
+    """It names a CUDA device, and does not touch one."""
+    with TemporaryDirectory() as folder:
+        write_config(Path(folder), config)
+        settings = Settings.load(model_path=folder, **flags)
+        return Blueprint.read(Path(folder), settings, role, torch.device("cuda"))
+
+
+def costs_of(worker: Worker) -> WorkerCost:
+    """A shallow model has every kind of layer, so it needs the same variants at far less cost.
+
+    All that the full model has beyond it is MoE layers, which gives the cost of one.
+    """
+
+    def ranks(config: dict[str, Any], steps: Sequence[Step]) -> list[Rehearsal]:
+        return rehearse(gpu_blueprint(config, worker.role, worker.flags), steps, H200_BYTES)
+
+    full = ranks(PUBLISHED, worker.steps)
+    shallow = ranks(_SHALLOW, [*worker.steps, *_ASSORTED_PROMPTS])
+    return WorkerCost(
+        weight_bytes=max(rank.weight_bytes for rank in full),
+        cache_tokens=min(rank.cache_tokens for rank in full),
+        free_bytes=min(rank.free_bytes for rank in full),
+        ready_variants=max(len(rank.ready_variants) for rank in full),
+        late_variants=max(len(rank.late_variants) for rank in shallow),
+        steps={step: _step_cost(step, full, shallow) for step in worker.steps},
+    )
+
+
+def _step_cost(step: Step, full: list[Rehearsal], shallow: list[Rehearsal]) -> StepCost:
+    traces = [rank.steps[step] for rank in full]
+    collectives = max(len(trace.collectives) for trace in traces)
+    nbytes = max(trace.collective_bytes for trace in traces)
+    shallow_collectives = max(len(rank.steps[step].collectives) for rank in shallow)
+    shallow_bytes = max(rank.steps[step].collective_bytes for rank in shallow)
+    return StepCost(
+        in_graph=all(trace.graphs for trace in traces),
+        peak_bytes=max(trace.peak_bytes for trace in traces),
+        launches=max(trace.launches for trace in traces),
+        collectives=collectives,
+        collective_bytes=nbytes,
+        layer_collectives=(collectives - shallow_collectives) / _EXTRA_LAYERS,
+        layer_bytes=(nbytes - shallow_bytes) / _EXTRA_LAYERS,
+    )
+
+
+def show(worker: Worker, cost: WorkerCost) -> None:
+    figures = "graph", "peak GiB", "fits", "launches", "collectives", "MB", "in an MoE layer"
+    table = Table("step", *(Column(name, justify="right") for name in figures), box=None)
+    for step, each in cost.steps.items():
+        table.add_row(
+            str(step),
+            "yes" if each.in_graph else "no",
+            f"{each.peak_bytes / GIB:.2f}",
+            "yes" if each.peak_bytes <= cost.free_bytes else "NO",
+            f"{each.launches:,}",
+            f"{each.collectives:,}",
+            f"{each.collective_bytes / 1e6:,.0f}",
+            f"{each.layer_collectives:g}, of {each.layer_bytes / 1e6:,.1f} MB",
+        )
+    console = Console(width=130, highlight=False)
+    console.print(worker.title, style="bold")
+    console.print(
+        f"A rank has {cost.weight_bytes / GIB:.1f} GiB of weights, a cache of "
+        f"{cost.cache_tokens:,} tokens, and {cost.free_bytes / GIB:.1f} GiB free.\n"
+        f"It has compiled {cost.ready_variants} kernel variants when it is ready, and needs "
+        f"{cost.late_variants} more afterwards."
+    )
+    console.print(table, "")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("workers", nargs="*", metavar="WORKER", help=", ".join(WORKERS))
+    names = parser.parse_args().workers or list(WORKERS)
+    if unknown := set(names) - WORKERS.keys():
+        parser.error(f"no such worker: {', '.join(sorted(unknown))}")
+    for name in names:
+        try:
+            show(WORKERS[name], costs_of(WORKERS[name]))
+        except RehearsalError as error:
+            parser.exit(1, f"{name}: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
