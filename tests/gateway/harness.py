@@ -143,6 +143,8 @@ class ScriptedWorker:
         script = self.script(request) if callable(self.script) else self.script
         tokens = [*(encode(script) if isinstance(script, str) else script), EOS]
         tokens = tokens[: request.max_tokens]
+        ends = (count for count, token in enumerate(tokens, 1) if token in request.stop_tokens)
+        tokens = tokens[: next(ends, None)]
         if request.prompt_logprobs is not None and not request.output:
             for token in request.prompt[1:]:
                 yield 0, Delta(prompt_logprobs=[score(token, request.prompt_logprobs)])
@@ -179,7 +181,7 @@ async def gateway(*workers, drain=None, **flags):
     }
     settings = Settings.load(**defaults | flags)
     url = f"http://{LOOPBACK}:{settings.port}"
-    expected = sum(worker.status.model == MODEL for worker in workers)
+    expected = sum(worker.status.model == settings.model_name for worker in workers)
     async with (
         running(service.serve(settings, drain or Drain(0))) as serving,
         httpx.AsyncClient(base_url=url, timeout=60, trust_env=False, verify=False) as client,

@@ -1,4 +1,5 @@
 import json
+import re
 
 import grpc
 
@@ -31,7 +32,20 @@ BAD_FIELDS = [
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"stop": ["a"] * (limits.STOP_STRINGS + 1)}, "stop"),
     (CHAT, {"functions": [{"name": "a"}]}, "functions"),
-    (CHAT, {"min_tokens": 3}, "min_tokens"),
+    (CHAT, {"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+    (CHAT, {"messages": [HELLO[0] | {"prefix": True}]}, "messages[0]"),
+    (CHAT, {"prompt_logprobs": 1}, "prompt_logprobs"),
+    (CHAT, {"logit_bias": {str(2**61): 1}}, f"logit_bias.{2**61}"),
+    (CHAT, {"regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    (CHAT, {"guided_choice": []}, "guided_choice"),
+    (CHAT, {"guided_json": "{"}, "guided_json"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
+    (CHAT, {"tools": [{"type": "function", "name": "a"}]}, "tools[0].function"),
+    (
+        CHAT,
+        {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+        "tool_choice",
+    ),
     (CHAT, {"tools": [READ_FILE] * 2}, "tools"),
     (CHAT, {"tools": [function(f"f{i}", {}) for i in range(limits.TOOLS + 1)]}, "tools"),
     (CHAT, {"tools": [function("f", HUGE)]}, "tools"),
@@ -108,9 +122,12 @@ async def test_an_overlong_prompt_is_refused_with_both_numbers(http):
         assert error["code"] == "context_length_exceeded"
         assert str(CONTEXT) in error["message"]
         assert count in error["message"]
+        assert error["message"].startswith("This model's maximum context length is")
     long_chat = {"messages": [{"role": "user", "content": "Z" * CONTEXT}]}
     error = await refusal(http, CHAT, json=long_chat)
     assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+    error = await refusal(http, MESSAGES, json=long_chat)
+    assert re.search(rf"prompt is too long: \d+ tokens > {CONTEXT - 1} maximum", error["message"])
 
 
 async def test_what_real_clients_send_is_tolerated(http, worker):

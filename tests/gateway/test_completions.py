@@ -2,7 +2,16 @@ import json
 
 import pytest
 
-from tests.gateway.harness import CONTEXT, EOS, MODEL, TOKENIZER, encode, frames, score
+from tests.gateway.harness import (
+    CONTEXT,
+    EOS,
+    HELLO,
+    MODEL,
+    TOKENIZER,
+    encode,
+    frames,
+    score,
+)
 
 
 async def complete(http, **body):
@@ -157,3 +166,57 @@ async def test_the_tokenizer_routes_agree_with_generation(http, worker):
     chat = {"messages": [{"role": "user", "content": text}]}
     await http.post("/v1/chat/completions", json=chat)
     assert (await http.post("/tokenize", json=chat)).json()["tokens"] == worker.requests[0].prompt
+
+
+async def texts(http, **body):
+    """The first choice's text, which must be the same whole and streamed."""
+    [choice] = (await complete(http, **body))["choices"]
+    chunks = await stream(http, **body)
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
+    return choice["text"]
+
+
+@pytest.mark.parametrize("field", ["include_stop_str_in_output", "no_stop_trim"])
+async def test_the_stop_string_or_token_can_be_kept(http, worker, field):
+    worker.script = "one STOP two"
+    assert await texts(http, stop="STO", **{field: True}) == "one STO"
+    worker.script = [*encode("one"), *encode("!")]
+    assert await texts(http, stop_token_ids=encode("!")) == "one"
+    assert await texts(http, stop_token_ids=encode("!"), **{field: True}) == "one!"
+
+
+async def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(http, worker):
+    worker.script = [token for letter in "aXYbXYc" for token in encode(letter)]
+    assert await texts(http, stop="XY", min_tokens=2) == "a"
+    assert await texts(http, stop=["XY", "XYZ"], min_tokens=3) == "aXYb"
+    assert await texts(http, stop="XY", min_tokens=6) == "aXYbXYc"
+    assert worker.requests[-1].min_tokens == 6
+
+
+async def test_offsets_point_into_the_text_past_hidden_broken_and_cut_tokens(http, worker):
+    lead, *_ = encode("🚀")
+    worker.script = [*encode("<｜User｜>"), lead, *(encode(letter)[0] for letter in "aXYZ")]
+    options = {"prompt": "é", "echo": True, "logprobs": 0, "stop": "XYZ"}
+    [choice] = (await complete(http, **options))["choices"]
+    assert choice["text"] == "é\ufffda"
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 2, 3, 3, 3]
+    parts = [chunk["choices"][0]["logprobs"] for chunk in await stream(http, **options)]
+    assert [at for part in parts for at in part["text_offset"]] == [0, 0, 1, 1, 2, 3, 3, 3]
+
+
+async def test_prompt_logprobs_have_vllms_shape_on_both_routes(http, worker):
+    def entry(token, logprob, rank):
+        return {"logprob": logprob, "rank": rank, "decoded_token": labels[token]}
+
+    labels = {70: "b", 100: "bytes:\\xa2", 101: "bytes:\\xa3"}
+    reply = await complete(http, prompt=[7, 70, 101], prompt_logprobs=2, echo=True, logprobs=1, n=2)
+    likeliest = {"100": entry(100, -0.5, 1), "101": entry(101, -0.5, 2)}
+    chosen = {"70": entry(70, score(70, 0).logprob, None)}
+    for choice in reply["choices"]:
+        assert choice["prompt_logprobs"] == [None, chosen | likeliest, likeliest]
+        assert len(choice["logprobs"]["top_logprobs"][1]) == 2
+    assert [request.prompt_logprobs for request in worker.requests] == [2, None]
+    chat = {"messages": HELLO, "prompt_logprobs": 0}
+    first, *scores = (await http.post("/v1/chat/completions", json=chat)).json()["prompt_logprobs"]
+    assert first is None
+    assert [int(token) for [token] in scores] == worker.requests[-1].prompt[1:]

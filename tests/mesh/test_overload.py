@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import AsyncExitStack
 
 from baton_gateway.api import exchange
 from tests.gateway.harness import frames, gateway, running
@@ -41,10 +42,22 @@ async def test_a_request_that_is_taken_gets_all_its_choices():
     assert reply.json()["usage"]["completion_tokens"] == 9 * 8
 
 
+async def test_requests_with_many_choices_leave_places_for_others():
+    flags = {"max_running_requests": 8, "max_queued_requests": 0}
+    async with started("decode", **flags) as (decode,), gateway(decode) as http:
+        many = {"prompt": [[5]] * 8, "n": 128, "max_tokens": 2000}
+        async with running(ask(http, 0, **many)), running(ask(http, 1, **many)):
+            await eventually(lambda: decode.engine.load == 2 + 3)
+            replies = await asyncio.gather(*(ask(http, seed) for seed in range(3)))
+            assert [reply.status_code for reply in replies] == [200] * 3
+
+
 async def test_a_client_that_leaves_the_queue_makes_room():
     async with started("decode", **SMALL) as (decode,), gateway(decode) as http:
         brake = Brake([decode], 1)
-        async with running(ask(http, 0, prompt=[[5]] * 4)):
+        async with AsyncExitStack() as clients:
+            for seed in range(4):
+                await clients.enter_async_context(running(ask(http, seed)))
             await brake.stopped
             await eventually(lambda: decode.engine.load == 4)
             assert (await ask(http, 1)).status_code == 429

@@ -4,8 +4,9 @@ import logging
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from baton_core.errors import RequestError
+from baton_core.errors import ModelError, RequestError
 from baton_core.records import StoreError
+from baton_gateway import limits
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +16,13 @@ class UnavailableError(Exception):
 
 
 class OverloadedError(Exception):
-    def __init__(self) -> None:
-        super().__init__("Every worker's queue is full. Try again shortly.")
+    def __init__(self, message: str = "Every worker's queue is full. Try again shortly.") -> None:
+        super().__init__(message)
+
+
+class StalledError(Exception):
+    def __init__(self, subject: str) -> None:
+        super().__init__(f"The {subject} stalled for the limit of {limits.SILENCE_SECONDS} s.")
 
 
 class TooLargeError(RequestError):
@@ -69,6 +75,10 @@ def describe(error: Exception) -> Failure:
             return Failure(HTTPStatus.NOT_FOUND, str(error), error.field, error.code)
         case RequestError():
             return Failure(HTTPStatus.BAD_REQUEST, str(error), error.field, error.code)
+        case StalledError():
+            return Failure(HTTPStatus.REQUEST_TIMEOUT, str(error))
+        case ModelError():
+            return Failure(HTTPStatus.INTERNAL_SERVER_ERROR, str(error), code="model_error")
         case OverloadedError():
             return Failure(HTTPStatus.TOO_MANY_REQUESTS, str(error), code="overloaded")
         case UnavailableError() | StoreError():

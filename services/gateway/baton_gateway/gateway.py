@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 
 from baton_core.errors import RequestError
 from baton_core.process import Drain
 from baton_core.records import RecordStore
 from baton_core.settings import Settings
-from baton_core.tasks import cancel
 from baton_core.tracing import Tracing
 from baton_gateway import limits, planning
 from baton_gateway.errors import OverloadedError, UnavailableError
-from baton_gateway.events import Event, Finish
+from baton_gateway.events import Finish
+from baton_gateway.fanout import Fanout, SparePlaces, Update
 from baton_gateway.metrics import Metrics
 from baton_gateway.model import Model
 from baton_gateway.output.choice import Choice
@@ -22,12 +23,13 @@ from baton_gateway.request import Request
 from baton_gateway.routing.failover import Relay
 from baton_gateway.routing.router import Placement, Router
 from baton_gateway.sessions import Sessions
-from baton_gateway.telemetry import Pace, Tally, report
+from baton_gateway.telemetry import Meter, report, trace_request
+from baton_gateway.threads import Threads
+from baton_gateway.uploads import Uploads
 from baton_gateway.visit import Visit
 
-Update = tuple[int, list[Event]]  # a choice's index, and what is new in it
-
 _TURN_SECONDS = 0.1
+_TOKENS_ON_LOOP = 256
 
 
 class Gateway:
@@ -42,11 +44,18 @@ class Gateway:
     ) -> None:
         self.settings, self.model, self.router, self.store = settings, model, router, store
         self.sessions, self.metrics = Sessions(store), Metrics()
+        self.threads = Threads()
+        self.uploads = Uploads()
+        self._spare_places = SparePlaces(router)
         self.visits: set[Visit] = set()
         self.metrics.in_flight.set_function(lambda: len(self.visits))
         self._tracing, self._drain = tracing, drain
         self._turn = asyncio.Event()
         self._turn.set()
+
+    async def close(self) -> None:
+        await self.sessions.close()
+        self.threads.close()
 
     async def check_health(self) -> None:
         self._refuse_if_draining()
@@ -55,51 +64,53 @@ class Gateway:
     @contextmanager
     def visit(self, route: str, headers: Mapping[str, str], tenant: str | None) -> Iterator[Visit]:
         with self._tracing.serve(route, headers) as span:
-            self.visits.add(visit := Visit(route, span, tenant))
+            visit = Visit(route, span, self.threads, self.metrics, headers, tenant)
+            self.visits.add(visit)
             try:
                 yield visit
             finally:
                 self.visits.remove(visit)
-                report(visit, self.metrics)
+                report(visit)
 
     async def wait_for_turn(self) -> None:
         """After a refusal, arrivals are let in together a moment later. One at a time, they would
         interrupt this machine's workers each, and a client that retries at once would spin."""
         await self._turn.wait()
 
-    def admit(self, visit: Visit, choices: int = 1) -> None:
+    def admit(self, visit: Visit) -> None:
         """Refuse what the workers would, before any work goes into it. They have the last word,
         since other gateways fill their queues too."""
-        if not visit.unfinished:
-            self._refuse_if_draining()
-            if len(visit.session or "") > limits.SESSION_ID_LENGTH:
-                raise RequestError(
-                    f"A session id may have {limits.SESSION_ID_LENGTH} characters at most.",
-                    "x-session-id",
-                )
-        ahead = sum(len(other.unfinished) for other in self.visits) - len(visit.unfinished)
-        if ahead >= self.router.capacity():
+        self._refuse_if_draining()
+        if len(visit.session or "") > limits.SESSION_ID_LENGTH:
+            raise RequestError(
+                f"A session id may have {limits.SESSION_ID_LENGTH} characters at most.",
+                "x-session-id",
+            )
+        if sum(len(other.unfinished) for other in self.visits) >= self.router.capacity():
             if self._turn.is_set():
                 self._turn.clear()
                 asyncio.get_running_loop().call_later(_TURN_SECONDS, self._turn.set)
             raise OverloadedError
-        visit.unfinished = set(range(choices))
+        visit.unfinished.add(0)
 
-    async def plan(self, request: Request) -> Plan:
+    async def plan(self, request: Request, visit: Visit | None = None) -> Plan:
         if (context_length := self.router.context_length()) is None:
             raise self.router.no_worker()
-        return await asyncio.to_thread(planning.plan, request, self.model, context_length)
+        if visit is None:
+            return await asyncio.to_thread(planning.plan, request, self.model, context_length)
+        plan = await visit.offload(planning.plan, request, self.model, context_length)
+        trace_request(visit.span, request, self.model.name)
+        return plan
 
     async def run(self, plan: Plan, visit: Visit) -> AsyncGenerator[Update]:
         """Each choice's last event is a `Finish`. Closing this early stops them all."""
         visit.id = plan.id
-        if plan.size > 1:
-            self.admit(visit, plan.size)
         home = await self.sessions.recall(visit)
+        run_choice = partial(self._run_choice, plan, visit)
         if plan.size == 1:
-            updates = self._run_choice(plan, 0, home, visit)
+            updates = run_choice(0, home)
         else:
-            updates = self._run_all(plan, home, visit)
+            updates = Fanout(plan, visit, self._spare_places, run_choice).updates(home)
         try:
             async with aclosing(updates):
                 async for update in updates:
@@ -111,49 +122,23 @@ class Gateway:
         if self._drain.has_begun:
             raise UnavailableError("This gateway is draining.")
 
-    async def _run_all(self, plan: Plan, home: Placement, visit: Visit) -> AsyncGenerator[Update]:
-        queue: asyncio.Queue[Update | Exception | None] = asyncio.Queue(plan.size)
-
-        async def pump(index: int, placement: Placement, prefilled: asyncio.Event) -> None:
-            try:
-                if index:  # the first decides whether the request is served or refused
-                    await visit.accepted.wait()
-                if index % plan.n:  # follow the first choice, to find the prompt in its cache
-                    await prefilled.wait()
-                async with aclosing(self._run_choice(plan, index, placement, visit)) as updates:
-                    async for update in updates:
-                        prefilled.set()
-                        await queue.put(update)
-                await queue.put(None)
-            except Exception as error:
-                await queue.put(error)
-
-        others = [replace(home) for _ in plan.tasks[1:]]
-        groups = [(placement, asyncio.Event()) for placement in (home, *others)]
-        pumps = [asyncio.create_task(pump(i, *groups[i // plan.n])) for i in range(plan.size)]
-        try:
-            for _ in pumps:
-                while item := await queue.get():
-                    if isinstance(item, Exception):
-                        raise item
-                    yield item
-        finally:
-            await cancel(pumps)
-
     async def _run_choice(
-        self, plan: Plan, index: int, placement: Placement, visit: Visit
+        self, plan: Plan, visit: Visit, index: int, placement: Placement
     ) -> AsyncGenerator[Update]:
-        task, metrics = plan.task_of(index), self.metrics
+        task = plan.task_of(index)
         request = task.choices[index % plan.n]
-        choice, pace = Choice(request, task.reading, self.model.tokenizer), Pace(visit, metrics)
+        choice = Choice(request, task.reading, self.model.tokenizer)
+        meter = Meter(visit, counts_prompt=index % plan.n == 0)
         relay = Relay(request, index, placement, visit, self.router, self._tracing, self.settings)
-        tally = Tally(visit, metrics, counts_prompt=index % plan.n == 0)
         try:
             async with aclosing(relay.deltas()) as deltas:
                 async for delta in deltas:
-                    pace.count(len(delta.tokens))
-                    events = choice.feed(delta)
-                    tally.count(choice.usage, relay.failovers)
+                    meter.time(len(delta.tokens))
+                    if len(delta.tokens) <= _TOKENS_ON_LOOP:
+                        events = choice.feed(delta)
+                    else:  # they have piled up behind a client that was not reading
+                        events = await visit.offload(choice.feed, delta)
+                    meter.count(choice.usage)
                     if choice.finished:
                         break
                     if events:
@@ -163,12 +148,13 @@ class Gateway:
             raise RequestError(str(error), task.grammar_field) from None
         finally:
             relay.finished()
-            tally.count(choice.usage, relay.failovers)
-            metrics.parser_recoveries.inc(choice.recoveries)
+            for _ in range(relay.failovers):
+                visit.count_failover()
+            self.metrics.parser_recoveries.inc(choice.recoveries)
         *events, finish = events
         assert isinstance(finish, Finish)
-        visit.finish_reasons.add(finish.cause)
-        metrics.finished.labels(finish.cause).inc()
+        visit.finish_reasons[index] = finish.cause
+        self.metrics.finished.labels(finish.cause).inc()
         account = asdict(delta.account) if delta.account else {}  # none if a stop string ended it
         account |= {"worker": relay.worker, "dp_rank": relay.dp_rank, "failovers": relay.failovers}
         yield index, [*events, replace(finish, account=account)]

@@ -5,6 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from baton_gateway import limits
+from baton_gateway.threads import stop_if_abandoned
 
 # Matches each escape whole, so that an escaped backslash cannot start one. Group 1 is half a pair.
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
@@ -17,6 +18,7 @@ def loads(source: str | bytes) -> Any:
 
     Half a surrogate pair, which JavaScript leaves when it cuts a string, becomes U+FFFD.
     """
+    stop_if_abandoned()
     text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
     _check_size(text)
     if _SURROGATE_ESCAPE.search(text):

@@ -4,25 +4,29 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from baton_core.errors import RequestError
-from baton_core.generation import GenerationRequest, Sampling
+from baton_core.generation import GenerationRequest, Sampling, check_tokens
 from baton_gateway import limits
 from baton_gateway.errors import ContextOverflowError
 from baton_gateway.grammars.constraints import constraining_field
 from baton_gateway.model import Model
 from baton_gateway.output.choice import Reading
 from baton_gateway.output.parser import END_THINK, THINK, Syntax
-from baton_gateway.output.scanner import Markers
+from baton_gateway.output.stops import StopStrings
 from baton_gateway.request import Conversation, Prompt, Request
+from baton_gateway.threads import stop_if_abandoned
+from baton_gateway.truncation import truncate
 
 # A text longer than this is counted a slice at a time, and given up on once it cannot fit.
 _SLICE = 1 << 19
+_REPLY_SHARE = 1 / 8  # of the context, which truncation frees for a reply that has no limit
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """One prompt's choices."""
+    """One prompt's choices. Only the first is asked for the prompt's log-probabilities."""
 
     choices: Sequence[GenerationRequest]
     reading: Reading
@@ -49,6 +53,17 @@ class Plan:
         return self.tasks[index // self.n]
 
 
+@dataclass(frozen=True, slots=True)
+class _Encoded:
+    """A prompt's tokens, and what the prompt decides about its output."""
+
+    tokens: list[int]
+    reading: Reading
+    grammar: str | None = None
+    fallback_grammar: str | None = None
+    grammar_field: str | None = None
+
+
 def plan(request: Request, model: Model, context_length: int) -> Plan:
     """Raises RequestError for all that can be known to be wrong before a worker is asked."""
     count = len(request.prompts) * request.n
@@ -58,70 +73,115 @@ def plan(request: Request, model: Model, context_length: int) -> Plan:
             "prompt",
         )
     plan_id = secrets.token_hex(12)
-    given = {"seed": secrets.randbits(64), **model.sampling_defaults, **request.sampling}
-    sampling = Sampling(**given)
-    stop = Markers(*filter(None, request.stop))
-    tasks = [
-        _task(f"{plan_id}-{number}", prompt, request, sampling, stop, model, context_length)
-        for number, prompt in enumerate(request.prompts)
-    ]
+    planner = _Planner(request, model, context_length)
+    tasks = [planner.task(f"{plan_id}-{i}", prompt) for i, prompt in enumerate(request.prompts)]
+    tasks[0].choices[0].check(model.vocab_size, context_length)  # for the fields that all share
     return Plan(plan_id, tasks, request.n)
 
 
-def _task(
-    task_id: str,
-    prompt: Prompt,
-    request: Request,
-    sampling: Sampling,
-    stop: Markers,
-    model: Model,
-    context_length: int,
-) -> Task:
-    reading = Reading(
-        Syntax(), stop, _hidden_tokens(request, model), prompt_only=request.max_tokens == 0
-    )
-    grammar = grammar_field = None
-    if isinstance(prompt, Conversation):
-        chat = model.render(prompt)
-        tokens = encode(chat.prompt, model, context_length, add_special_tokens=False)
-        grammar, grammar_field = model.grammar(chat), constraining_field(chat.conversation)
-        reading = replace(
-            reading,
-            syntax=chat.syntax,
-            single_call=not (prompt.tool_choice.parallel or grammar),
-            trims_first_space=model.tokenizer.pads_first_word and prompt.ending == "reply",
+class _Planner:
+    """Does once what the prompts of a request share, since there may be a thousand of them."""
+
+    def __init__(self, request: Request, model: Model, context_length: int) -> None:
+        self._request = request
+        self._model = model
+        self._context_length = context_length
+        given = {"seed": secrets.randbits(64), **model.sampling_defaults, **request.sampling}
+        sampling = Sampling(**given)
+        self._samplings = [sampling, *(_reseed(sampling, i) for i in range(1, request.n))]
+        check_tokens("stop_token_ids", list(request.stop_tokens), model.vocab_size)
+        own_stops = frozenset(request.stop_tokens)
+        self._stops_with_eos = own_stops | model.eos_tokens
+        self._stops = own_stops if request.ignore_eos else self._stops_with_eos
+        self._reading = Reading(
+            Syntax(),
+            StopStrings(request.stop),
+            _hidden_tokens(request, model, self._stops),
+            prompt_only=request.max_tokens == 0,
+            keeps_stop_string=request.keeps_stop_string,
         )
-    elif isinstance(prompt, str):
-        tokens = encode(prompt, model, context_length, add_special_tokens=True)
-    else:
-        tokens = prompt
-    room = context_length - len(tokens)
-    wanted = _tokens_wanted(request)
-    if wanted > room:
-        raise ContextOverflowError(context_length, len(tokens), wanted)
-    fills_context = request.max_tokens is None or request.max_tokens > room
-    first = GenerationRequest(
-        id=f"{task_id}-0",
-        prompt=tokens,
-        max_tokens=room if fills_context else max(request.max_tokens or 0, 1),
-        sampling=sampling,
-        stop_tokens=_stop_tokens(request, model),
-        logprobs=request.logprobs,
-        prompt_logprobs=request.prompt_logprobs,
-        grammar=grammar,
-        switches=request.switches,
-    )
-    first.check(model.vocab_size, context_length)
-    siblings = [
-        replace(first, id=f"{task_id}-{index}", sampling=_reseed(sampling, index))
-        for index in range(1, request.n)
-    ]
-    return Task([first, *siblings], reading, grammar_field, fills_context)
 
+    def task(self, task_id: str, prompt: Prompt) -> Task:
+        stop_if_abandoned()
+        request = self._request
+        if isinstance(prompt, Conversation):
+            encoded = self._encode_chat(self._shortened(prompt) if request.truncates else prompt)
+        else:
+            encoded = self._encode_text(prompt)
+        room = self._room_after(encoded.tokens)
+        fills_context = request.max_tokens is None or request.max_tokens > room
+        first = GenerationRequest(
+            id=f"{task_id}-0",
+            prompt=encoded.tokens,
+            max_tokens=room if fills_context else request.max_tokens or 1,
+            min_tokens=request.min_tokens,
+            sampling=self._samplings[0],
+            # A grammar ends with an end token, even under `ignore_eos`.
+            stop_tokens=self._stops_with_eos if encoded.grammar else self._stops,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            grammar=encoded.grammar,
+            switches=request.switches,
+        )
+        siblings = [
+            replace(first, id=f"{task_id}-{index}", sampling=sampling, prompt_logprobs=None)
+            for index, sampling in enumerate(self._samplings[1:], 1)
+        ]
+        return Task([first, *siblings], encoded.reading, encoded.grammar_field, fills_context)
 
-def _tokens_wanted(request: Request) -> int:
-    """How much room the prompt must leave in the context."""
-    return 1 if request.clamps_max_tokens else request.max_tokens or 1
+    def _encode_chat(self, conversation: Conversation) -> _Encoded:
+        model = self._model
+        chat = model.render(conversation)
+        tokens = self._tokenize(chat.prompt, is_chat=True)
+        grammar = model.grammar(chat)
+        reading = replace(
+            self._reading,
+            syntax=chat.syntax,
+            single_call=not (conversation.tool_choice.parallel or grammar),
+            trims_first_space=model.tokenizer.pads_first_word and conversation.ending == "reply",
+        )
+        return _Encoded(tokens, reading, grammar, None, constraining_field(chat.conversation))
+
+    def _encode_text(self, prompt: str | list[int]) -> _Encoded:
+        tokens = self._tokenize(prompt, is_chat=False) if isinstance(prompt, str) else prompt
+        check_tokens("prompt", tokens, self._model.vocab_size)
+        return _Encoded(tokens, self._reading)
+
+    def _tokenize(self, text: str, *, is_chat: bool) -> list[int]:
+        adds = self._request.add_special_tokens
+        if adds is None:
+            adds = not is_chat  # a chat format writes its own
+        return encode(text, self._model, self._context_length, add_special_tokens=adds)
+
+    def _room_after(self, tokens: list[int]) -> int:
+        if not tokens:
+            raise RequestError("The prompt is empty.", "prompt")
+        room = self._context_length - len(tokens)
+        if room < self._least_room():
+            raise ContextOverflowError(self._context_length, len(tokens), self._least_room())
+        return room
+
+    def _least_room(self) -> int:
+        """What a prompt must leave of the context, or be refused."""
+        request = self._request
+        limit = 0 if request.clamps_max_tokens else request.max_tokens or 0
+        return max(limit, request.min_tokens, 1)
+
+    def _shortened(self, conversation: Conversation) -> Conversation:
+        room = self._least_room()
+        if self._leaves_room(room, conversation):
+            return conversation
+        if self._request.max_tokens is None:
+            room = max(room, int(self._context_length * _REPLY_SHARE))
+        return truncate(conversation, partial(self._leaves_room, room))
+
+    def _leaves_room(self, room: int, conversation: Conversation) -> bool:
+        stop_if_abandoned()
+        try:
+            tokens = self._tokenize(self._model.render(conversation).prompt, is_chat=True)
+        except ContextOverflowError:
+            return False
+        return len(tokens) + room <= self._context_length
 
 
 def encode(text: str, model: Model, most: int, *, add_special_tokens: bool) -> list[int]:
@@ -129,17 +189,14 @@ def encode(text: str, model: Model, most: int, *, add_special_tokens: bool) -> l
     if len(text) > _SLICE:
         counted = 0
         for start in range(0, len(text), _SLICE):
+            stop_if_abandoned()
+            counted += len(model.tokenizer.encode(text[start : start + _SLICE]))
             if counted > most * 1.01:  # each cut may have split a token
                 raise ContextOverflowError(most, counted, 1, exact=False)
-            counted += len(model.tokenizer.encode(text[start : start + _SLICE]))
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def _stop_tokens(request: Request, model: Model) -> frozenset[int]:
-    return frozenset(request.stop_tokens).union(() if request.ignore_eos else model.eos_tokens)
-
-
-def _hidden_tokens(request: Request, model: Model) -> frozenset[int]:
+def _hidden_tokens(request: Request, model: Model, stop_tokens: frozenset[int]) -> frozenset[int]:
     """Never a token that the parser or a stop string looks for, however the tokenizer flags it."""
     hidden = model.eos_tokens
     if request.skip_special_tokens:
@@ -148,7 +205,8 @@ def _hidden_tokens(request: Request, model: Model) -> frozenset[int]:
     sought = map(
         model.tokenizer.control_tokens.get, (THINK, END_THINK, *call_tokens, *request.stop)
     )
-    return hidden.difference(sought) | _stop_tokens(request, model)
+    hidden = hidden.difference(sought)
+    return hidden if request.keeps_stop_string else hidden | stop_tokens
 
 
 def _reseed(sampling: Sampling, index: int) -> Sampling:

@@ -3,11 +3,7 @@
 import asyncio
 import logging
 import secrets
-import socket
-from collections.abc import AsyncIterator, Generator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-
-import uvicorn
+from contextlib import AsyncExitStack
 
 from baton_core import network
 from baton_core.access import Trust, warn_if_exposed
@@ -20,6 +16,7 @@ from baton_core.tasks import first_of
 from baton_core.tracing import Tracing
 from baton_gateway.api.grpc_servicer import SERVICE_NAME, GatewayServicer
 from baton_gateway.api.http_routes import create_app
+from baton_gateway.api.http_server import serving_http
 from baton_gateway.gateway import Gateway
 from baton_gateway.model import Model
 from baton_gateway.routing.router import Router
@@ -52,12 +49,12 @@ async def serve(settings: Settings, drain: Drain) -> None:
         model = await asyncio.to_thread(Model, settings)
         model.warn_of_mismatch()
         gateway = Gateway(settings, model, router, store, tracing, drain)
-        stack.push_async_callback(gateway.sessions.close)
+        stack.push_async_callback(gateway.close)
 
         add_GatewayServicer_to_server(GatewayServicer(gateway), rpc.server)
         stack.push_async_callback(rpc.stop)
         await rpc.start(SERVICE_NAME)
-        http = await stack.enter_async_context(_serving_http(gateway, listener))
+        http = await stack.enter_async_context(serving_http(create_app(gateway), listener))
         log.info(
             "Gateway for %s: HTTP on %s, gRPC on %s",
             model.name,
@@ -68,40 +65,3 @@ async def serve(settings: Settings, drain: Drain) -> None:
         await rpc.set_serving(False)
         await drain.finish(lambda: not (gateway.visits or http.has_unsent_bytes))
         await rpc.stop(grace=1)
-
-
-class _HttpServer(uvicorn.Server):
-    serving: asyncio.Task[None]
-
-    @property
-    def has_unsent_bytes(self) -> bool:
-        connections = self.server_state.connections
-        return any(connection.transport.get_write_buffer_size() for connection in connections)
-
-    @contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield  # signals are the command's business
-
-
-@asynccontextmanager
-async def _serving_http(gateway: Gateway, listener: socket.socket) -> AsyncIterator[_HttpServer]:
-    config = uvicorn.Config(
-        create_app(gateway),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        # Longer than clients keep an idle connection, so that none sends on one as it closes.
-        timeout_keep_alive=120,
-        timeout_graceful_shutdown=1,
-    )
-    server = _HttpServer(config)
-    server.serving = asyncio.create_task(server.serve([listener]))
-    try:
-        yield server
-    finally:
-        server.should_exit = True
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()  # its request ends as if the client had left
-        await server.serving

@@ -4,70 +4,87 @@ import logging
 import time
 from dataclasses import asdict
 from http import HTTPStatus
+from typing import Any
+
+from opentelemetry.trace import Span
 
 from baton_core.tracing import mark_failed
 from baton_gateway.events import Usage
-from baton_gateway.metrics import Metrics
+from baton_gateway.request import Conversation, Request
 from baton_gateway.visit import Visit
 
 log = logging.getLogger(__name__)
 
+_TRACED_SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty")
 
-class Pace:
-    """Times the tokens of one choice."""
 
-    def __init__(self, visit: Visit, metrics: Metrics) -> None:
-        self._visit, self._metrics = visit, metrics
+class Meter:
+    """Times and counts the tokens of one choice as they come."""
+
+    def __init__(self, visit: Visit, *, counts_prompt: bool) -> None:
+        self._visit = visit
+        self._counts_prompt = counts_prompt
         self._latest: float | None = None
+        self._counted = Usage()
 
-    def count(self, tokens: int) -> None:
-        now, visit = time.monotonic(), self._visit
+    def time(self, tokens: int) -> None:
+        now = time.monotonic()
+        visit = self._visit
         if visit.first_token_seconds is None:
             visit.first_token_seconds = now - visit.started
-            self._metrics.first_token.observe(visit.first_token_seconds)
+            visit.metrics.first_token.observe(visit.first_token_seconds)
         if self._latest is not None:
             for _ in range(tokens):  # tokens that come together share their wait
-                self._metrics.inter_token.observe((now - self._latest) / tokens)
-        self._metrics.output_tokens.inc(tokens)
+                visit.metrics.inter_token.observe((now - self._latest) / tokens)
+        visit.metrics.output_tokens.inc(tokens)
         self._latest = now
 
-
-class Tally:
-    """Adds one choice's counts to its request's and to the metrics, as they grow."""
-
-    def __init__(self, visit: Visit, metrics: Metrics, *, counts_prompt: bool) -> None:
-        self._visit = visit
-        self._metrics = metrics
-        self._counts_prompt = counts_prompt
-        self._usage = Usage()
-        self._failovers = 0
-
-    def count(self, usage: Usage, failovers: int) -> None:
-        """Both are the choice's totals so far."""
-        before = self._usage
+    def count(self, usage: Usage) -> None:
+        """`usage` is the choice's so far. Its prompt's counts never change once they are known."""
+        visit = self._visit
+        has_new_prompt = self._counts_prompt and not self._counted.prompt_tokens
+        if has_new_prompt:
+            visit.metrics.prompt_tokens.inc(usage.prompt_tokens)
+            visit.metrics.cached_tokens.inc(usage.cached_tokens)
         new = Usage(
-            usage.prompt_tokens - before.prompt_tokens,
-            usage.cached_tokens - before.cached_tokens,
-            usage.output_tokens - before.output_tokens,
-            usage.reasoning_tokens - before.reasoning_tokens,
+            usage.prompt_tokens,
+            usage.cached_tokens,
+            usage.output_tokens - self._counted.output_tokens,
+            usage.reasoning_tokens - self._counted.reasoning_tokens,
         )
-        self._usage = usage
-        self._visit.usage = self._visit.usage.plus(new, same_prompt=not self._counts_prompt)
-        if new.prompt_tokens and self._counts_prompt:
-            self._metrics.prompt_tokens.inc(new.prompt_tokens)
-            self._metrics.cached_tokens.inc(new.cached_tokens)
-        if failovers > self._failovers:
-            self._visit.failovers += failovers - self._failovers
-            self._metrics.failovers.inc(failovers - self._failovers)
-            self._failovers = failovers
+        visit.usage = visit.usage.plus(new, same_prompt=not has_new_prompt)
+        self._counted = usage
 
 
-def report(visit: Visit, metrics: Metrics) -> None:
+def trace_request(span: Span, request: Request, model_name: str) -> None:
+    """OpenTelemetry's `gen_ai` attributes. Those that hold the caller's text stay out."""
+    if not span.is_recording():
+        return
+    prompt = next(iter(request.prompts), None)
+    is_chat = isinstance(prompt, Conversation)
+    output = prompt.output_format if isinstance(prompt, Conversation) else request.output_format
+    seed = request.sampling.get("seed")
+    attributes = {
+        "operation.name": "chat" if is_chat else "text_completion",
+        "provider.name": "baton",
+        "request.model": model_name,
+        "response.model": model_name,
+        "request.max_tokens": request.max_tokens and min(request.max_tokens, 2**63 - 1),
+        "request.choice.count": request.n if request.n > 1 else None,
+        "request.seed": seed - 2**64 if seed and seed >= 2**63 else seed,  # OTLP's are signed
+        "output.type": output and ("json" if output.kind == "json" else "text"),
+        **{f"request.{name}": request.sampling.get(name) for name in _TRACED_SAMPLING},
+    }
+    _set_attributes(span, "gen_ai", attributes)
+
+
+def report(visit: Visit) -> None:
     """Error messages stay out of it, since they may quote the request."""
-    seconds, first = time.monotonic() - visit.started, visit.first_token_seconds
-    metrics.requests.labels(visit.route, int(visit.status)).inc()
+    seconds = time.monotonic() - visit.started
+    first = visit.first_token_seconds
+    visit.metrics.requests.labels(visit.route, int(visit.status)).inc()
     if visit.finish_reasons:
-        metrics.duration.observe(seconds)
+        visit.metrics.duration.observe(seconds)
     known = {
         "id": visit.id,
         "route": visit.route,
@@ -76,16 +93,39 @@ def report(visit: Visit, metrics: Metrics) -> None:
         "seconds": round(seconds, 4),
         "first_token_seconds": first and round(first, 4),
         **asdict(visit.usage),
-        "finish_reasons": sorted(visit.finish_reasons),
+        "finish_reasons": sorted(set(visit.finish_reasons.values())),
         "workers": sorted(visit.workers),
         "failovers": visit.failovers,
     }
     facts = {name: value for name, value in known.items() if value is not None}
-    visit.span.set_attributes({f"baton.{name}": value for name, value in facts.items()})
-    if visit.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        mark_failed(visit.span, HTTPStatus(visit.status).phrase)
+    if visit.span.is_recording():
+        _set_attributes(visit.span, "baton", facts)
+        _trace_outcome(visit)
     if trace_id := visit.span.get_span_context().trace_id:
         facts["trace_id"] = f"{trace_id:032x}"
     if visit.body is not None:
         facts["body"] = visit.body.decode(errors="replace")
     log.info("request", extra={"fields": facts})
+
+
+def _trace_outcome(visit: Visit) -> None:
+    if visit.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        mark_failed(visit.span, HTTPStatus(visit.status).phrase)
+    if visit.status != HTTPStatus.OK:
+        visit.span.set_attribute("error.type", visit.error_code or str(int(visit.status)))
+    if visit.first_token_seconds is None:
+        return
+    attributes = {
+        "response.finish_reasons": [reason for _, reason in sorted(visit.finish_reasons.items())],
+        "response.time_to_first_chunk": visit.first_token_seconds,
+        "usage.input_tokens": visit.usage.prompt_tokens,
+        "usage.cache_read.input_tokens": visit.usage.cached_tokens,
+        "usage.output_tokens": visit.usage.output_tokens,
+        "usage.reasoning.output_tokens": visit.usage.reasoning_tokens,
+    }
+    _set_attributes(visit.span, "gen_ai", attributes)
+
+
+def _set_attributes(span: Span, namespace: str, attributes: dict[str, Any]) -> None:
+    given = {name: value for name, value in attributes.items() if value is not None}
+    span.set_attributes({f"{namespace}.{name}": value for name, value in given.items()})

@@ -1,6 +1,5 @@
 """One POST from its first byte to its last: limits, errors, streaming, and a client that leaves."""
 
-import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from http import HTTPStatus
@@ -12,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton_core.tasks import first_of
-from baton_gateway import limits
 from baton_gateway.dialects.base import Body, Frames, Generating, Stream
-from baton_gateway.errors import Failure, TooLargeError
+from baton_gateway.errors import Failure
 from baton_gateway.gateway import Gateway
+from baton_gateway.uploads import Upload
 from baton_gateway.visit import Visit
 
 _encode = msgspec.json.Encoder().encode
@@ -46,23 +45,28 @@ class Exchange:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._gateway.wait_for_turn()
         request, gateway = Request(scope, receive), self._gateway
-        with gateway.visit(scope["path"], request.headers, scope["tenant"]) as visit:
+        with (
+            gateway.visit(scope["path"], request.headers, scope["tenant"]) as visit,
+            gateway.uploads.open() as upload,
+        ):
             visit.session = _as_utf8(request.headers.get("x-session-id", ""))
             try:
-                content = await _read_body(request)
-                visit.body = content if gateway.settings.log_requests else None
+                await gateway.uploads.read(request, upload)
+                visit.size = upload.size
+                visit.body = upload.content() if gateway.settings.log_requests else None
                 if issubclass(self._body, Generating):
                     gateway.admit(visit)
             except ClientDisconnect:
                 return None
             except Exception as error:
                 return await self._refusal(error, visit)(scope, receive, send)
-            answering = self._answer(content, request, visit, send)
+            answering = self._answer(upload, request, visit, send)
             return await first_of(answering, _wait_for_disconnect(receive))
 
-    async def _answer(self, content: bytes, request: Request, visit: Visit, send: Send) -> None:
+    async def _answer(self, upload: Upload, request: Request, visit: Visit, send: Send) -> None:
         try:
-            body = await asyncio.to_thread(self._body.parse, content)
+            body = await visit.offload(lambda: self._body.parse(upload.content()))
+            self._gateway.uploads.release(upload)
             if isinstance(body, Generating):
                 visit.session = visit.session or body.prompt_cache_key
             answer = await body.answer(self._gateway, visit)
@@ -111,18 +115,6 @@ def _as_utf8(header: str) -> str:
     with suppress(UnicodeDecodeError):
         return header.encode("latin-1").decode()
     return header
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = TooLargeError(f"The request body is above the limit of {limits.BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > limits.BODY_BYTES:
-            raise too_large
-    return bytes(content)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import cast
 
 import grpc
+from google.protobuf.text_format import MessageToString
 
 from baton_core import wire
 from baton_core.access import match_key
@@ -15,7 +16,8 @@ from baton_core.generation import FinishReason
 from baton_core.rpc import Context, metadata_of
 from baton_gateway import limits
 from baton_gateway.api.access import tenant_of
-from baton_gateway.events import Reply
+from baton_gateway.dialects.base import run_writer
+from baton_gateway.events import Event, Reply
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Conversation, Message, Prompt, Request, Role
 from baton_proto.v1 import gateway_pb2, gateway_pb2_grpc
@@ -41,13 +43,15 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServicer):
         key = match_key([headers.get("authorization", "")], gateway.settings.api_keys)
         with gateway.visit(f"{SERVICE_NAME}/Generate", headers, tenant_of(key)) as visit:
             visit.session = request.session_id
-            visit.body = str(request).encode() if gateway.settings.log_requests else None
+            visit.size = request.ByteSize()
             try:
+                if gateway.settings.log_requests:
+                    visit.body = (await visit.offload(MessageToString, request)).encode()
                 gateway.admit(visit)
-                plan = await gateway.plan(_request(request))
+                plan = await gateway.plan(await visit.offload(_request, request), visit)
                 async with aclosing(gateway.run(plan, visit)) as updates:
                     async for _, events in updates:
-                        yield _response(Reply(events))
+                        yield await run_writer(_response, events, visit)
                 visit.status = HTTPStatus.OK
             except Exception as error:
                 failure = visit.fail(error)
@@ -56,6 +60,9 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServicer):
 
 
 def _request(message: GenerateRequest) -> Request:
+    _check_count("tokens", len(message.tokens.ids), limits.VALUES)
+    _check_count("logit_bias", len(message.sampling.logit_bias), limits.VALUES)
+    _check_count("messages", len(message.chat.messages), limits.MESSAGES)
     if len(message.stop) > limits.STOP_STRINGS or any(
         len(stop) > limits.STOP_LENGTH for stop in message.stop
     ):
@@ -69,6 +76,7 @@ def _request(message: GenerateRequest) -> Request:
     return Request(
         [prompt],
         max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
+        min_tokens=message.min_tokens,
         sampling={**sampling, "logit_bias": dict(message.sampling.logit_bias)},
         stop=list(message.stop),
         ignore_eos=message.ignore_eos,
@@ -76,6 +84,11 @@ def _request(message: GenerateRequest) -> Request:
         logprobs=message.logprobs if message.HasField("logprobs") else None,
         prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
     )
+
+
+def _check_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise RequestError(f"{name} has {count} entries, above the limit of {limit}.")
 
 
 def _prompt(message: GenerateRequest) -> Prompt:
@@ -93,7 +106,8 @@ def _prompt(message: GenerateRequest) -> Prompt:
     )
 
 
-def _response(new: Reply) -> GenerateResponse:
+def _response(events: list[Event]) -> GenerateResponse:
+    new = Reply(events)
     response = GenerateResponse(
         text=new.joined("text"),
         reasoning=new.joined("reasoning"),

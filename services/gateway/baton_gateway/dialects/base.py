@@ -1,11 +1,11 @@
 """What the dialects share: reading a body, and writing a reply whole or as a stream."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from functools import partial
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -13,17 +13,22 @@ from pydantic_core import ErrorDetails
 from baton_core.errors import RequestError
 from baton_gateway import jsontext, limits
 from baton_gateway.errors import Failure
-from baton_gateway.events import Block, Event, Piece, Reply, Usage
-from baton_gateway.gateway import Gateway, Update
+from baton_gateway.events import Block, Event, Piece, PromptLogprobs, Reply, Tokens, Usage
+from baton_gateway.fanout import Update
+from baton_gateway.gateway import Gateway
 from baton_gateway.planning import Plan
+from baton_gateway.threads import stop_if_abandoned
 from baton_gateway.visit import Visit
 
+T = TypeVar("T")
 Json = dict[str, Any]
 Frames = Iterable[Json]
 # Options that would change the answer if they were honoured, each with the values that would not.
 Unsupported = Mapping[str, tuple[object, ...]]
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_SCORES_ON_LOOP = 512
+_SCORE_BYTES = 32  # about what a log-probability takes as JSON
 
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
@@ -48,6 +53,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, given: Any) -> Any:
+        stop_if_abandoned()
         if not isinstance(given, dict):
             return given
         for name, harmless in cls.unsupported.items():
@@ -123,28 +129,51 @@ class Writer(ABC):
         self.replies = [Reply() for _ in range(plan.size)]
         self.opening_usage = Usage()  # the prompt's counts, which `opening` may report
 
+    @property
+    def response_id(self) -> str:
+        """What the client knows the reply by."""
+        return self.plan.id
+
     async def respond(self, visit: Visit, *, stream: bool) -> Json | Stream:
+        visit.span.set_attribute("gen_ai.response.id", self.response_id)
+        visit.span.set_attribute("gen_ai.request.stream", stream)
         updates = self.gateway.run(self.plan, visit)
         if stream:
             return Stream(self._frames(updates, visit), self.failure, self.terminator)
+        held = 0
         async with aclosing(updates):
             async for index, events in updates:
-                for event in events:
-                    self.replies[index].add(event)
+                await run_writer(partial(self.collect, index), events, visit)
+                held += sum(_scores_in(event) for event in events if isinstance(event, Tokens))
+                if held > limits.HELD_LOGPROBS:
+                    raise RequestError(
+                        f"The reply is above the limit of {limits.HELD_LOGPROBS} "
+                        "log-probabilities. Ask for fewer, or for a stream.",
+                        "logprobs",
+                    )
         await self.conclude(visit)
-        return await asyncio.to_thread(self.whole)  # log-probabilities can run to megabytes
+        return await visit.threads.run(held * _SCORE_BYTES, self.whole)
 
     async def _frames(
         self, updates: AsyncGenerator[Update], visit: Visit
     ) -> AsyncGenerator[Frames]:
         async with aclosing(updates):
-            first = await anext(updates)
+            index, events = await anext(updates)
             self.opening_usage = visit.usage
-            yield [*self.opening(), *self.update(*first)]
+            opening = list(self.opening())
+            yield opening + await run_writer(partial(self._news, index), events, visit)
             async for index, events in updates:
-                yield list(self.update(index, events))
+                yield await run_writer(partial(self._news, index), events, visit)
         await self.conclude(visit)
         yield self.closing()
+
+    def _news(self, index: int, events: list[Event]) -> list[Json]:
+        return list(self.update(index, events))
+
+    def collect(self, index: int, events: list[Event]) -> None:
+        """Add the events to a reply that will be written whole."""
+        for event in events:
+            self.replies[index].add(event)
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -164,6 +193,20 @@ class Writer(ABC):
 
     @abstractmethod
     def failure(self, failure: Failure) -> Frames: ...
+
+
+async def run_writer(write: Callable[[list[Event]], T], events: list[Event], visit: Visit) -> T:
+    """Most updates hold a token or two. A whole prompt's scores would hold up the event loop."""
+    scores = sum(map(_scores_in, events))
+    if scores <= _SCORES_ON_LOOP:
+        return write(events)
+    return await visit.threads.run(scores * _SCORE_BYTES, partial(write, events))
+
+
+def _scores_in(event: Event) -> int:
+    if isinstance(event, Tokens | PromptLogprobs) and event.logprobs:
+        return len(event.logprobs) * (1 + len(event.logprobs[0].top_tokens))
+    return 0
 
 
 class BlockWriter(Writer):

@@ -2,126 +2,30 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
-import asyncio
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    ModelWrapValidatorHandler,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field
 
 from baton_core.errors import RequestError
-from baton_core.generation import MAX_LOGPROBS
 from baton_gateway import limits
-from baton_gateway.dialects.base import Fields, Frames, Json, Stream, ToolName
+from baton_gateway.dialects.base import Fields, Frames, Json, Stream
+from baton_gateway.dialects.chat_input import AnyTool, ChatMessage, ChatToolChoice
+from baton_gateway.dialects.chat_input import ChatTool as ChatTool
 from baton_gateway.dialects.content import Content as Content
-from baton_gateway.dialects.content import reasoning_of, with_notes
 from baton_gateway.dialects.content import text_of as text_of
-from baton_gateway.dialects.openai import ChoicesWriter, GenerationBody, finite
+from baton_gateway.dialects.formats import FormatFields
+from baton_gateway.dialects.openai import (
+    Alternatives,
+    ChoicesWriter,
+    GenerationBody,
+    scores_per_token,
+)
 from baton_gateway.events import CallStart, Event, Finish, Piece, Reply, Tokens
 from baton_gateway.gateway import Gateway
 from baton_gateway.planning import Plan
-from baton_gateway.request import Call, Conversation, Message, Schema, Tool, ToolChoice
+from baton_gateway.request import Conversation, ToolChoice
 from baton_gateway.visit import Visit
-
-
-class CalledFunction(Fields):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class ChatCall(Fields):
-    id: str = ""
-    function: CalledFunction
-
-    def typed(self) -> Call:
-        name, arguments = self.function.name, self.function.arguments
-        if isinstance(arguments, str):
-            return Call.from_json(self.id, name, arguments)
-        return Call(self.id, name, arguments)
-
-
-class ChatMessage(Fields):
-    unsupported = {"audio": (), "function_call": ()}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
-    name: str = ""
-    reasoning_content: str = ""
-    reasoning: str = ""
-    tool_calls: Annotated[list[ChatCall], Field(fail_fast=True)] = []
-    tool_call_id: str = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _spare_history(cls, content: Any, info: ValidationInfo) -> Any:
-        return with_notes(content) if info.data.get("role") in ("assistant", "tool") else content
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.role == "user" and "content" not in self.model_fields_set:
-            raise ValueError("a user message needs content")
-        return self
-
-    def typed(self) -> Message:
-        return Message(
-            # DeepSeek's own `developer` is a user turn for search agents, not OpenAI's role.
-            "system" if self.role == "developer" else self.role,
-            text_of(self.content),
-            self.reasoning_content or self.reasoning or reasoning_of(self.content),
-            [call.typed() for call in self.tool_calls],
-            self.tool_call_id,
-            self.name,
-        )
-
-
-class Function(Fields):
-    name: ToolName
-    description: str = ""
-    parameters: Schema = {}
-    strict: bool = False
-    _given: Json
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_as_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """The prompt shows the caller's keys, in the caller's order."""
-        function = validate(given)
-        function._given = {name: value for name, value in given.items() if value is not None}
-        return function
-
-    def typed(self) -> Tool:
-        return Tool(self._given | {"strict": True} if self.strict else self._given)
-
-
-class ChatTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class NamedChoice(Fields):
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class JsonSchema(Fields):
-    schema_: Schema = Field({}, alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    def output_schema(self) -> Schema | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else {"type": "object"}
-        if self.json_schema is None or not self.json_schema.model_fields_set:
-            raise RequestError("response_format needs json_schema.schema.", "response_format")
-        return self.json_schema.schema_
 
 
 class Thinking(Fields):
@@ -143,14 +47,13 @@ class TemplateSwitches(Fields, extra="allow"):
     enable_thinking: bool | None = None
 
 
-class ChatFields(Fields):
+class ChatFields(FormatFields):
     """The part of a chat request that decides its prompt."""
 
     messages: Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES, fail_fast=True)]
-    tools: Annotated[list[ChatTool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tools: Annotated[list[AnyTool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text")
     chat_template_kwargs: TemplateSwitches = TemplateSwitches()
     thinking: Thinking | bool | None = None
     enable_thinking: bool | None = None
@@ -160,23 +63,27 @@ class ChatFields(Fields):
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
-        if isinstance(self.tool_choice, NamedChoice):
-            choice = ToolChoice.named(self.tool_choice.function.name)
+        if isinstance(self.tool_choice, ChatToolChoice):
+            choice = self.tool_choice.typed(parallel=self.parallel_tool_calls)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
         variables = dict(self.chat_template_kwargs.model_extra or {})
         if effort := self.reasoning_effort or self.reasoning.effort:
             variables.setdefault("reasoning_effort", effort)
-        ending: Literal["reply", "closed"] = "reply" if self.add_generation_prompt else "closed"
         return Conversation(
             [message.typed() for message in self.messages],
-            [tool.function.typed() for tool in self.tools],
+            [tool.function.typed() for tool in self.tools if isinstance(tool, ChatTool)],
             choice,
-            self.response_format.output_schema(),
-            self._thinking(),
-            variables,
-            "continue" if self.continue_final_message else ending,
+            output_format=self.output_format(),
+            thinking=self._thinking(),
+            template_variables=variables,
+            ending=self._ending(),
         )
+
+    def _ending(self) -> Literal["reply", "continue", "closed"]:
+        if self.continue_final_message or (self.messages and self.messages[-1].prefix):
+            return "continue"
+        return "reply" if self.add_generation_prompt else "closed"
 
     def _thinking(self) -> bool | None:
         """The most specific spelling of the switch wins."""
@@ -210,19 +117,22 @@ class ChatRequest(ChatFields, GenerationBody):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: Alternatives = 0
     skip_special_tokens: bool = False
 
     async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         request = self.request_for(
-            [await asyncio.to_thread(self.conversation)],
+            [await visit.offload(self.conversation)],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             skip_special_tokens=self.skip_special_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
         )
-        writer = _ChatWriter(gateway, await gateway.plan(request), self)
+        writer = _ChatWriter(gateway, await gateway.plan(request, visit), self)
+        copies = self.n if self.stream else 1
+        writer.check_echo(copies * self.return_token_ids + scores_per_token(self.prompt_logprobs))
         return await writer.respond(visit, stream=self.stream)
 
 
@@ -256,7 +166,10 @@ class _ChatWriter(ChoicesWriter):
         self._calls_begun: Counter[int] = Counter()
 
     def whole(self) -> Json:
-        return super().whole() | self._prompt_token_ids()
+        whole = super().whole() | self._prompt_token_ids()
+        if self._body.prompt_logprobs is not None:
+            whole["prompt_logprobs"] = self.prompt_logprobs[0]
+        return whole
 
     def whole_choice(self, index: int, reply: Reply) -> Json:
         cause = reply.finish.cause if reply.finish else None
@@ -299,20 +212,12 @@ class _ChatWriter(ChoicesWriter):
         details: Json = {"logprobs": None}
         if self._body.logprobs:
             stop_tokens = self.plan.tasks[0].choices[0].stop_tokens
-            entries = [
-                self._scored(token, score.logprob)
-                | {"top_logprobs": list(map(self._scored, score.top_tokens, score.top_logprobs))}
-                for token, score in zip(new.tokens, new.logprobs, strict=True)
-                if token not in stop_tokens
-            ]
-            details["logprobs"] = {"content": entries}
+            scored = zip(new.tokens, new.logprobs, strict=True)
+            shown = ((token, score) for token, score in scored if token not in stop_tokens)
+            details["logprobs"] = {"content": self.logprobs.for_chat(shown)}
         if self._body.return_token_ids:
             details["token_ids"] = new.tokens
         return details
-
-    def _scored(self, token: int, logprob: float) -> Json:
-        piece = self.gateway.model.tokenizer.piece(token)
-        return {"token": self.label(token), "logprob": finite(logprob), "bytes": list(piece)}
 
     def _prompt_token_ids(self) -> Json:
         wanted = self._body.return_token_ids

@@ -2,18 +2,26 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
-import codecs
+from bisect import bisect_right
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field, StrictInt
 
-from baton_core.generation import MAX_LOGPROBS, TokenLogprobs
+from baton_core.generation import TokenLogprobs
 from baton_gateway.dialects.base import Json, Stream
-from baton_gateway.dialects.openai import ChoicesWriter, GenerationBody, finite
+from baton_gateway.dialects.logprobs import Encoded, Offsets
+from baton_gateway.dialects.openai import (
+    Alternatives,
+    ChoicesWriter,
+    GenerationBody,
+    scores_per_token,
+)
 from baton_gateway.events import Event, Reply
 from baton_gateway.gateway import Gateway
 from baton_gateway.planning import Plan
 from baton_gateway.request import Prompt
+from baton_gateway.tokenizer import Tokenizer
 from baton_gateway.visit import Visit
 
 # Failing fast keeps a long list of the wrong form from costing an error for each item.
@@ -23,11 +31,7 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 class CompletionRequest(GenerationBody):
     """Continue one or more prompts, given as text or as token ids."""
 
-    unsupported = {
-        **GenerationBody.unsupported,
-        "response_format": ({"type": "text"},),
-        "suffix": ("",),
-    }
+    unsupported = {**GenerationBody.unsupported, "suffix": ("",)}
 
     prompt: (
         str
@@ -37,7 +41,7 @@ class CompletionRequest(GenerationBody):
     )
     max_tokens: Annotated[int, Field(ge=0)] = 16
     echo: bool = False
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    logprobs: Alternatives | None = None
     skip_special_tokens: bool = True
 
     @property
@@ -48,15 +52,58 @@ class CompletionRequest(GenerationBody):
         return [self.prompt]  # type: ignore[list-item]
 
     async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
+        wanted = (self.prompt_logprobs, self.logprobs if self.echo else None)
         request = self.request_for(
             self.prompts,
             max_tokens=self.max_tokens,
+            output_format=self.output_format(),
             skip_special_tokens=self.skip_special_tokens,
             logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
-        writer = _CompletionWriter(gateway, await gateway.plan(request), self)
+        writer = _CompletionWriter(gateway, await gateway.plan(request, visit), self)
+        scores = sum(map(scores_per_token, wanted))
+        writer.check_echo(self.n * (self.echo + self.return_token_ids + scores))
         return await writer.respond(visit, stream=self.stream)
+
+
+@dataclass(frozen=True, slots=True)
+class _Echo:
+    """What stands before the output of each of a prompt's choices."""
+
+    text: str = ""
+    logprobs: dict[str, Encoded] = field(default_factory=dict)
+
+
+_NO_ECHO = _Echo()
+
+
+class _Progress:
+    """Holds a choice's tokens back until the text in which they start has been returned, since a
+    stop string may yet cut it."""
+
+    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], start: int) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = hidden
+        self._offsets = Offsets(start)
+        self._returned = start
+        self._tokens: list[int] = []
+        self._scores: list[TokenLogprobs] = []
+        self._starts: list[int] = []
+
+    def advance(self, new: Reply) -> tuple[list[int], list[TokenLogprobs], list[int]]:
+        """The tokens that can be reported now, their scores and their offsets."""
+        self._returned += len(new.joined("text"))
+        self._tokens += new.tokens
+        self._scores += new.logprobs
+        for token in new.tokens:
+            piece = b"" if token in self._hidden else self._tokenizer.piece(token)
+            self._starts.append(self._offsets.advance(piece))
+        ready = len(self._starts) if new.finish else bisect_right(self._starts, self._returned)
+        starts = [min(start, self._returned) for start in self._starts[:ready]]
+        reported = self._tokens[:ready], self._scores[:ready], starts
+        del self._tokens[:ready], self._scores[:ready], self._starts[:ready]
+        return reported
 
 
 class _CompletionWriter(ChoicesWriter):
@@ -67,10 +114,27 @@ class _CompletionWriter(ChoicesWriter):
         super().__init__(gateway, plan, body)
         self._body = body
         self._tokenizer = gateway.model.tokenizer
-        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+        self._echoes = [_NO_ECHO] * len(plan.tasks)
+        self._progress: dict[int, _Progress] = {}  # of the choices that have begun
+
+    def begin_prompt(self, number: int, scores: list[TokenLogprobs | None]) -> None:
+        super().begin_prompt(number, scores)
+        if not self._body.echo:
+            return
+        given = self._body.prompts[number]
+        tokens = self.plan.tasks[number].prompt
+        text = given if isinstance(given, str) else self._tokenizer.decode(tokens)
+        logprobs = {}
+        if (alternatives := self._body.logprobs) is not None:
+            offsets = self._prompt_offsets(given, tokens)
+            logprobs = self.logprobs.for_text(tokens, scores, offsets, alternatives)
+        self._echoes[number] = _Echo(text, logprobs)
 
     def whole_choice(self, index: int, reply: Reply) -> Json:
-        return self._choice(index, reply)
+        choice = self._choice(index, reply)
+        if self._body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self.prompt_logprobs[index // self.plan.n]
+        return choice
 
     def chunk_choice(self, index: int, events: list[Event]) -> Json | None:
         choice = self._choice(index, Reply(events))
@@ -79,58 +143,25 @@ class _CompletionWriter(ChoicesWriter):
 
     def _choice(self, index: int, new: Reply) -> Json:
         """What is `new` in a choice, after its prompt if this is the first of it and echo is on."""
-        prompt = self.plan.task_of(index).prompt
-        is_first = index not in self._offsets
+        task = self.plan.task_of(index)
+        is_first = index not in self._progress
+        echo = self._echoes[index // self.plan.n] if is_first else _NO_ECHO
         if is_first:
-            self._offsets[index] = _Offsets()
-        text, tokens = new.joined("text"), new.tokens
-        scores: list[TokenLogprobs | None] = [*new.logprobs]
-        if is_first and self._body.echo:
-            given = self._body.prompts[index // self.plan.n]
-            text = (given if isinstance(given, str) else self._tokenizer.decode(prompt)) + text
-            tokens, scores = prompt + tokens, [None, *new.prompt_logprobs, *scores]
+            hidden = task.reading.hidden_tokens
+            self._progress[index] = _Progress(self._tokenizer, hidden, len(echo.text))
         choice: Json = {
             "index": index,
-            "text": text,
+            "text": echo.text + new.joined("text"),
             "logprobs": None,
             "finish_reason": new.finish.cause if new.finish else None,
         }
-        if self._body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(tokens, scores, self._offsets[index])
+        if (alternatives := self._body.logprobs) is not None:
+            own = self.logprobs.for_text(*self._progress[index].advance(new), alternatives)
+            choice["logprobs"] = {name: echo.logprobs.get(name, []) + own[name] for name in own}
         if self._body.return_token_ids:
-            choice |= {"token_ids": new.tokens, "prompt_token_ids": prompt if is_first else None}
+            choice["token_ids"] = new.tokens
+            choice["prompt_token_ids"] = task.prompt if is_first else None
         return choice
 
-    def _logprobs(
-        self, tokens: list[int], scores: list[TokenLogprobs | None], offsets: "_Offsets"
-    ) -> Json:
-        """One entry for each token, a stop token too. The first prompt token has no score."""
-        return {
-            "tokens": [self.label(token) for token in tokens],
-            "token_logprobs": [score and finite(score.logprob) for score in scores],
-            "top_logprobs": [
-                score and self._alternatives(token, score)
-                for token, score in zip(tokens, scores, strict=True)
-            ],
-            "text_offset": [offsets.advance(self._tokenizer.piece(token)) for token in tokens],
-        }
-
-    def _alternatives(self, chosen: int, score: TokenLogprobs) -> dict[str, float]:
-        listed = [*zip(score.top_tokens, score.top_logprobs, strict=True), (chosen, score.logprob)]
-        alternatives: dict[str, float] = {}
-        for token, logprob in listed:  # of two with the same label, the likelier keeps it
-            alternatives.setdefault(self.label(token), finite(logprob))
-        return alternatives
-
-
-class _Offsets:
-    """Counts characters across tokens that may each hold only part of one."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._length = 0
-
-    def advance(self, piece: bytes) -> int:
-        start = self._length
-        self._length += len(self._decoder.decode(piece))
-        return start
+    def _prompt_offsets(self, given: Prompt, tokens: list[int]) -> list[int]:
+        return list(map(Offsets().advance, map(self._tokenizer.piece, tokens)))

@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
-import asyncio
 from typing import Annotated
 
 from pydantic import Field
@@ -11,7 +10,8 @@ from baton_core.errors import RequestError
 from baton_core.generation import check_tokens
 from baton_gateway import limits, planning
 from baton_gateway.dialects.base import Body, Json
-from baton_gateway.dialects.chat import ChatFields, ChatMessage
+from baton_gateway.dialects.chat import ChatFields
+from baton_gateway.dialects.chat_input import ChatMessage
 from baton_gateway.dialects.completions import TokenIds
 from baton_gateway.gateway import Gateway
 from baton_gateway.model import Model
@@ -29,20 +29,20 @@ class TokenizeRequest(ChatFields, Body):
     """The tokens of a text, or of a chat request's prompt."""
 
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
     messages: Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
 
     async def answer(self, gateway: Gateway, visit: Visit) -> Json:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
-        tokens = await asyncio.to_thread(self._tokenize, gateway.model)
+        tokens = await visit.offload(self._tokenize, gateway.model)
         limit = gateway.router.context_length()
         return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
 
     def _tokenize(self, model: Model) -> list[int]:
         if self.prompt is None:
-            return tokenize(model, self.conversation())
-        return tokenize(model, self.prompt, add_special=self.add_special_tokens)
+            return tokenize(model, self.conversation(), add_special=bool(self.add_special_tokens))
+        return tokenize(model, self.prompt, add_special=self.add_special_tokens is not False)
 
 
 class DetokenizeRequest(Body):
@@ -53,5 +53,5 @@ class DetokenizeRequest(Body):
     async def answer(self, gateway: Gateway, visit: Visit) -> Json:
         model = gateway.model
         check_tokens("tokens", self.tokens, model.vocab_size)
-        text = await asyncio.to_thread(model.tokenizer.decode, self.tokens)
+        text = await visit.offload(model.tokenizer.decode, self.tokens)
         return {"prompt": text.removeprefix(" ") if model.tokenizer.pads_first_word else text}

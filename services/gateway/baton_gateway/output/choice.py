@@ -16,7 +16,7 @@ from baton_gateway.events import (
     Usage,
 )
 from baton_gateway.output.parser import Parser, Syntax
-from baton_gateway.output.scanner import Markers
+from baton_gateway.output.stops import StopStrings
 from baton_gateway.tokenizer import Tokenizer
 
 
@@ -25,11 +25,12 @@ class Reading:
     """How to read the output for one prompt."""
 
     syntax: Syntax
-    stop: Markers
+    stop: StopStrings
     hidden_tokens: frozenset[int] = frozenset()
     single_call: bool = False  # end the reply with its first call
     trims_first_space: bool = False
     prompt_only: bool = False  # a worker always samples a token, but none is wanted
+    keeps_stop_string: bool = False
 
 
 def finish_cause(*, truncated: bool, has_calls: bool) -> FinishCause:
@@ -118,15 +119,20 @@ class Choice:
                 self.finished = self._reading.single_call
 
     def _watch_for_stop(self, text: str) -> None:
+        stop = self._reading.stop
         text = self._held + text
-        if found := self._reading.stop.pattern.search(text):
-            self._stop_string, self.finished = found[0], True
-            safe, self._held = text[: found.start()], ""
+        may_stop = self._output_tokens > self._request.min_tokens
+        if may_stop and (found := stop.find(text, len(self._held))):
+            end, self._stop_string = found
+            if self._reading.keeps_stop_string:
+                end += len(self._stop_string)
+            self.finished = True
+            self._held = ""
         else:
-            undecided = self._reading.stop.undecided(text)
-            safe, self._held = text[:undecided], text[undecided:]
-        if safe:
-            self._events.append(Piece("text", safe))
+            end = stop.undecided(text)
+            self._held = text[end:]
+        if end:
+            self._events.append(Piece("text", text[:end]))
 
     def _release_held(self) -> None:
         if self._held:

@@ -1,0 +1,188 @@
+"""The messages and tools of a chat completion."""
+
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
+
+from baton_gateway import jsontext, limits
+from baton_gateway.dialects.base import Fields, Json, ToolName
+from baton_gateway.dialects.content import Content, reasoning_of, text_of, with_notes
+from baton_gateway.request import Call, Message, Role, Schema, Tool, ToolChoice
+
+# DeepSeek's own `developer` is a user turn for search agents, not OpenAI's role.
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+# Some frameworks keep another API's form of each call in the content, beside `tool_calls`.
+_CALL_PARTS = ("tool_use", "tool_call", "tool-call", "function_call")
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: Any = ""
+
+    def typed(self, call_id: str) -> Call:
+        if isinstance(self.arguments, dict):
+            return Call(call_id, self.name, self.arguments)
+        text = self.arguments if isinstance(self.arguments, str) else jsontext.dumps(self.arguments)
+        return Call.from_json(call_id, self.name, text)
+
+
+class ChatCall(Fields):
+    id: str = ""
+    function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, given: Any) -> Any:
+        match given:
+            case {"type": "custom", "custom": {"name": name, "input": text}}:
+                return given | {"function": {"name": name, "arguments": {"input": text}}}
+        return given
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = ""
+    name: str = ""
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: Annotated[list[ChatCall], Field(fail_fast=True)] = []
+    function_call: CalledFunction | None = None  # the older form of one call
+    tool_call_id: str = ""
+    prefix: bool = False  # DeepSeek's: the reply continues this message, if it is the last
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spare_history(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("role") not in (
+            "assistant",
+            "tool",
+            "function",
+        ):
+            return given
+        content = given.get("content")
+        if content is None and given.get("audio"):
+            content = [{"type": "audio"}]
+        if isinstance(content, list) and given.get("tool_calls"):
+            content = [part for part in content if not _is_call(part)]
+        return given if content is None else given | {"content": with_notes(content)}
+
+    @field_validator("reasoning", "reasoning_content", mode="before")
+    @classmethod
+    def _only_text(cls, reasoning: Any) -> str:
+        """Another server's reasoning may be an encrypted object, of no use to this model."""
+        return reasoning if isinstance(reasoning, str) else ""
+
+    @model_validator(mode="after")
+    def _suits_role(self) -> Self:
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise ValueError("a user message needs content")
+        if self.prefix and self.role != "assistant":
+            raise ValueError("only an assistant message can be a prefix")
+        return self
+
+    def typed(self) -> Message:
+        calls = [call.function.typed(call.id) for call in self.tool_calls]
+        if self.function_call and not calls:
+            calls = [self.function_call.typed("")]
+        return Message(
+            _ROLES[self.role],
+            text_of(self.content) or self.refusal,
+            self.reasoning_content or self.reasoning or reasoning_of(self.content),
+            calls,
+            self.tool_call_id,
+            self.name,
+        )
+
+
+def _is_call(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _CALL_PARTS
+
+
+class Function(Fields):
+    name: ToolName
+    description: str = ""
+    parameters: Schema = {}
+    strict: bool = False
+    _given: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The prompt shows the caller's keys, in the caller's order."""
+        function = validate(given)
+        function._given = {name: value for name, value in given.items() if value is not None}
+        return function
+
+    def typed(self) -> Tool:
+        return Tool(self._given | {"strict": True} if self.strict else self._given)
+
+
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class HostedTool(Fields):
+    """One that a provider would run itself, such as `web_search`. The model is not shown it."""
+
+    type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_hosted(cls, given: Any) -> Any:
+        match given:
+            case {"type": "function" | "custom"} | {"function": dict()}:
+                raise ValueError("only function tools are supported")
+        return given
+
+
+AnyTool = Annotated[ChatTool | HostedTool, Field(union_mode="left_to_right")]
+
+
+class FunctionName(Fields):
+    name: str
+
+
+class NamedFunction(Fields):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[
+        list[NamedFunction | HostedTool], Field(max_length=limits.TOOLS, fail_fast=True)
+    ]
+
+
+class ChatToolChoice(Fields):
+    """One function that must be called, or those that may be."""
+
+    type: str = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.type not in ("function", "allowed_tools"):
+            raise ValueError(f"only a function can be forced, and not a {self.type[:64]!r} tool")
+        if getattr(self, self.type) is None:
+            raise ValueError(f"the field {self.type} is missing")
+        return self
+
+    def typed(self, *, parallel: bool) -> ToolChoice:
+        if self.type == "allowed_tools" and (allowed := self.allowed_tools):
+            names = [t.function.name for t in allowed.tools if isinstance(t, NamedFunction)]
+            return ToolChoice(allowed.mode, parallel, allowed=names)
+        assert self.function is not None
+        return ToolChoice.named(self.function.name)

@@ -1,0 +1,112 @@
+"""Runs the many choices of one request, a window at a time, so that others are still served."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from math import inf
+
+from baton_core.generation import GenerationRequest
+from baton_core.tasks import Background
+from baton_gateway import limits
+from baton_gateway.events import Event
+from baton_gateway.planning import Plan
+from baton_gateway.routing.router import Placement, Router
+from baton_gateway.visit import Visit
+
+Update = tuple[int, list[Event]]  # a choice's index, and what is new in it
+RunChoice = Callable[[int, Placement], AsyncGenerator[Update]]
+
+_ENTRY_WEIGHT = 8  # a bias, a stop token or a log-probability costs as much as so many token ids
+
+
+class SparePlaces:
+    """Every request may have one choice at the workers. All further choices, of all requests,
+    share less than half of the places in the workers' batches."""
+
+    def __init__(self, router: Router) -> None:
+        self.visits: set[Visit] = set()  # those with several choices
+        self._router = router
+        self._freed = asyncio.Event()
+
+    async def take(self, visit: Visit, index: int) -> None:
+        while visit.unfinished and self._taken() >= self._spare():
+            await self._freed.wait()
+        visit.unfinished.add(index)
+
+    def announce_freed(self) -> None:
+        """Those who wait try again in order, and go to the back once they have taken a place."""
+        self._freed.set()
+        self._freed = asyncio.Event()
+
+    def _taken(self) -> int:
+        return sum(max(len(visit.unfinished) - 1, 0) for visit in self.visits)
+
+    def _spare(self) -> float:
+        running = sum(worker.max_running for worker in self._router.workers("decode"))
+        return (running - 1) // 2 if running else inf
+
+
+class Fanout:
+    def __init__(self, plan: Plan, visit: Visit, places: SparePlaces, run: RunChoice) -> None:
+        self._plan = plan
+        self._visit = visit
+        self._places = places
+        self._run = run
+        heaviest = max(_weight(task.choices[0]) for task in plan.tasks)
+        width = max(limits.RUNNING_WEIGHT // heaviest, 1)
+        self._window = asyncio.Semaphore(width)
+        self._queue = asyncio.Queue[Update | Exception | None](min(width, plan.size))
+        self._starting = asyncio.Lock()
+        self._background = Background()
+
+    async def updates(self, home: Placement) -> AsyncGenerator[Update]:
+        """A prompt's first choice has its first update before any of its others has."""
+        self._places.visits.add(self._visit)
+        self._background.start(self._start_all(home))
+        try:
+            for _ in range(self._plan.size):
+                while item := await self._queue.get():  # None ends a choice
+                    if isinstance(item, Exception):
+                        raise item
+                    yield item
+        finally:
+            self._places.visits.remove(self._visit)
+            self._places.announce_freed()
+            await self._background.close()
+
+    async def _start_all(self, home: Placement) -> None:
+        n = self._plan.n
+        placements = [home, *(replace(home) for _ in self._plan.tasks[1:])]
+        for number, placement in enumerate(placements):
+            prefilled = asyncio.Event()
+            for index in range(number * n, (number + 1) * n):
+                await self._window.acquire()
+                if index:  # the first has the request's own place, and decides if it is served
+                    await self._visit.accepted.wait()
+                    await self._places.take(self._visit, index)
+                self._background.start(self._pump(index, placement, prefilled))
+
+    async def _pump(self, index: int, placement: Placement, prefilled: asyncio.Event) -> None:
+        try:
+            if index % self._plan.n:  # follow the first choice, to find the prompt in its cache
+                await prefilled.wait()
+            async with self._starting:  # a start copies the prompt, so let others run between two
+                await asyncio.sleep(0)
+            async with aclosing(self._run(index, placement)) as updates:
+                async for update in updates:
+                    await self._queue.put(update)
+                    prefilled.set()
+            self._window.release()
+            self._places.announce_freed()
+            await self._queue.put(None)
+        except Exception as error:
+            await self._queue.put(error)
+
+
+def _weight(choice: GenerationRequest) -> int:
+    """What the gateway and a worker must each copy and hold for a choice, in token ids."""
+    entries = len(choice.sampling.logit_bias) + len(choice.stop_tokens)
+    if choice.prompt_logprobs is not None:
+        entries += len(choice.prompt) * (choice.prompt_logprobs + 1)
+    return len(choice.prompt) + len(choice.grammar or "") + _ENTRY_WEIGHT * entries

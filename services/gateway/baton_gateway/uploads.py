@@ -1,0 +1,90 @@
+"""Reads request bodies, within one budget for all that have not been parsed yet."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from starlette.requests import Request
+
+from baton_gateway import limits
+from baton_gateway.errors import OverloadedError, StalledError, TooLargeError
+
+_SMALL_BYTES = 1 << 20  # a body of this size is never refused for the sake of those before it
+
+
+@dataclass(eq=False, slots=True)
+class Upload:
+    chunks: list[bytes] = field(default_factory=list)
+    size: int = 0
+    is_evicted: bool = False
+
+    def content(self) -> bytes:
+        return b"".join(self.chunks)
+
+
+class Uploads:
+    """Beyond the budget, the body whose client has been silent for longest is refused."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._arriving: dict[Upload, asyncio.Timeout] = {}  # the last one was heard from last
+
+    @contextmanager
+    def open(self) -> Iterator[Upload]:
+        upload = Upload()
+        try:
+            yield upload
+        finally:
+            self.release(upload)
+
+    def release(self, upload: Upload) -> None:
+        self._size -= upload.size
+        upload.size = 0
+        upload.chunks.clear()
+
+    async def read(self, request: Request, upload: Upload) -> None:
+        _check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(limits.SILENCE_SECONDS) as deadline:
+                async for chunk in request.stream():
+                    if chunk and not upload.is_evicted:
+                        self._add(chunk, upload, deadline)
+        except TimeoutError:
+            if not upload.is_evicted:
+                raise StalledError("request body") from None
+        finally:
+            self._arriving.pop(upload, None)
+        if upload.is_evicted:
+            raise OverloadedError(
+                "The request bodies that this gateway is reading are above its limit of "
+                f"{limits.UPLOAD_BYTES} bytes in all. Try again shortly."
+            )
+
+    def _add(self, chunk: bytes, upload: Upload, deadline: asyncio.Timeout) -> None:
+        _check_size(upload.size + len(chunk))
+        upload.chunks.append(chunk)
+        upload.size += len(chunk)
+        self._size += len(chunk)
+        deadline.reschedule(asyncio.get_running_loop().time() + limits.SILENCE_SECONDS)
+        self._arriving.pop(upload, None)
+        self._arriving[upload] = deadline
+        while self._size > limits.UPLOAD_BYTES:
+            victim = next(iter(self._arriving))
+            if victim is upload and upload.size <= _SMALL_BYTES:
+                return
+            self._evict(victim)
+            if victim is upload:
+                return
+
+    def _evict(self, upload: Upload) -> None:
+        self.release(upload)
+        upload.is_evicted = True
+        deadline = self._arriving.pop(upload)
+        if not deadline.expired():
+            deadline.reschedule(0)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise TooLargeError(f"The request body is above the limit of {limits.BODY_BYTES} bytes.")
