@@ -23,7 +23,7 @@ class Member:
         self.status = status
         self.cache = CacheIndex()
         self.missed_beats = 0
-        self.is_suspect = False  # a call has failed since its last heartbeat
+        self.is_suspect = False  # a call has failed, and none has succeeded since
         self.channel = open_channel(status.address, trust.tls)
         self.metadata = trust.metadata
         self.background = Background()  # ends when the worker leaves
@@ -35,7 +35,10 @@ class Member:
         # An event that the previous heartbeat counted is no longer on its way, but lost.
         if self.cache.number < self.status.cache_events:
             self._recover()
-        self.status, self.missed_beats, self.is_suspect = status, 0, False
+        self.status = status
+        self.missed_beats = 0
+        if self.is_suspect:  # a heartbeat on NATS does not show that calls get through
+            self.background.start(self._clear_suspicion())
 
     def hear_event(self, event: CacheEvent) -> None:
         if event.number == self.cache.number + 1:
@@ -65,6 +68,10 @@ class Member:
             self.is_suspect |= error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED
             return None
         return status if status.id == self.status.id else None  # another may have taken its port
+
+    async def _clear_suspicion(self) -> None:
+        if await self._ask_status():
+            self.is_suspect = False
 
     def _recover(self) -> None:
         if self._recovery is None or self._recovery.done():

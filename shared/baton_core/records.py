@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+import msgspec
 import redis
 
 from baton_core.errors import StartupError
@@ -117,7 +118,7 @@ def _encode(record: Record) -> bytes:
 
 def _decode(value: bytes | None) -> Record | None:
     try:
-        record = json.loads(value or b"null")
+        record = msgspec.json.decode(value or b"null")
     except (ValueError, RecursionError):
         return None
     if isinstance(record, dict) and record.pop("version", None) == FORMAT_VERSION:

@@ -1,6 +1,7 @@
 """Connections to whichever Redis server is the primary, directly or through Sentinel."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
@@ -10,7 +11,7 @@ import redis
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 
 from baton_core.broker_urls import BrokerUrl
@@ -97,6 +98,12 @@ class SentinelPrimary(RedisPrimary):
         await self._background.close()
         await super().close()
         await self._pool.sentinel_manager.aclose()
+
+    async def run(self, command: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await super().run(command)
+        except MasterNotFoundError as error:  # its message holds each client's repr, of 1 kB
+            raise MasterNotFoundError(re.sub(r"<redis.*?> - ", "", str(error))) from None
 
     def _open_pool(self, url: BrokerUrl, options: dict[str, Any]) -> _SentinelPool:
         service, _, database = url.path.removeprefix("/").partition("/")

@@ -14,8 +14,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 _PATIENCE_MS = 5_000  # for a peer that is frozen or unreachable
 _OPTIONS = [
-    # A long prompt with its log-probabilities passes the default of 4 MiB.
-    ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.keepalive_time_ms", 2_000),
     ("grpc.keepalive_timeout_ms", _PATIENCE_MS),
     ("grpc.http2.ping_timeout_ms", _PATIENCE_MS),
@@ -29,6 +27,8 @@ _SERVER_OPTIONS = [
 ]
 _CHANNEL_OPTIONS = [
     *_OPTIONS,
+    # A long prompt with its log-probabilities passes the default of 4 MiB.
+    ("grpc.max_receive_message_length", 256 << 20),
     # Or the window grows to hold seconds of steps, which a worker would otherwise have merged.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.enable_http_proxy", 0),  # the mesh is never behind the user's web proxy
@@ -63,11 +63,18 @@ class RpcServer:
     """
 
     def __init__(
-        self, host: str, port: int, keys: Sequence[str] = (), tls: Tls | None = None
+        self,
+        host: str,
+        port: int,
+        keys: Sequence[str] = (),
+        tls: Tls | None = None,
+        *,
+        max_message_bytes: int = 32 << 20,  # a request is parsed on the event loop
     ) -> None:
         listen(host, port).close()  # gRPC's own error does not say why a bind failed
         guards = [_Guard(keys)] if keys else []
-        self.server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=guards)
+        options = [*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+        self.server = grpc.aio.server(options=options, interceptors=guards)
         address = join_address(host, port)
         if tls is None:
             self.port = self.server.add_insecure_port(address)

@@ -19,7 +19,7 @@ from baton_engine.engine import Engine
 from baton_engine.fabric import Store
 from baton_engine.heap import use_one_heap
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
-from baton_engine.ranks.machines import heed_followers, outlast_leader
+from baton_engine.ranks.machines import Machines, outlast_leader
 from baton_engine.ranks.processes import connect, open_meeting_point, start_followers
 from baton_engine.topology import Topology
 from baton_kernels import Ops
@@ -87,9 +87,10 @@ async def _lead(
         log.info(
             "the cache holds %d tokens; --max-total-tokens changes that", engine.context_length
         )
+    machines = await Machines.meet(engine.settings) if engine.settings.nnodes > 1 else None
     log.info("ready on %d rank(s), with %s ops", blueprint.layout.ranks, ops.name)
-    others = [heed_followers(store, drain)] if store and engine.settings.nnodes > 1 else []
-    await first_of(engine.run(), serve(engine), *others)
+    watchers = [machines.watch(drain)] if machines else []
+    await first_of(engine.run(), serve(engine), *watchers)
 
 
 def _load(blueprint: Blueprint, ops: Ops, store: Store | None) -> Engine:

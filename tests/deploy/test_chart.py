@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64decode
 from importlib.metadata import version
 
 import pytest
@@ -89,6 +90,21 @@ def test_every_variable_is_a_setting_and_no_key_is_outside_the_secret():
     names = {name for pod in workloads(manifests).values() for name in variables(pod)}
     settings = {name.removeprefix("BATON_").lower() for name in names if name.startswith("BATON_")}
     assert {"api_key", "tls_ca"} <= settings <= Settings.model_fields.keys()
+
+
+@pytest.mark.parametrize(
+    ("broker", "url"), [("nats", "tls://a,tls://b"), ("redis", "rediss+sentinel://a,b/name")]
+)
+def test_several_servers_and_sentinels_are_accepted(broker, url):
+    secret = render(values={broker: {"enabled": False, "url": url}})["Secret", "baton"]
+    assert b64decode(secret["data"][f"{broker}-url"]).decode() == url
+
+
+def test_the_redis_of_the_chart_and_of_compose_evicts_at_a_limit():
+    compose = yaml.safe_load((CHART.parents[1] / "deploy" / "compose.yaml").read_text())
+    [container] = workloads(render())["redis"]["spec"]["containers"]
+    for server in (container, compose["services"]["redis"]):
+        assert "--maxmemory 512mb --maxmemory-policy allkeys-lru" in " ".join(server["command"])
 
 
 def test_a_roles_settings_override_the_shared_ones_and_stay_as_written():

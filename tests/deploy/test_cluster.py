@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 
 EXAMPLES = sorted(path.name for path in (CHART / "examples").iterdir())
 LONGEST_NAME = "n" * 53
+PASSWORD = "hunter/2+@:%41?password=#, $(POD_IP) 'é\"\n"
 ANY_FIELDS = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
 # The Prometheus Operator's kind, without its schema.
 SERVICE_MONITORS = {
@@ -70,9 +71,21 @@ def test_the_service_monitor_finds_the_gateway_and_a_key(namespace):
 
 
 def test_the_pods_serve_a_completion_and_pass_helm_test(namespace, tmp_path):
-    with installed(namespace, tmp_path) as (_, gateway):
-        reply = gateway.complete([5] * 300, ignore_eos=True)
+    """The brokers' passwords are the user's, and the chart generates the other keys."""
+    owner = {"release-name": "baton", "release-namespace": namespace.name}
+    metadata = {
+        "name": "baton",
+        "labels": {"app.kubernetes.io/managed-by": "Helm"},
+        "annotations": {f"meta.helm.sh/{key}": value for key, value in owner.items()},
+    }
+    passwords = {"nats-password": PASSWORD, "redis-password": PASSWORD}
+    namespace.create("secrets", {"metadata": metadata, "stringData": passwords})
+    with installed(namespace, tmp_path) as (node, gateway):
+        assert passwords.items() < namespace.secret("baton").items()
+        reply = gateway.complete([5] * 300, ignore_eos=True, headers={"x-session-id": "s"})
         assert reply["usage"]["completion_tokens"] == 4
+        wait_for(lambda: gateway.http.get("/v1/sessions/s").is_success, 30)
         wait_for(lambda: gateway.total("kv_bytes_received"), 30)
         assert gateway.http.get("/workers", headers={"authorization": ""}).status_code == 401
         namespace.helm("test", "baton")
+        assert not [pod.name for pod in node.pods.values() if PASSWORD[:6] in pod.log]

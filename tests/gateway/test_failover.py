@@ -1,8 +1,12 @@
 """How far the gateway goes to finish a reply, and where it stops."""
 
+import asyncio
+
+import grpc
 import pytest
 
 from tests.gateway.harness import HELLO, READ_FILE, dsml, encode, frames, gateway
+from tests.support.waiting import eventually
 
 
 async def test_a_request_that_kills_workers_gets_two_and_no_more(start_worker):
@@ -13,6 +17,65 @@ async def test_a_request_that_kills_workers_gets_two_and_no_more(start_worker):
         reply = await http.post("/v1/completions", json={"prompt": "Die"})
     assert reply.status_code == 503 and "may be the cause" in reply.text
     assert sorted(len(worker.requests) for worker in workers) == [0, 0, 1, 1]
+
+
+async def test_so_does_one_that_kills_them_before_they_accept_it(start_worker, monkeypatch):
+    deaths = {}
+
+    async def die(worker, message, context):
+        deaths[worker] = asyncio.create_task(worker.stop())
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("tests.gateway.harness.ScriptedWorker.Generate", die)
+    workers = [await start_worker(name) for name in "abcd"]
+    async with gateway(*workers) as http:
+        reply = await http.post("/v1/completions", json={"prompt": "Die"})
+        assert (await http.get("/health")).status_code == 200
+    assert reply.status_code == 503 and "may be the cause" in reply.text
+    assert len(deaths) == 2
+
+
+async def test_a_worker_that_only_refuses_is_no_loss(start_worker):
+    *refusing, last = [await start_worker(name) for name in "abcd"]
+    last.status.running = 5
+    for worker in refusing:
+        worker.refusal = grpc.StatusCode.UNAVAILABLE, "it is draining"
+    async with gateway(*refusing, last, max_failovers=0) as http:
+        assert (await http.post("/v1/completions", json={"prompt": "Go"})).status_code == 200
+    assert [len(worker.requests) for worker in refusing] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("has_heir", [True, False])
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("context_length", 99, "unfit holds 99 tokens, and the reply may need 100"),
+        ("weights_digest", "edited", "unfit has other weights"),
+    ],
+)
+async def test_a_reply_passes_over_a_worker_that_cannot_finish_it(
+    start_worker, field, value, cause, has_heir
+):
+    first, unfit, heir = [await start_worker(name) for name in ("first", "unfit", "heir")]
+    for load, worker in enumerate([first, unfit, heir]):
+        worker.status.running, worker.status.weights_digest = load, "original"
+    first.hang_after = 2
+    async with gateway(first, unfit, *[heir] * has_heir) as http:
+        body = {"prompt": [5], "max_tokens": 99, "stream": True}
+        async with http.stream("POST", "/v1/completions", json=body) as reply:
+            text = await anext(pieces := reply.aiter_text())
+            unfit.status.context_length = 100  # just enough; it also shows when the news is heard
+            setattr(unfit.status, field, value)
+
+            async def is_heard():
+                [model] = (await http.get("/v1/models")).json()["data"]
+                return model["max_model_len"] == unfit.status.context_length
+
+            await eventually(is_heard)
+            await first.stop()
+            text += "".join([piece async for piece in pieces])
+    assert not unfit.requests and len(heir.requests) == has_heir
+    assert ('"finish_reason":"stop"' if has_heir else cause) in text
 
 
 @pytest.mark.parametrize(("max_failovers", "status"), [(2, 503), (3, 200)])

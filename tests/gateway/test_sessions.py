@@ -2,6 +2,7 @@
 
 import json
 import signal
+from urllib.parse import quote
 
 import pytest
 import redis
@@ -78,6 +79,51 @@ async def test_records_without_the_later_fields_open_whole(start_worker, redis_u
         assert (await http.post("/v1/responses", json=body)).status_code == 200
         assert (await http.get("/v1/sessions/s")).json()["turns"] == 1
     assert "FOX?" in home.prompt and "OWL=41" in home.prompt
+
+
+FOREIGN_RECORDS = {
+    "a later version": '{"version": 2, "turns": [{"at": 1}]}',
+    "no version": '{"turns": 3}',
+    "a count that is text": '{"version": 1, "turns": "many"}',
+    "a count that is nested": '{"version": 1, "prompt_tokens": {"text": 1}}',
+    "a count that is no number": '{"version": 1, "turns": NaN}',
+    "another placement": '{"version": 1, "decode": ["a", "b"], "dp_rank": {}}',
+    "a rank that is text": '{"version": 1, "dp_rank": "first"}',
+    "half a character": '{"version": 1, "decode": "\\ud800"}',
+    "an array": "[1]",
+    "deep arrays": "[" * 100_000,
+    "no JSON": b"\x82\xa7version\x01",
+    "a hash": {"version": 1},
+}
+
+
+async def test_a_record_of_another_shape_is_no_session_and_is_left_alone(worker, redis_url):
+    with redis.Redis.from_url(redis_url) as client:
+        async with gateway(worker, redis_url=redis_url) as http:
+            for name, record in FOREIGN_RECORDS.items():
+                key = f"baton:default:session:{quote(name)}"
+                if isinstance(record, dict):
+                    client.hset(key, mapping=record)
+                else:
+                    client.set(key, record)
+                before = client.dump(key)
+                assert (await chat(http, prompt_cache_key=name)).status_code == 200, name
+                assert (await http.get(f"/v1/sessions/{name}")).status_code == 404, name
+                assert (client.dump(key), client.ttl(key)) == (before, -1), name
+                assert (await http.delete(f"/v1/sessions/{name}")).json()["deleted"], name
+
+
+@pytest.mark.parametrize(
+    ("added", "turns"),
+    [({"tier": "gold", "n": 7}, 2), ({"tags": []}, 1), ({"at": 1798224000.123456}, 1)],
+)
+async def test_the_fields_that_a_later_release_adds_are_kept(worker, redis_url, added, turns):
+    with redis.Redis.from_url(redis_url) as client:
+        client[key := "baton:default:session:s"] = json.dumps({"version": 1, "turns": 1, **added})
+        async with gateway(worker, redis_url=redis_url) as http:
+            await chat(http, prompt_cache_key="s")
+            assert (await http.get("/v1/sessions/s")).json()["turns"] == turns
+        assert added.items() <= json.loads(client[key]).items()
 
 
 @pytest.mark.parametrize("outage", ["dead", "frozen"])

@@ -3,54 +3,20 @@
 import asyncio
 import json
 import logging
-import threading
-from contextlib import asynccontextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton_core.logs import _Json
-from baton_core.network import LOOPBACK
-from baton_core.rpc import RpcServer
 from tests.gateway.harness import gateway
 from tests.mesh.local import Brake, started
+from tests.support.collectors import grpc_collector, http_collector
 from tests.support.mesh import run_baton
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 KEY, PRIVATE = "the-api-key", "OWL=41\nFOX=17\nWhat is OWL?"
 CHAT = {"messages": [{"role": "user", "content": PRIVATE}], "max_tokens": 12, "ignore_eos": True}
 FLAGS = {"api_key": KEY, "speculative_algorithm": "EAGLE"}
-
-
-@asynccontextmanager
-async def grpc_collector(exports):
-    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-        async def Export(self, request, context):
-            exports.append(request)
-            return trace_service_pb2.ExportTraceServiceResponse()
-
-    rpc = RpcServer(LOOPBACK, 0)
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), rpc.server)
-    await rpc.start()
-    yield f"{LOOPBACK}:{rpc.port}"
-    await rpc.stop()
-
-
-@asynccontextmanager
-async def http_collector(exports):
-    class Collector(BaseHTTPRequestHandler):
-        def do_POST(self):
-            content = self.rfile.read(int(self.headers["content-length"]))
-            exports.append(trace_service_pb2.ExportTraceServiceRequest.FromString(content))
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer((LOOPBACK, 0), Collector) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://{LOOPBACK}:{server.server_port}/v1/traces"
-        server.shutdown()
 
 
 @pytest.mark.parametrize("collector", [grpc_collector, http_collector])

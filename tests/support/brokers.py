@@ -13,11 +13,12 @@ from baton_core.network import LOOPBACK, free_port
 class Broker:
     """A server process that a test may stop and start again on the same port."""
 
-    def __init__(self, scheme, *arguments):
+    def __init__(self, scheme, *arguments, host=LOOPBACK):
         if (path := find_broker(scheme)) is None:
             pytest.skip(f"{scheme}-server is not installed")
-        self.port = free_port()
-        self.url = f"{scheme}://{LOOPBACK}:{self.port}"
+        self.host, self.port = host, free_port(host)
+        self.address = f"{host}:{self.port}"
+        self.url = f"{scheme}://{self.address}"
         self._command = [path, *arguments, "--port", str(self.port)]
 
     def start(self):
@@ -26,7 +27,7 @@ class Broker:
         )
         while self.process.poll() is None:
             try:
-                socket.create_connection((LOOPBACK, self.port)).close()
+                socket.create_connection((self.host, self.port)).close()
                 return
             except ConnectionRefusedError:
                 time.sleep(0.01)
@@ -44,8 +45,8 @@ class Broker:
         self.stop()
 
 
-def nats_broker(*arguments):
-    return Broker("nats", "--addr", LOOPBACK, *arguments)
+def nats_broker(*arguments, host=LOOPBACK):
+    return Broker("nats", "--addr", host, *arguments, host=host)
 
 
 def redis_broker(*arguments):

@@ -26,10 +26,10 @@ def run_baton(*arguments, timeout=120, **options):
 class Command:
     """A running `baton ...`. Leaving the block is Ctrl-C, after which no process may remain."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, program=BATON):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*BATON, *map(str, arguments)],
+            [*program, *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=os.environ | (env or {}),

@@ -15,20 +15,20 @@ from math import inf
 import grpc
 
 from baton_core import wire
-from baton_core.errors import RequestError
+from baton_core.errors import ModelError, RequestError
 from baton_core.generation import Delta, GenerationRequest
 from baton_core.settings import Settings
 from baton_core.tracing import Tracing, mark_failed, trace_metadata
 from baton_gateway.errors import OverloadedError, UnavailableError
 from baton_gateway.routing.lines import Attempt, AttemptError
-from baton_gateway.routing.router import Placement, Router, Target
+from baton_gateway.routing.losses import Losses
+from baton_gateway.routing.router import Placement, Router, Target, same_weights
 from baton_gateway.visit import Visit
 from baton_proto.v1.decode_pb2 import PrefillPeer
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 log = logging.getLogger(__name__)
 
-_FRUITLESS_LOSSES = 2  # with no token between them: this request may be what kills its workers
 _RETRY_SECONDS = 0.1
 
 
@@ -49,9 +49,10 @@ class Relay:
         self._request, self._index, self._placement, self._visit = request, index, placement, visit
         self._router, self._tracing, self._settings = router, tracing, settings
         self._output: list[int] = []
-        self._checkpoint = ""  # that the output came from
+        self._source: WorkerStatus | None = None  # a worker that the output came from
         self._refusals: dict[str, AttemptError] = {}  # by worker
-        self._attempts = self._losses = self._fruitless_losses = 0
+        self._attempts = 0
+        self._losses = Losses(settings.max_failovers)
         self._deadline = inf  # for finding the next worker
         self._prefill: Target | None = None
 
@@ -63,13 +64,12 @@ class Relay:
                 with self._attempt(decode, prefill) as attempt:
                     while True:
                         delta = await attempt.read()
-                        self._output += delta.tokens
-                        self._checkpoint, self._fruitless_losses = decode.status.checkpoint, 0
+                        self._keep(delta.tokens, decode.status)
                         yield delta
                         if delta.finish_reason:
                             return
             except AttemptError as error:
-                self._weigh(error, decode.status, attempt.is_accepted)
+                await self._weigh(error, decode, attempt.is_accepted)
 
     def accepted(self) -> None:
         self._deadline = inf
@@ -84,6 +84,12 @@ class Relay:
     def finished(self) -> None:
         self._visit.unfinished.discard(self._index)
 
+    def _keep(self, tokens: list[int], worker: WorkerStatus) -> None:
+        self._output += tokens
+        self._losses.note_progress()
+        if self._source is None or worker.weights_digest:
+            self._source = worker
+
     async def _find_workers(self) -> tuple[Target, Target | None]:
         """A reply that has begun waits for a worker to come up. A new one is refused at once."""
         request = self._request
@@ -95,21 +101,40 @@ class Relay:
                 codes = {refusal.code for refusal in self._refusals.values()}
                 if grpc.StatusCode.RESOURCE_EXHAUSTED in codes:
                     raise OverloadedError
-                raise self._last_refusal() or self._router.no_worker()
+                raise self._last_refusal() or self._no_suitable_worker()
             if time.monotonic() >= self._deadline:
                 raise UnavailableError(
                     f"The decode worker {self.worker} was lost, and no other took over within "
-                    f"{self._settings.failover_timeout:g} s."
+                    f"{self._settings.failover_timeout:g} s.{self._mismatches()}"
                 )
             await asyncio.sleep(_RETRY_SECONDS)
             self._refusals.clear()
         return chosen
 
     def _suits(self, worker: WorkerStatus) -> bool:
-        """Half an answer from each of two models is no answer. A worker that does not name its
-        checkpoint predates resuming, and would start again."""
-        can_resume = bool(worker.checkpoint) and worker.checkpoint == self._checkpoint
-        return worker.id not in self._refusals and (can_resume or not self._output)
+        return worker.id not in self._refusals and self._mismatch(worker) is None
+
+    def _mismatch(self, worker: WorkerStatus) -> str | None:
+        """Why the worker could not give this reply, however idle it is."""
+        request = self._request
+        length = len(request.prompt) + request.max_tokens
+        if worker.context_length < length:
+            return f"holds {worker.context_length} tokens, and the reply may need {length}"
+        if len(self._output) < request.min_tokens and not worker.supports_min_tokens:
+            return "is too old for min_tokens"
+        # A worker that does not name its checkpoint predates resuming, and would start again.
+        if self._source and not (worker.checkpoint and same_weights(worker, self._source)):
+            return "has other weights"
+        return None
+
+    def _mismatches(self) -> str:
+        causes = {worker.id: self._mismatch(worker) for worker in self._router.workers("decode")}
+        return "".join(f" {worker} {cause}." for worker, cause in causes.items() if cause)
+
+    def _no_suitable_worker(self) -> UnavailableError:
+        if mismatches := self._mismatches():
+            return UnavailableError(f"No decode worker can serve this request.{mismatches}")
+        return self._router.no_worker()
 
     @contextmanager
     def _attempt(self, decode: Target, prefill: Target | None) -> Iterator[Attempt]:
@@ -138,28 +163,31 @@ class Relay:
                 attempt.end()
                 self.prefilled()
 
-    def _weigh(self, error: AttemptError, worker: WorkerStatus, was_accepted: bool) -> None:
+    async def _weigh(self, error: AttemptError, decode: Target, was_accepted: bool) -> None:
         """Returns if another attempt is in order."""
         if error.code is grpc.StatusCode.INVALID_ARGUMENT:
             raise RequestError(str(error)) from None
+        if error.code is grpc.StatusCode.DATA_LOSS:
+            raise ModelError(str(error)) from None
+        worker = decode.status
         self._refusals[worker.id] = error
-        if not was_accepted:
-            return
-        if not worker.draining:
-            self._losses += 1
-            self._fruitless_losses += 1
-        if (
-            self._losses > self._settings.max_failovers
-            or self._fruitless_losses >= _FRUITLESS_LOSSES
-        ):
+        if not worker.draining and (was_accepted or await _is_lost(decode, error)):
+            self._losses.count(was_accepted=was_accepted)
+        if self._losses.are_too_many:
             raise UnavailableError(
-                f"This request has lost {self._losses} decode worker(s), and may be the cause. "
-                f"The last was {worker.id}: {error}."
+                f"This request has lost {self._losses.total} decode worker(s), and may be the "
+                f"cause. The last was {worker.id}: {error}."
             ) from None
-        log.info("%s leaves %s: %s", self._request.id, worker.id, error)
-        self.failovers += 1
+        if was_accepted:
+            log.info("%s leaves %s: %s", self._request.id, worker.id, error)
+            self.failovers += 1
 
     def _last_refusal(self) -> UnavailableError | None:
         for worker, error in reversed(self._refusals.items()):
             return UnavailableError(f"The decode worker {worker} cannot serve it: {error}.")
         return None
+
+
+async def _is_lost(decode: Target, error: AttemptError) -> bool:
+    """A worker that only refused the request still answers."""
+    return error.code is grpc.StatusCode.UNAVAILABLE and not await decode.line.member.probe()

@@ -17,6 +17,7 @@ from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _TOKENS_PER_REQUEST = 24  # a request more on a replica weighs as much as this many uncached tokens
 _LOPSIDED = 8  # or a popular prefix would draw every request to the one replica that has it
+_SILENT_BEATS = 3  # a worker that has missed more is about to be dropped
 
 
 @dataclass(slots=True)
@@ -130,8 +131,15 @@ class Router:
             line.drop("it left the mesh, or fell silent")
 
 
+def same_weights(one: WorkerStatus, other: WorkerStatus) -> bool:
+    """A worker of release 0.1.0 gives only `checkpoint`, the digest of a sample."""
+    if one.weights_digest and other.weights_digest:
+        return one.weights_digest == other.weights_digest
+    return one.checkpoint == other.checkpoint
+
+
 def _may_pair(prefill: WorkerStatus, decode: WorkerStatus) -> bool:
-    return prefill.checkpoint == decode.checkpoint and prefill.id not in decode.refused_peers
+    return same_weights(prefill, decode) and prefill.id not in decode.refused_peers
 
 
 def _best(
@@ -145,12 +153,13 @@ def _best(
         return next(iter(targets), None)
     lightest = min(target.load for target in targets)
 
-    def cost(target: Target) -> tuple[bool, bool, bool, int]:
+    def cost(target: Target) -> tuple[bool, bool, bool, bool, int]:
         status = target.status
         is_home = status.id == home and home_replica in (None, target.replica)
         own_keys = keys(status.page_size, status.key_lookahead)
         cached = target.line.member.cache.leading(target.replica, own_keys) * status.page_size
         return (
+            target.line.member.missed_beats > _SILENT_BEATS,
             target.would_queue,
             not is_home,
             target.load > 2 * lightest + _LOPSIDED,
