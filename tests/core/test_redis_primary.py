@@ -122,7 +122,7 @@ async def test_a_mistake_about_sentinels_is_named(watched):
         with pytest.raises(StartupError) as refusal:
             async with opened(url):
                 pass
-        assert cause in str(refusal.value) and len(str(refusal.value)) < 300
+        assert cause in str(refusal.value) and "<redis" not in str(refusal.value)
 
 
 def cluster_node(folder):

@@ -148,8 +148,6 @@ class Gateway:
             raise RequestError(str(error), task.grammar_field) from None
         finally:
             relay.finished()
-            for _ in range(relay.failovers):
-                visit.count_failover()
             self.metrics.parser_recoveries.inc(choice.recoveries)
         *events, finish = events
         assert isinstance(finish, Finish)

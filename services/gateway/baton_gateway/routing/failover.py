@@ -181,6 +181,7 @@ class Relay:
         if was_accepted:
             log.info("%s leaves %s: %s", self._request.id, worker.id, error)
             self.failovers += 1
+            self._visit.count_failover()
 
     def _last_refusal(self) -> UnavailableError | None:
         for worker, error in reversed(self._refusals.items()):

@@ -46,6 +46,7 @@ class Target:
 
 class Router:
     def __init__(self, model_name: str, discovery: Discovery, awaited: int = 0) -> None:
+        self.roles_seen: set[str] = set()  # since this gateway started
         self._model_name = model_name
         self._awaited = awaited
         self._discovery = discovery
@@ -122,6 +123,7 @@ class Router:
 
     def _hear(self, member: Member) -> None:
         if member.status.model == self._model_name:
+            self.roles_seen.add(member.status.role)
             if member.status.id not in self._lines:
                 self._lines[member.status.id] = Line(member)
             self._lines[member.status.id].hear_heartbeat()
