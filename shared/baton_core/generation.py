@@ -99,6 +99,7 @@ class TokenLogprobs:
     logprob: float
     top_tokens: list[int]  # most likely first
     top_logprobs: list[float]
+    rank: int = 0  # of a prompt token: 1 + how many were likelier. 0 where it is not known
 
 
 @dataclass(slots=True)

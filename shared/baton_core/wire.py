@@ -86,7 +86,10 @@ def request_from_wire(message: decode_pb2.DecodeRequest) -> GenerationRequest:
 def logprobs_to_wire(entries: Iterable[TokenLogprobs]) -> list[generation_pb2.TokenLogprobs]:
     return [
         generation_pb2.TokenLogprobs(
-            logprob=entry.logprob, top_tokens=entry.top_tokens, top_logprobs=entry.top_logprobs
+            logprob=entry.logprob,
+            top_tokens=entry.top_tokens,
+            top_logprobs=entry.top_logprobs,
+            rank=entry.rank,
         )
         for entry in entries
     ]
@@ -94,7 +97,7 @@ def logprobs_to_wire(entries: Iterable[TokenLogprobs]) -> list[generation_pb2.To
 
 def logprobs_from_wire(entries: Iterable[generation_pb2.TokenLogprobs]) -> list[TokenLogprobs]:
     return [
-        TokenLogprobs(entry.logprob, list(entry.top_tokens), list(entry.top_logprobs))
+        TokenLogprobs(entry.logprob, list(entry.top_tokens), list(entry.top_logprobs), entry.rank)
         for entry in entries
     ]
 

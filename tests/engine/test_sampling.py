@@ -96,3 +96,12 @@ async def test_a_seed_repeats_its_tokens_and_a_stop_token_ends_them(llama):
     assert first.tokens == again.tokens != other.tokens
     assert (first.finish_reason, stopped.finish_reason) == (FinishReason.LENGTH, FinishReason.STOP)
     assert stopped.tokens == first.tokens[:5]
+
+
+async def test_prompt_tokens_have_the_ranks_that_transformers_gives_them(llama):
+    prompt = random_prompt(30)
+    async with workers(llama) as pair:
+        reply = await pair.generate(generation(prompt, 1, prompt_logprobs=0))
+    order = oracle(llama).logits(prompt).argsort(descending=True).tolist()
+    wanted = [1 + row.index(token) for row, token in zip(order, prompt[1:], strict=False)]
+    assert [entry.rank for entry in reply.prompt_logprobs] == wanted

@@ -18,7 +18,7 @@ from baton_engine.step.steering import Steering
 
 _SCORED_ROWS = 256  # the logits of a whole prompt would not fit in memory
 
-# The three results of `Ops.logprobs`, on their way to the host.
+# The fields of `TokenLogprobs` for several rows, on their way to the host.
 _Scores = list[Tensor]
 
 
@@ -115,13 +115,20 @@ class Runner:
             tokens = torch.tensor(successors[offset : offset + _SCORED_ROWS], dtype=torch.int32)
             states = forward.states.narrow(0, first_row + offset, len(tokens))
             logits = self.passes.model.logits(states)
-            scores = self._score(logits, upload(tokens, self._device), segment.prompt_logprobs)
-            prompt.scores.append(scores)
+            tokens = upload(tokens, self._device)
+            scores = self._score(logits, tokens, segment.prompt_logprobs)
             prompt.sums.append(download(row_sums(logits)))
+            prompt.scores.append([*scores, download(_ranks_(logits, tokens))])
         return prompt
 
     def _score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> _Scores:
         return [download(column) for column in self._ops.logprobs(logits, tokens, alternatives)]
+
+
+def _ranks_(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Overwrites the logits, since a second tensor of their size costs more than counting."""
+    own = logits.gather(1, tokens.long()[:, None])
+    return 1 + logits.gt_(own).sum(1).int()
 
 
 def _drawings(segments: list[Segment], padded_rows: int | None) -> list[_Drawing]:
