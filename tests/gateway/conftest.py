@@ -3,6 +3,7 @@ from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
 from tests.gateway.harness import ScriptedWorker, gateway
+from tests.gateway.open_responses import responses_written  # noqa: F401 (an autouse fixture)
 
 
 @pytest.fixture(autouse=True)

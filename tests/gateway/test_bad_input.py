@@ -64,10 +64,11 @@ BAD_FIELDS = [
     (TEXT, {"stop_token_ids": [-1]}, "stop_token_ids"),
     (RESPONSES, {"input": []}, "input"),
     (RESPONSES, {"background": True}, "background"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-    (MESSAGES, {"messages": IMAGE}, "messages[0].content[0]"),
-    (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+    (RESPONSES, {"tools": [{"type": "funtion", "name": "f"}]}, "tools[0]"),
+    (RESPONSES, {"input": [{"type": "mesage"}]}, "input[0]"),
+    (RESPONSES, {"input": IMAGE}, "input[0].content[0].type"),
+    (MESSAGES, {"messages": IMAGE}, "messages[0].content[0].type"),
+    (MESSAGES, {"tools": [{"type": "function", "name": "f"}]}, "tools[0].type"),
     (MESSAGES, {"top_k": 2**40}, "top_k"),
 ]
 

@@ -5,8 +5,10 @@ import json
 import anthropic as anthropic_sdk
 import openai as openai_sdk
 import pytest
+from jsonschema import ValidationError
 
 from tests.gateway.harness import CONTEXT, HELLO, MODEL, READ_FILE, dsml, encode, frames, gateway
+from tests.gateway.open_responses import schema
 
 TURN = f"Look first.</think>Reading.{dsml('größe.py', 'b')}"
 LOOP = (
@@ -221,3 +223,107 @@ async def test_a_worker_lost_mid_stream_is_an_error_in_each_dialect(http, anthro
     events = frames(await http.post("/v1/responses", json={"input": "a", "stream": True}))
     assert events[-1]["type"] == "response.failed"
     assert "decode-0" in events[-1]["response"]["error"]["message"]
+
+
+@both_ways
+async def test_the_item_that_a_limit_cuts_is_incomplete(openai, worker, stream):
+    worker.script = "ZZZ</think>ZZZ"
+    for limit, statuses in [
+        (2, ["incomplete"]),
+        (5, ["completed", "incomplete"]),
+        (99, ["completed", "completed"]),
+    ]:
+        options = {"input": "a", "reasoning": {"effort": "low"}, "max_output_tokens": limit}
+        response = await respond(openai, stream, **options)
+        assert [item.status for item in response.output] == statuses
+        assert response.status == statuses[-1]
+        assert (response.completed_at is None) == (response.status == "incomplete")
+
+
+async def test_truncation_drops_the_oldest_turns_only_if_it_must(openai, worker):
+    said = {"role": "assistant", "content": "Yes."}
+    old = {"role": "user", "content": "Z" * CONTEXT}
+    options = {"instructions": "Rules", "truncation": "auto"}
+    await respond(openai, False, input=[*HELLO, said, *HELLO], **options)
+    assert worker.prompt.count("Hello") == 2
+    response = await respond(openai, False, input=[old, said, *HELLO], **options)
+    assert "Z" not in worker.prompt and "Rules" in worker.prompt and "Hello" in worker.prompt
+    assert response.truncation == "auto"
+    with pytest.raises(openai_sdk.BadRequestError, match="This model's maximum context length is"):
+        await respond(openai, False, input=[old, said, *HELLO])
+
+
+async def test_a_response_repeats_the_options_that_took_effect(http, worker):
+    text = {"format": {"type": "json_schema", "name": "path", "schema": SCHEMA}}
+    options = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "temperature": 0.75}
+    body = {"input": "a", "text": text, "reasoning": {"effort": "minimal"}, **options}
+    response = (await http.post("/v1/responses", json=body)).json()
+    [request] = worker.requests
+    for name, value in options.items():
+        assert response[name] == getattr(request.sampling, name) == value
+    assert response["text"]["format"]["name"] == "path" and "limit" in request.grammar
+
+
+async def test_a_client_of_open_responses_gets_that_schemas_events(http, worker):
+    worker.script = TURN
+    body = {"input": "a", "stream": True, "tools": [RESPONSES_TOOL], "reasoning": {"effort": "low"}}
+    for headers, name in [
+        ({}, "reasoning_text"),
+        ({"OpenResponses-Version": "latest"}, "reasoning"),
+    ]:
+        reply = await http.post("/v1/responses", json=body, headers=headers)
+        deltas = [e["delta"] for e in frames(reply) if e["type"] == f"response.{name}.delta"]
+        assert "".join(deltas) == "Look first."
+        assert reply.text.endswith("data: [DONE]\n\n") == bool(headers)
+
+
+async def test_the_schema_check_sees_every_reply_and_finds_faults(
+    openai, responses_written, public_data
+):
+    await respond(openai, False, input="a")
+    await respond(openai, True, input="a")
+    assert len(responses_written) == 2
+    for chunks, _ in responses_written:
+        for field in (b'"completed_at"', b'"annotations"'):
+            with pytest.raises(ValidationError):
+                schema().check_body(b"".join(chunks).replace(field, b'"other"'), is_strict=True)
+
+
+@both_ways
+async def test_max_tokens_beyond_the_window_is_clamped(anthropic, worker, stream):
+    client = anthropic.with_options(timeout=60)  # or it insists on streaming
+    assert (await message(client, stream, max_tokens=128_000)).stop_reason == "end_turn"
+    worker.script, worker.tokens_per_delta = "Z" * CONTEXT, 1000
+    reply = await message(client, stream, max_tokens=128_000)
+    assert reply.stop_reason == "model_context_window_exceeded"
+    assert len(worker.requests[-1].prompt) + reply.usage.output_tokens == CONTEXT
+    with pytest.raises(anthropic_sdk.BadRequestError, match=r"prompt is too long: \d+ tokens > "):
+        await message(client, stream, [{"role": "user", "content": worker.script}])
+
+
+@both_ways
+async def test_max_tokens_of_zero_computes_the_prompt_and_says_nothing(anthropic, worker, stream):
+    reply = await message(anthropic, stream, max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert "Hello" in worker.prompt
+
+
+async def test_message_start_has_the_cache_counts(http):
+    start, *_, delta, _ = frames(
+        await http.post("/v1/messages", json={"messages": HELLO, "stream": True})
+    )
+    assert delta["usage"]["cache_read_input_tokens"] == 1
+    assert start["message"]["usage"] == delta["usage"] | {"output_tokens": 0}
+
+
+async def test_the_model_is_found_by_name_and_health_answers_head(start_worker):
+    name = "deepseek-ai/DeepSeek-V3.2"
+    worker = await start_worker("named", model=name)
+    async with gateway(worker, served_model_name=name) as http:
+        assert (await http.head("/health")).status_code == 200
+        [listed] = (await http.get("/v1/models")).json()["data"]
+        for path in (name, name.replace("/", "%2F")):
+            assert (await http.get(f"/v1/models/{path}")).json() == listed
+        assert (listed["id"], listed["max_model_len"]) == (name, CONTEXT)
+        reply = await http.get("/v1/models/gpt")
+        assert reply.status_code == 404 and name in reply.text

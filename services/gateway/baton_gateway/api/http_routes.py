@@ -1,12 +1,14 @@
 """The HTTP routes."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from http import HTTPStatus
-from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from google.protobuf.message import Message
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -14,15 +16,20 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton_core import __version__
 from baton_core.errors import RequestError
 from baton_core.records import StoreError
 from baton_gateway.api.access import KeyGuard
 from baton_gateway.api.exchange import Exchange, failure_response, json_response
 from baton_gateway.dialects import anthropic, chat, completions, responses, tokens
 from baton_gateway.dialects.base import Body
-from baton_gateway.errors import Failure, UnavailableError, describe
+from baton_gateway.dialects.responses.reader import ResponseReader
+from baton_gateway.dialects.responses.store import ResponseStore
+from baton_gateway.dialects.responses.stored import Paging
+from baton_gateway.errors import Failure, NotFoundError, UnavailableError, describe
 from baton_gateway.gateway import Gateway
 from baton_gateway.status_page import status_page
+from baton_gateway.visit import Visit
 
 _POSTS: dict[str, type[Body]] = {
     "/v1/chat/completions": chat.ChatRequest,
@@ -51,7 +58,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
 def _other_routes(gateway: Gateway) -> FastAPI:
     # The interactive pages would load their scripts from a third party.
-    app = FastAPI(title="Baton", version=version("baton-serve"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="Baton", version=__version__, docs_url=None, redoc_url=None)
 
     async def post() -> Response:
         raise AssertionError("declared only for the OpenAPI document, and for a 405")
@@ -65,8 +72,11 @@ def _other_routes(gateway: Gateway) -> FastAPI:
             openapi_extra={"requestBody": {"required": True, "content": content}},
         )(post)
     _add_status_routes(app, gateway)
+    _add_model_routes(app, gateway)
     _add_session_routes(app, gateway)
+    _add_response_routes(app, gateway)
     app.add_exception_handler(HTTPException, _refuse_route)
+    app.add_exception_handler(RequestValidationError, _refuse_query)
     for expected in (RequestError, StoreError, UnavailableError):
         app.add_exception_handler(expected, _refuse_request)
     app.openapi = cache(lambda: _openapi(app))  # type: ignore[method-assign]
@@ -74,12 +84,13 @@ def _other_routes(gateway: Gateway) -> FastAPI:
 
 
 def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
-    model, router, started = gateway.model, gateway.router, int(time.time())
+    router = gateway.router
 
     @app.get("/", summary="The status page.")
     async def page() -> Response:
         return status_page()
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="200 only when a request would be served.")
     async def health() -> Response:
         await gateway.check_health()
@@ -95,11 +106,26 @@ def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
         text = gateway.metrics.render(await router.probe())
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+
+def _add_model_routes(app: FastAPI, gateway: Gateway) -> None:
+    model = gateway.model
+    entry = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "baton"}
+
+    def describe_model() -> dict[str, Any]:
+        return entry | {"max_model_len": gateway.router.context_length()}
+
     @app.get("/v1/models", summary="The one model that is served.")
-    async def models() -> Response:
-        entry = {"id": model.name, "object": "model", "created": started, "owned_by": "baton"}
-        limit = router.context_length()
-        return json_response({"object": "list", "data": [entry | {"max_model_len": limit}]})
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [describe_model()]})
+
+    @app.get("/v1/models/{name:path}", summary="The model, by its name.")
+    async def read_model(name: str) -> Response:
+        if not name:
+            return await list_models()
+        if name != model.name:
+            message = f"This server has no model {name!r}. It serves {model.name!r}."
+            raise NotFoundError(message, "model", "model_not_found")
+        return json_response(describe_model())
 
     @app.get("/tokenizer_info", summary="The tokenizer's named tokens, and the chat template.")
     async def tokenizer_info() -> Response:
@@ -116,6 +142,42 @@ def _add_session_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.delete(path, summary="Forget a session.")
     async def delete_session(session_id: str, request: Request) -> Response:
         return json_response(await gateway.sessions.delete(request["tenant"], session_id))
+
+
+def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
+    path = "/v1/responses/{response_id}"
+
+    @contextmanager
+    def visiting(request: Request) -> Iterator[Visit]:
+        with gateway.visit(path, request.headers, request["tenant"]) as visit:
+            try:
+                yield visit
+            except Exception as error:
+                visit.fail(error)
+                raise
+            visit.status = HTTPStatus.OK
+
+    @app.get(path, summary="A stored response.")
+    async def read_response(response_id: str, request: Request, stream: bool = False) -> Response:
+        if stream:
+            raise RequestError("stream is not supported.", "stream", "unsupported_parameter")
+        with visiting(request) as visit:
+            response = await ResponseReader(gateway.store, visit).get(response_id)
+            return await visit.offload(lambda: json_response(response.json()))
+
+    @app.get(f"{path}/input_items", summary="A page of a stored response's input.")
+    async def list_input(
+        response_id: str, request: Request, paging: Annotated[Paging, Query()]
+    ) -> Response:
+        with visiting(request) as visit:
+            response = await ResponseReader(gateway.store, visit).get(response_id)
+            return await visit.offload(lambda: json_response(response.input_page(paging)))
+
+    @app.delete(path, summary="Delete a stored response.")
+    async def delete_response(response_id: str, request: Request) -> Response:
+        with visiting(request) as visit:
+            await ResponseStore(gateway.store, visit).delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 def _as_plain_json(message: Message) -> dict[str, Any]:
@@ -141,6 +203,13 @@ async def _refuse_request(request: Request, error: Exception) -> Response:
     return failure_response(describe(error))
 
 
+async def _refuse_query(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestValidationError)
+    first = error.errors()[0]
+    field = first["loc"][-1]
+    return await _refuse_request(request, RequestError(f"{field}: {first['msg']}.", field))
+
+
 async def _refuse_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     status = HTTPStatus(error.status_code)
@@ -156,4 +225,5 @@ def _openapi(app: FastAPI) -> dict[str, Any]:
     _, bodies = models_json_schema(
         [(body, "validation") for body in _POSTS.values()], ref_template=_SCHEMA_REFERENCE
     )
-    return spec | {"components": {"schemas": bodies["$defs"]}}
+    spec["components"]["schemas"] |= bodies["$defs"]
+    return spec
