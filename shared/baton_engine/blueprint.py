@@ -1,7 +1,7 @@
 """A model and the settings that it runs under: all that can be known before a weight is read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -17,13 +17,23 @@ from baton_engine.models.deepseek.config import V3Config
 from baton_engine.models.registry import build_model, read_config
 from baton_engine.step.fixed import batch_sizes
 from baton_engine.topology import Topology
+from baton_engine.weights.digest import Digest
 from baton_engine.weights.loader import Inventory, Loader
-from baton_engine.weights.sources import PublishedLayout, Source
+from baton_engine.weights.sources import Checkpoint, PublishedLayout, Source
+from baton_engine.weights.unread import check_unread
 from baton_kernels import Ops
 
 # Raise it when the bytes of a page change their meaning. Version 1: rotated keys keep the order of
 # the checkpoint's own RoPE, FP8 scales are powers of two, and index keys have no Hadamard rotation.
 _PAGE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """All that two workers must share for a page to mean the same to both."""
+
+    entries: dict[str, str]
+    weights_digest: str  # apart, since release 0.1.0 refuses a peer with an entry that it lacks
 
 
 @dataclass(frozen=True)
@@ -49,10 +59,10 @@ class Blueprint:
                 f"--speculative-algorithm {settings.speculative_algorithm} needs an MTP layer, "
                 "which this model lacks; NGRAM works with any model"
             )
-        if (settings.context_length or 0) > config.max_position_embeddings:
+        if (settings.context_length or 0) > config.context_limit:
             raise StartupError(
                 f"--context-length {settings.context_length} is above the model's limit of "
-                f"{config.max_position_embeddings}"
+                f"{config.context_limit}{config.rope_parameters.limit_note}"
             )
         decodes_on_gpu = role == "decode" and device.type == "cuda"
         graphs = decodes_on_gpu and not settings.disable_cuda_graph
@@ -75,7 +85,7 @@ class Blueprint:
 
     @property
     def context_limit(self) -> int:
-        return self.settings.context_length or self.config.max_position_embeddings
+        return self.settings.context_length or self.config.context_limit
 
     @property
     def positions(self) -> int:
@@ -95,9 +105,14 @@ class Blueprint:
         return PublishedLayout(self.config.stored_dtype, quantised=quantised)
 
     def load(
-        self, source: Source, ops: Ops, topology: Topology, on_load: Callable[[int], object]
+        self,
+        source: Source,
+        ops: Ops,
+        topology: Topology,
+        on_load: Callable[[int], object],
+        on_read: Callable[[str], object] = lambda name: None,
     ) -> Decoder:
-        load = Loader(source, ops, topology, on_load=on_load)
+        load = Loader(source, ops, topology, on_load=on_load, on_read=on_read)
         return self._build(load, self.positions)
 
     def inventory(self, outline: Source, ops: Ops, rank: int = 0) -> Inventory:
@@ -106,11 +121,18 @@ class Blueprint:
         self._build(load, positions=0)
         return load.inventory
 
-    def fingerprint(self, checkpoint_digest: str) -> dict[str, str]:
-        """All that two workers must share for a page to mean the same to both."""
+    def check(self, checkpoint: Checkpoint) -> list[str]:
+        """Raises `StartupError` unless the stored tensors are this model's. Returns warnings."""
+        whole = replace(self, layout=Layout(1)).inventory(checkpoint.outline(), Ops(self.dtype))
+        return check_unread(checkpoint.files, whole.tensors | whole.copies)
+
+    def fingerprint(self, digest: Digest) -> Fingerprint:
+        return Fingerprint({"checkpoint": digest.sampled, **self.page_meaning()}, digest.whole)
+
+    def page_meaning(self) -> dict[str, str]:
+        """Workers of two releases compare this in an upgrade, so its text must not change."""
         config = self.config.model_dump(exclude={"dtype"})
         return {
-            "checkpoint": checkpoint_digest,
             "page size": str(self.settings.page_size),
             "page format": str(_PAGE_FORMAT),
             "dtype": str(self.dtype).removeprefix("torch."),

@@ -13,6 +13,7 @@ from functools import partial
 from baton_core.errors import ModelError, WorkerFailure
 from baton_core.generation import check_size
 from baton_core.prefixes import CacheJournal
+from baton_engine.blueprint import Fingerprint
 from baton_engine.memory import context_length
 from baton_engine.pacing import Pacer
 from baton_engine.plan import LinkSpec, Plan, Report
@@ -30,10 +31,11 @@ _UNSENT_BYTES = 1 << 30  # of copies waiting for a peer; a whole chunk is always
 
 
 class Engine:
-    def __init__(self, leader: Rank, fingerprint: dict[str, str]) -> None:
+    def __init__(self, leader: Rank, fingerprint: Fingerprint) -> None:
         blueprint, pages = leader.blueprint, leader.cache.pages
         self.settings, self.layout = settings, layout = blueprint.settings, blueprint.layout
-        self.fingerprint = fingerprint
+        self.fingerprint = fingerprint.entries
+        self.weights_digest = fingerprint.weights_digest
         self.on_gpu = blueprint.device.type == "cuda"
         self.vocab_size = blueprint.config.vocab_size
         self.context_length = context_length(blueprint, pages)
@@ -61,9 +63,10 @@ class Engine:
             **asdict(layout),
             context_length=self.context_length,
             pages_total=pages * layout.dp_size,
-            checkpoint=fingerprint["checkpoint"],
+            checkpoint=self.fingerprint["checkpoint"],
+            weights_digest=self.weights_digest,
             device=blueprint.device.type,
-            dtype=fingerprint["dtype"],
+            dtype=self.fingerprint["dtype"],
             kv_cache_dtype=settings.kv_cache_dtype,
             speculation=settings.speculative_algorithm or "",
             page_size=settings.page_size,

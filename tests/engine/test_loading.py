@@ -12,7 +12,9 @@ from baton_core.settings import Settings
 from baton_engine.blueprint import Blueprint
 from baton_kernels import Ops
 from tests.support.checkpoints import OTHER_SHAPE, write_v32
+from tests.support.odd_checkpoints import edit_config, edit_weights
 from tests.support.workers import Worker, settings_for
+from tools.random_checkpoint import FP8_CONFIG
 
 
 @pytest.fixture
@@ -25,18 +27,6 @@ def refusal(folder, **flags):
         Worker(settings_for(folder, **flags), "decode")
     assert "\n" not in str(error.value)
     return str(error.value)
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("kept", [0, 5, 1000, -1])
@@ -65,13 +55,28 @@ def test_a_missing_tensor(folder):
     ("change", "named"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "unknown architecture MambaForCausalLM"),
-        ({"architectures": None}, "unknown architecture"),
+        ({"architectures": None, "model_type": "mamba"}, "unknown architecture mamba"),
         ({"kv_lora_rank": 64}, "has shape [144, 64], but config.json implies [80, 64]"),
         ({"attention_bias": True}, "attention_bias"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
         ({"indexer_rope_interleave": True}, "indexer_rope_interleave"),
+        ({"model_type": "glm_moe_dsa"}, "two models: DeepseekV32ForCausalLM, and model_type glm"),
+        ({"is_causal": False}, "is_causal"),
+        ({"layer_types": ["sliding_attention"] * 3}, "layer_types"),
+        ({"per_layer_config": {"0": {}}}, "per_layer_config"),
+        ({"index_topk_freq": 4}, "index_topk_freq"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.yarn.factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 1, "alpha": 1000}}, "alpha"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "mscale_all_dim": 1}}, "mscale_all_dim"),
+        ({"rope_scaling": {"full_attention": {"rope_type": "yarn"}}}, "differ by layer type"),
+        ({"quantization_config": FP8_CONFIG | {"activation_scheme": "static"}}, "activation_sch"),
+        ({"compression_config": {"format": "int-quantized"}}, "compression_config"),
+        ({"quantization": {"bits": 4}}, "declares quantization"),
+        ({"num_hidden_layers": 2}, "hold model.layers.2.input_layernorm.weight"),
         ({"n_group": 5}, "n_group"),
         ({"vocab_size": 10**10}, "too large for memory"),
     ],
@@ -94,6 +99,81 @@ def test_a_config_that_cannot_be_served(folder, change, named):
 def test_impossible_flags_are_refused_before_any_weight_is_opened(folder, flags, named):
     (folder / "model.safetensors").unlink()
     assert named in refusal(folder, **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "declares FP8 quant"),
+        ("hf_quant_config.json", {"quant_algo": "W4A8_AWQ"}, "declares W4A8_AWQ quant"),
+        ("quantize_config.json", {"bits": 4}, "declares quantised weights"),
+        ("adapter_config.json", {"peft_type": "LORA"}, "declares a PEFT adapter"),
+    ],
+)
+def test_a_format_that_another_file_declares_is_refused_before_any_weight_is_opened(
+    folder, name, content, named
+):
+    (folder / "model.safetensors").unlink()
+    (folder / name).write_text(json.dumps(content))
+    assert f"{folder / name} {named}" in refusal(folder)
+
+
+def test_nvidias_fp4_copy_of_v32_is_refused_by_name(public_data, tmp_path):
+    for name in ("config.json", "hf_quant_config.json"):
+        published = public_data / "configs" / f"nvidia--DeepSeek-V3.2-NVFP4_{name}"
+        shutil.copy(published, tmp_path / name)
+    assert "declares NVFP4 quantisation" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.o_proj.bias",
+        "model.layers.1.self_attn.q_norm.weight",
+        "model.layers.1.self_attn.o_proj.weight_scale",
+        "model.layers.1.self_attn.o_proj.weight_scale_inv",
+        "model.layers.2.mlp.experts.16.up_proj.weight",
+        "model.layers.2.self_attn.k_proj.k_scale",
+        "model.norm.bias",
+        "model.embed_layernorm.weight",
+        "lm_head.bias",
+        "base_model.model.model.layers.0.self_attn.o_proj.lora_A.weight",
+    ],
+)
+def test_an_unread_tensor_that_would_change_the_answer_stops_start_up(folder, name):
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(4)}))
+    assert f"hold {name}, which the model of config.json has no place for" in refusal(folder)
+
+
+def test_v32s_indexer_is_not_passed_over_when_the_config_says_v3(folder):
+    edit_config(folder, architectures=["DeepseekV3ForCausalLM"], model_type="deepseek_v3")
+    assert "self_attn.indexer.wk.weight" in refusal(folder)
+
+
+def test_any_other_unread_tensor_or_file_draws_one_warning(folder, caplog):
+    names = ["model.layers.0.self_attn.rotary_emb.inv_freq", "score.weight", "v_head.summary.bias"]
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(4) for name in names}))
+    shutil.copy(folder / "model.safetensors", folder / "model.old.safetensors")
+    Worker(settings_for(folder, tp_size=2), "decode")
+    assert caplog.messages == [
+        f"these stored tensors are not used: {', '.join(names)}",
+        "these weight files are not read: model.old.safetensors",
+    ]
+
+
+@pytest.mark.parametrize("algorithm", [None, "EAGLE"])
+def test_a_sound_checkpoint_draws_no_warning(fp8_v32, algorithm, caplog):
+    Worker(settings_for(fp8_v32, tp_size=2, speculative_algorithm=algorithm), "decode")
+    assert not caplog.messages
+
+
+def test_shards_that_disagree_on_a_tensor_are_refused(folder):
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    norm = load_file(folder / "a.safetensors")["model.norm.weight"]
+    save_file({"model.norm.weight": norm}, folder / "b.safetensors")
+    Worker(settings_for(folder), "decode")
+    save_file({"model.norm.weight": norm + 1}, folder / "c.safetensors")
+    assert "c.safetensors hold different values for model.norm.weight" in refusal(folder)
 
 
 def test_flags_that_need_deepseek(llama):

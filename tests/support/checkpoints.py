@@ -1,6 +1,7 @@
 """Small random checkpoints of every architecture, written once for the whole run."""
 
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,19 @@ def granite(tmp_path_factory):
         residual_multiplier=0.6,
         logits_scaling=1.5,
     )
+
+
+@pytest.fixture(scope="session")
+def base_checkpoint(tmp_path_factory):
+    from tests.support.odd_checkpoints import write_base
+
+    return write_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture
+def odd(base_checkpoint, tmp_path):
+    """A copy of the base, for a test to edit."""
+    return shutil.copytree(base_checkpoint, tmp_path / "odd")
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,7 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
     ) -> AsyncIterator[prefill_pb2.PairResponse]:
         await self._endpoint.refuse_if_draining(context)
         engine, theirs = self._engine, request.layout
-        if mismatch := _differences(engine.fingerprint, dict(request.fingerprint)):
+        if mismatch := _differences(engine, request):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
         if request.link in self._links or not theirs.ranks >= theirs.dp_size * theirs.cp_size > 0:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a used link id or a bad layout")
@@ -111,7 +111,12 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
         return prompt
 
 
-def _differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
+def _differences(engine: Engine, request: prefill_pb2.PairRequest) -> str:
+    ours = dict(engine.fingerprint)
+    theirs = dict(request.fingerprint)
+    if request.weights_digest:  # release 0.1.0 sends none
+        ours["the weights' digest"] = engine.weights_digest
+        theirs["the weights' digest"] = request.weights_digest
     return "; ".join(
         f"{name} is {ours.get(name)} at prefill and {theirs.get(name)} at decode"
         for name in sorted(ours | theirs)

@@ -1,6 +1,7 @@
 """What every architecture's config.json has, in the spellings of transformers 4 and 5."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -9,17 +10,27 @@ from baton_core.errors import StartupError
 from baton_core.layout import Layout
 from baton_engine.models.rope import PlainRope, Rope
 
+_WholeContext = Literal[
+    "full_attention", "attention", "indexed_attention", "deepseek_sparse_attention"
+]
+
+T = TypeVar("T")
+# A key that is no part of the fingerprint: it has one value, or the stored tensors show it.
+Unlisted = Annotated[T, Field(exclude=True)]
+
 
 class Fp8Config(BaseModel):
     quant_method: Literal["fp8"]
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: tuple[Literal[128], Literal[128]]
+    activation_scheme: Unlisted[Literal["dynamic"]] = "dynamic"
 
 
 class DecoderConfig(BaseModel):
     """A `Literal` refuses a variant that would otherwise load and compute something else."""
 
     model_config = ConfigDict(frozen=True)
+    default_positions: ClassVar[int] = 2048  # what transformers assumes
 
     architectures: list[str]
     vocab_size: PositiveInt
@@ -36,24 +47,73 @@ class DecoderConfig(BaseModel):
     rope_parameters: Annotated[Rope, Field(discriminator="rope_type")] = PlainRope()
     quantization_config: Fp8Config | None = None
     dtype: str = "bfloat16"
+    is_causal: Unlisted[Literal[True]] = True
+    layer_types: Unlisted[list[_WholeContext] | None] = None
+    per_layer_config: Unlisted[None] = None
+    warnings: Unlisted[list[str]]  # about keys that do not do what their author may think
 
     @model_validator(mode="before")
     @classmethod
-    def _read_older_spellings(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        rope = dict(raw.get("rope_parameters") or raw.get("rope_scaling") or {})
-        rope.setdefault("rope_type", rope.get("type", "default"))
-        rope.setdefault("rope_theta", raw.get("rope_theta", PlainRope().rope_theta))
-        rope.setdefault("original_max_position_embeddings", raw.get("max_position_embeddings"))
-        dtype = raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"
-        return raw | {"rope_parameters": rope, "dtype": dtype}
+    def _read_other_spellings(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        raw = dict(raw)
+        raw.setdefault("max_position_embeddings", cls.default_positions)
+        raw["dtype"] = raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"
+        if raw.get("hidden_act") == "swish":
+            raw["hidden_act"] = "silu"
+        rope = _rope_parameters(raw)
+        return raw | {"rope_parameters": rope, "warnings": list(_warnings(raw, rope))}
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return {"float32": torch.float32, "float16": torch.float16}.get(self.dtype, torch.bfloat16)
 
+    @property
+    def context_limit(self) -> int:
+        """Some configs count the positions that scaling adds, and some do not."""
+        return max(self.max_position_embeddings, self.rope_parameters.scaled_positions)
+
     def check_layout(self, layout: Layout) -> None:
         """Raise `StartupError` if the model cannot be divided like this."""
         check_divides(self.num_attention_heads, "attention heads", layout.head_shards)
+
+
+def _rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:
+    """Gathered from the same keys as in transformers, and with the same precedence."""
+    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise ValueError("rope_scaling and rope_parameters must be objects")
+    if any(isinstance(value, dict) for value in given.values()):
+        raise ValueError("rope_parameters differ by layer type")
+    positions = raw.get("max_position_embeddings")
+    rope = {
+        "rope_type": given.get("type", "default"),
+        "original_max_position_embeddings": positions,
+        **_stated(raw, "rope_theta", "partial_rotary_factor"),
+        **_stated(given, *given),
+        **_stated(raw, "original_max_position_embeddings"),
+    }
+    if rope["rope_type"] not in ("default", "yarn") and rope.get("mscale_all_dim"):
+        raise ValueError("mscale_all_dim is applied only with YaRN")
+    if rope["rope_type"] == "yarn" and "factor" in given and positions:
+        rope.setdefault("factor", positions / rope["original_max_position_embeddings"])
+    return rope
+
+
+def _stated(config: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: config[key] for key in keys if config.get(key) is not None}
+
+
+def _warnings(raw: dict[str, Any], rope: dict[str, Any]) -> Iterator[str]:
+    used = rope.get("rope_theta", PlainRope().rope_theta)
+    for stated in (raw, raw.get("rope_parameters")):
+        if isinstance(stated, dict) and stated.get("rope_theta") not in (None, used):
+            yield (
+                f"config.json's rope_theta of {stated['rope_theta']} is overridden, and {used} is "
+                "used, as in transformers; give it inside "
+                f"{'rope_scaling' if raw.get('rope_scaling') else 'rope_parameters'} to keep it"
+            )
+    if raw.get("sliding_window") and raw.get("use_sliding_window", True):
+        yield "config.json's sliding_window has no effect: this architecture attends to every token"
 
 
 def check_divides(count: int, things: str, ranks: int) -> None:

@@ -75,14 +75,14 @@ class Decoder:
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
         vocab, hidden, replica = config.vocab_size, config.hidden_size, load.topology.replica
         self.norm = RMSNorm(load / "model.norm", hidden, config.rms_norm_eps)
-        tied = config.tie_word_embeddings
-        self.head = Linear(
-            load, "model.embed_tokens" if tied else "lm_head", hidden, vocab, replica
-        )
-        if tied and replica.size == 1:
+        embeddings, head = "model.embed_tokens", "lm_head"
+        if config.tie_word_embeddings:
+            embeddings, head = load.tied(embeddings, head)
+        self.head = Linear(load, head, hidden, vocab, replica)
+        if embeddings == head and replica.size == 1:
             self.embeddings = self.head.weight
         else:
-            self.embeddings = load.pack(load.weight("model.embed_tokens", (vocab, hidden)))
+            self.embeddings = load.pack(load.weight(embeddings, (vocab, hidden)))
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """[T] → the normalised final states [T, hidden]."""

@@ -1,21 +1,27 @@
 """Rotary position embeddings: the frequencies of each scaling rule, and a table of their angles."""
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 
 class _Rope(BaseModel):
     model_config = ConfigDict(frozen=True)
+    limit_note: ClassVar[str] = ""  # why the context is no longer
 
-    rope_theta: float = 10_000
+    rope_theta: PositiveFloat = 10_000.0
     partial_rotary_factor: Literal[1] = 1
 
     def frequencies(self, width: int) -> Tensor:
         return 1 / self.rope_theta ** (torch.arange(0, width, 2) / width)
+
+    @property
+    def scaled_positions(self) -> int:
+        """The context that the rule stretches the trained one to, if it implies one."""
+        return 0
 
     @property
     def amplitude(self) -> float:
@@ -37,9 +43,27 @@ class PlainRope(_Rope):
     rope_type: Literal["default"] = "default"
 
 
+class DynamicRope(_Rope):
+    """Plain, up to `max_position_embeddings`.
+
+    Beyond that, every frequency depends on the sequence's length. A cached key would then depend on
+    how the prompt was chunked, so there is no one right answer to serve.
+    """
+
+    limit_note: ClassVar[str] = ", beyond which its dynamic rope_scaling rules out a KV cache"
+
+    rope_type: Literal["dynamic"]
+    alpha: None = None  # SGLang would apply it at every length
+
+
 class LinearRope(_Rope):
     rope_type: Literal["linear"]
-    factor: float
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt = Field(exclude=True)
+
+    @property
+    def scaled_positions(self) -> int:
+        return int(self.original_max_position_embeddings * self.factor)
 
     def frequencies(self, width: int) -> Tensor:
         return super().frequencies(width) / self.factor
@@ -63,22 +87,28 @@ class YarnRope(_Rope):
     """Slow pairs are stretched by `factor`, fast ones are kept, at every prompt length."""
 
     rope_type: Literal["yarn"]
-    factor: float
-    original_max_position_embeddings: int
-    beta_fast: float = 32
-    beta_slow: float = 1
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
     mscale: float | None = None
     mscale_all_dim: float | None = None
     attention_factor: float | None = None
-    truncate: Literal[True] = True
+    truncate: bool = True
+
+    @property
+    def scaled_positions(self) -> int:
+        return int(self.original_max_position_embeddings * self.factor)
 
     def frequencies(self, width: int) -> Tensor:
         def pair_that_turns(turns: float) -> float:
             wavelength = self.original_max_position_embeddings / turns
             return width / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
 
-        low = max(math.floor(pair_that_turns(self.beta_fast)), 0)
-        high = min(math.ceil(pair_that_turns(self.beta_slow)), width - 1)
+        low = max(pair_that_turns(self.beta_fast), 0)
+        high = min(pair_that_turns(self.beta_slow), width - 1)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
         stretched = ((torch.arange(width // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
         plain = super().frequencies(width)
         return torch.lerp(plain, plain / self.factor, stretched)
@@ -99,4 +129,4 @@ class YarnRope(_Rope):
         return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
 
 
-Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
+Rope = PlainRope | DynamicRope | LinearRope | Llama3Rope | YarnRope

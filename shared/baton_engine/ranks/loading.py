@@ -44,7 +44,10 @@ def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[Blueprint,
 
 
 def open_checkpoint(blueprint: Blueprint) -> Checkpoint:
-    return Checkpoint(locate(blueprint.settings.model_path, weights=True))
+    """Refuses a checkpoint that lacks a tensor, or holds one too many, before any is loaded."""
+    checkpoint = Checkpoint(locate(blueprint.settings.model_path, weights=True))
+    checkpoint.warnings = blueprint.check(checkpoint)
+    return checkpoint
 
 
 def load_rank(
@@ -53,10 +56,16 @@ def load_rank(
     """Returns when every rank of the worker has loaded."""
     inventory = blueprint.inventory(checkpoint.outline(), ops, topology.rank)
     pages = local_budget(blueprint, inventory).pages()
+    if topology.rank == 0:
+        for warning in (*blueprint.config.warnings, *checkpoint.warnings):
+            log.warning("%s", warning)
     with using(blueprint.device):
         progress = _progress(inventory.weight_bytes) if topology.rank == 0 else lambda nbytes: None
-        with _sharing(blueprint, checkpoint, ops, topology.rank, inventory.weight_bytes):
-            model = blueprint.load(checkpoint, ops, topology, progress)
+        with (
+            checkpoint.hashes.while_loading(inventory.tensors, topology.world) as on_read,
+            _sharing(blueprint, checkpoint, ops, topology.rank, inventory.weight_bytes),
+        ):
+            model = blueprint.load(checkpoint, ops, topology, progress, on_read)
         release_heap()
         if topology.world.size > 1:
             pages = int(topology.world.all_gather(torch.tensor([pages])).min())
@@ -68,7 +77,8 @@ def _sharing(
     blueprint: Blueprint, checkpoint: Checkpoint, ops: Ops, rank: int, size: int
 ) -> AbstractContextManager[None]:
     if path := weight_file(blueprint.layout, rank):
-        return ops.sharing_weights(path, size, str(blueprint.fingerprint(checkpoint.digest())))
+        contents = f"{checkpoint.files.stamp()} {blueprint.page_meaning()}"
+        return ops.sharing_weights(path, size, contents)
     return nullcontext()
 
 

@@ -40,6 +40,8 @@ class Inventory:
 
     weight_bytes: int = 0
     cache: Portion = field(default_factory=dict)
+    tensors: set[str] = field(default_factory=set)  # by their stored names
+    copies: set[str] = field(default_factory=set)  # tensors that may only repeat one of those
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Loader:
     ops: Ops
     topology: Topology
     inventory: Inventory = field(default_factory=Inventory)
+    on_read: Callable[[str], object] = lambda name: None
     on_load: Callable[[int], object] = lambda nbytes: None
     prefix: str = ""
 
@@ -58,7 +61,7 @@ class Loader:
 
     def vector(self, name: str, size: int) -> Tensor:
         """Norm weights and biases stay float32: bf16 would merge a router's close biases."""
-        stored = self.source.read([self.prefix + name], (size,), range(size))[0]
+        stored = self._read([self.prefix + name], (size,), range(size))[0]
         vector = stored.to("meta" if stored.is_meta else self.ops.device, torch.float32, copy=True)
         self._count(vector.nbytes)
         return vector
@@ -69,14 +72,22 @@ class Loader:
     def stack(self, names: list[str], shape: tuple[int, ...], rows: range | None = None) -> Weight:
         names = [f"{self.prefix}{name}.weight" for name in names]
         rows = range(shape[0]) if rows is None else rows
-        values = self.source.read(names, shape, rows)
+        values = self._read(names, shape, rows)
         if values.dtype != fp8.DTYPE:
             return Weight(values)
         grid = tuple(map(fp8.blocks, shape))
-        blocks = self.source.read([name + SCALES for name in names], grid, range(grid[0])).float()
+        blocks = self._read([name + SCALES for name in names], grid, range(grid[0])).float()
         scales = blocks.new_empty(*values.shape[:2], grid[1])
         block_of_row = torch.arange(rows.start, rows.stop) // fp8.BLOCK
         return Weight(values, _filled(scales, lambda: blocks[:, block_of_row]))
+
+    def tied(self, first: str, second: str) -> tuple[str, str]:
+        """The names to pass to `weight` for two matrices that the config says are one."""
+        stored = f"{self.prefix}{first}.weight", f"{self.prefix}{second}.weight"
+        own_names = dict(zip(stored, (first, second), strict=True))
+        read_first, read_second = self.source.tied(*stored)
+        self.inventory.copies.update(stored)
+        return own_names[read_first], own_names[read_second]
 
     def pack(self, *weights: Weight) -> Matrix:
         """One matrix, from the rows of each weight in turn."""
@@ -96,6 +107,12 @@ class Loader:
         buffer = Buffer(self.prefix + name, heads, width, dtype)
         self.inventory.cache[buffer] = self.topology.heads_of(heads)
         return buffer
+
+    def _read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
+        self.inventory.tensors.update(names)
+        for name in names:
+            self.on_read(name)
+        return self.source.read(names, shape, rows)
 
     def _count(self, nbytes: int) -> None:
         self.inventory.weight_bytes += nbytes

@@ -10,6 +10,8 @@ from baton_engine.models.layers import Linear, RMSNorm, head_rows
 from baton_engine.weights.loader import Loader
 from baton_kernels import Norm, Paged, fp8
 
+_NORM_EPS = 1e-6  # as in transformers, `rms_norm_eps` does not reach the two low-rank norms
+
 
 class LatentAttention:
     """scoreₛ = σ·((Ukᵀ·q_nope)·cₛ + q_rope·k_ropeₛ), and out = Uv·Σₛ pₛ·cₛ.
@@ -20,7 +22,7 @@ class LatentAttention:
     def __init__(self, load: Loader, config: V3Config, rope: Tensor, options: Options) -> None:
         self.ops, self.group = load.ops, load.topology.heads
         self.rotary = Rotary(rope, interleaved=True)
-        hidden, heads, eps = config.hidden_size, config.num_attention_heads, config.rms_norm_eps
+        hidden, heads = config.hidden_size, config.num_attention_heads
         q_rank, kv_rank = config.q_lora_rank, config.kv_lora_rank
         nope, roped, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         own = load.topology.heads_of(heads)
@@ -31,8 +33,8 @@ class LatentAttention:
             load.weight("kv_a_proj_with_mqa", (kv_rank + roped, hidden)),
         )
         self.compressed_widths = [q_rank, kv_rank, roped]
-        self.query_norm = RMSNorm(load / "q_a_layernorm", q_rank, eps)
-        self.latent_norm = Norm(load.vector("kv_a_layernorm.weight", kv_rank), None, eps)
+        self.query_norm = RMSNorm(load / "q_a_layernorm", q_rank, _NORM_EPS)
+        self.latent_norm = Norm(load.vector("kv_a_layernorm.weight", kv_rank), None, _NORM_EPS)
 
         self.query_shape, self.query_widths = (len(own), nope + roped), [nope, roped]
         self.query = load.pack(

@@ -1,12 +1,14 @@
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from baton_core.layout import Layout
-from baton_engine.models.config import DecoderConfig, check_divides
+from baton_engine.models.config import DecoderConfig, Unlisted, check_divides
 
 
 class V3Config(DecoderConfig):
+    default_positions: ClassVar[int] = 4096
+
     q_lora_rank: PositiveInt
     kv_lora_rank: PositiveInt
     qk_nope_head_dim: PositiveInt
@@ -38,13 +40,28 @@ class V3Config(DecoderConfig):
             raise ValueError("topk_group must be at most n_group, and hold num_experts_per_tok")
         return self
 
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.first_k_dense_replace
+
     def check_layout(self, layout: Layout) -> None:
         super().check_layout(layout)
         check_divides(self.n_routed_experts, "experts", layout.ranks)
 
 
 class V32Config(V3Config):
+    default_positions: ClassVar[int] = 163_840
+
     index_n_heads: PositiveInt
     index_head_dim: PositiveInt
     index_topk: PositiveInt
     indexer_rope_interleave: Literal[False] = False
+    mlp_layer_types: Unlisted[list[Literal["dense", "sparse"]] | None] = None
+    # With these, SGLang lets a layer reuse the selection of the one before.
+    index_topk_freq: Unlisted[Literal[1] | None] = None
+    index_topk_pattern: Unlisted[None] = None
+    indexer_types: Unlisted[list[Literal["full"]] | None] = None
+
+    def is_dense(self, layer: int) -> bool:
+        if self.mlp_layer_types and layer < len(self.mlp_layer_types):
+            return self.mlp_layer_types[layer] == "dense"
+        return super().is_dense(layer)

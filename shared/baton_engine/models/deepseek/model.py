@@ -75,7 +75,7 @@ def build(load: Loader, config: V3Config, options: Options) -> Decoder:
         load = layers / index
         attention = LatentAttention(load / "self_attn", config, rope, options)
         mlp: Sublayer
-        if index < config.first_k_dense_replace:
+        if config.is_dense(index):
             mlp = MLP(load / "mlp", config.hidden_size, config.intermediate_size)
         else:
             mlp = MixtureOfExperts(load / "mlp", config)

@@ -1,0 +1,47 @@
+"""The JSON files of a model's folder, and the weight files that they name."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from baton_core.errors import StartupError
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """A JSON object in any UTF encoding. A file that is not required may be absent."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        if required:
+            raise StartupError(f"{path} is missing") from None
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def named_weight_files(folder: Path) -> list[str]:
+    """Those that config.json or an index names. Without either, there are none."""
+    if chosen := read_json(folder / "config.json").get("transformers_weights"):
+        chosen = str(chosen)
+        if chosen.endswith(".json") and (folder / chosen).exists():
+            return _shards(folder / chosen)
+        return [chosen]
+    if not (folder / INDEX).exists():
+        return []
+    shards = _shards(folder / INDEX)
+    # Saving a model whole into its old folder leaves a stale index, which transformers passes over.
+    is_stale = SINGLE_FILE not in shards and (folder / SINGLE_FILE).exists()
+    return [SINGLE_FILE] if is_stale else shards
+
+
+def _shards(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise StartupError(f"{index} has no weight_map")
+    return sorted(set(map(str, weight_map.values())))
