@@ -258,5 +258,5 @@ def test_a_description_shows_every_tool_and_the_syntax_that_is_read(name):
 def test_hermes_tools_are_described_as_qwen_s_template_does(public_data):
     source = (public_data / "templates" / "qwen2_5.jinja").read_text()
     tools = [Tool(function(name, schema)["function"]) for name, schema in SCHEMAS.items()]
-    prompt = Template(source, "qwen", {}, None).render(Conversation([Message("user")], tools))
+    prompt = Template(source, "qwen", {}).render(Conversation([Message("user")], tools))
     assert f"\n\n{FORMATS['hermes'].describe(tools)}<|im_end|>" in prompt

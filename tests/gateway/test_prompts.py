@@ -3,35 +3,30 @@ import logging
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
 from baton_gateway import offline, service
-from baton_gateway.dialects.chat import ChatFields
-from baton_gateway.model import Model
+from baton_gateway.tokenizer import unquote
 from tests.gateway.harness import HELLO, READ_FILE, V32, dsml
+from tests.gateway.prompting import (
+    ASSISTANT,
+    BOS,
+    EOS,
+    USER,
+    calling,
+    chat_of,
+    load,
+    prompt_of,
+    result,
+    say,
+    tokens_of,
+    with_real_tokenizer,
+)
 from tests.support.checkpoints import GRANITE, SMOLLM
 from tools.recall_model.task import draw_case
-
-BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
-
-
-def say(role, content, **fields):
-    return {"role": role, "content": content, **fields}
-
-
-def calling(*ids, arguments=None, **fields):
-    calls = [
-        {"id": id, "function": {"name": "read_file", "arguments": arguments or {"path": id}}}
-        for id in ids
-    ]
-    return say("assistant", None, tool_calls=calls, **fields)
-
-
-def result(id):
-    return say("tool", id.upper(), tool_call_id=id)
 
 
 def results(*texts):
@@ -44,14 +39,14 @@ def render(*messages, **body):
     return encoder(json.dumps({"messages": messages, **body}).encode())
 
 
-def load(name=V32, **flags):
-    return Model(Settings.load(model_path=str(name), **flags))
-
-
-def prompt_of(model, *messages, **body):
-    return model.render(
-        ChatFields.model_validate({"messages": messages, **body}).conversation()
-    ).prompt
+@pytest.fixture(scope="module", params=["recall", "deepseek"])
+def vocabulary(request, tmp_path_factory):
+    """V3.2's config, with the test model's tokenizer or with DeepSeek's real one."""
+    if request.param == "recall":
+        return V32
+    return with_real_tokenizer(
+        tmp_path_factory.mktemp("real"), request.getfixturevalue("public_data")
+    )
 
 
 @pytest.fixture
@@ -63,11 +58,15 @@ def template(tmp_path):
     return write
 
 
-def test_deepseeks_own_vector(public_data):
+def test_deepseeks_own_vector(public_data, vocabulary):
     folder = public_data / "deepseek-v3.2"
     body = json.loads((folder / "test_input.json").read_bytes())
     expected = (folder / "test_output.txt").read_bytes().decode().removesuffix("\n")
-    assert render(*body["messages"], tools=body["tools"], thinking=True) == expected
+    fields = {"tools": body["tools"], "thinking": True, "add_generation_prompt": False}
+    assert render(*body["messages"], **fields) == expected
+    plain = Tokenizer.from_file(str(vocabulary / "tokenizer.json"))
+    tokens = plain.encode(expected, add_special_tokens=False).ids
+    assert tokens_of(load(vocabulary), *body["messages"], **fields) == tokens
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -111,10 +110,17 @@ def test_results_are_put_in_the_order_of_their_calls():
     assert prompt.endswith(results("A", "(no result)", "C") + f"{USER}Go{ASSISTANT}</think>")
 
 
-@pytest.mark.parametrize("history", [[], [calling("b")], [calling("a"), result("a")]])
+@pytest.mark.parametrize("history", [[], [calling("b")]])
 def test_a_result_without_a_call_is_refused(history):
     with pytest.raises(RequestError, match="'a' answers no open call"):
         render(*HELLO, *history, result("a"))
+
+
+def test_a_second_or_late_result_is_told_to_the_model_by_the_user():
+    told = f"{USER}Result of the earlier call to read_file:\nA{ASSISTANT}</think>"
+    assert render(*HELLO, calling("a"), result("a"), result("a")).endswith(results("A") + told)
+    late = render(*HELLO, calling("a"), result("a"), say("assistant", "Wait."), result("a"))
+    assert late.endswith(f"Wait.{EOS}{told}")
 
 
 @pytest.mark.parametrize("broken", ['{"path": "a', "[1]", "[" * 5000])
@@ -147,12 +153,35 @@ def test_a_final_message_can_be_continued(template):
     assert render(*messages, continue_final_message=True).endswith("</think>It is ")
     model = load(chat_template=template("{% for m in messages %}[{{ m.content }}]{% endfor %}"))
     assert prompt_of(model, *messages, continue_final_message=True) == "[Hello][It is "
+    model = load(
+        chat_template=template("{% for m in messages %}[{{ m.content | trim }}]{% endfor %}")
+    )
+    assert prompt_of(model, *messages, continue_final_message=True) == "[Hello][It is"
+
+
+def test_a_final_assistant_message_is_followed_by_a_new_turn_unless_it_is_a_prefix():
+    said = f"{BOS}{USER}Hello{ASSISTANT}</think>Hi."
+    hi, prefix = say("assistant", "Hi."), say("assistant", "Hi.", prefix=True)
+    assert render(*HELLO, hi) == f"{said}{EOS}{ASSISTANT}</think>"
+    assert render(*HELLO, hi, thinking=True).endswith(f"Hi.{EOS}{ASSISTANT}<think>")
+    assert render(*HELLO, hi, add_generation_prompt=False) == said + EOS
+    assert render(*HELLO, prefix) == said
+    assert render(*HELLO, hi, prefix) == f"{said}{EOS}{ASSISTANT}</think>Hi."
+
+
+@pytest.mark.parametrize(("content", "end"), [("", "<think>So <"), ("It", "<think>So <</think>It")])
+def test_a_prefix_without_content_continues_its_reasoning(vocabulary, content, end):
+    model = load(vocabulary)
+    prefix = say("assistant", content, reasoning_content="So <", prefix=True)
+    chat = chat_of(model, *HELLO, prefix, thinking=True)
+    assert unquote(chat.prompt).endswith(end)
+    assert chat.syntax.starts_thinking == (not content)
 
 
 @pytest.mark.parametrize("ensure_ascii", [None, "true", "false"])
-def test_control_token_text_stays_text_wherever_it_stands(template, ensure_ascii):
+def test_control_token_text_stays_text_wherever_it_stands(template, vocabulary, ensure_ascii):
     source = f"{USER}{{{{ [messages, tools] | tojson(ensure_ascii={ensure_ascii}) }}}}tool_calls"
-    model = load(chat_template=ensure_ascii and template(source))
+    model = load(vocabulary, chat_template=ensure_ascii and template(source))
 
     def tokens(text):
         tool = {"function": {"name": "read_file", "description": text}}

@@ -8,7 +8,8 @@ from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
 from baton_gateway import calls, jsontext
 from baton_gateway.dialects.base import Fields, Json
-from baton_gateway.dialects.chat import ChatFields, ChatTool, message_of
+from baton_gateway.dialects.chat import ChatFields, message_of
+from baton_gateway.dialects.chat_input import ChatTool
 from baton_gateway.events import Reply
 from baton_gateway.model import Model
 from baton_gateway.output.choice import finish_cause

@@ -1,14 +1,13 @@
 """Text to tokens and back, keeping the caller's text apart from the prompt's control tokens."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import secrets
+from collections.abc import Iterable
 
 import llguidance
 import tokenizers
 
-from baton_core.checkpoint import read_json
+from baton_core.checkpoint.tokenizer import TokenizerFiles
 from baton_core.errors import StartupError
 from baton_gateway.output.scanner import Markers
 
@@ -18,7 +17,6 @@ QUOTE = "\ud800"
 
 # DeepSeek flags neither its role tokens nor its think tags as special.
 _LOOKS_LIKE_MARKUP = re.compile(r"<.+>|\[.+\]|｜.+｜")
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 def unquote(text: str) -> str:
@@ -26,21 +24,16 @@ def unquote(text: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        self.config = read_json(folder / "tokenizer_config.json", required=False)
-        source = json.dumps(read_json(path))
+    def __init__(self, files: TokenizerFiles) -> None:
+        definition = files.definition()
         try:
-            self._full = tokenizers.Tokenizer.from_str(source)
+            self._full = tokenizers.Tokenizer.from_str(definition)
             # The worker's grammars see tokens through this same library.
-            vocabulary = llguidance.LLTokenizer(source, eos_token=0, slices=[])
+            vocabulary = llguidance.LLTokenizer(definition, eos_token=0, slices=[])
         except Exception as error:  # tokenizers raises the base class
-            raise StartupError(f"{path} cannot be used as a tokenizer: {error}") from None
+            raise StartupError(f"{files.path} cannot be used as a tokenizer: {error}") from None
         self._full.no_truncation()
         self._full.no_padding()
-        self._plain = tokenizers.Tokenizer(self._full.model)  # knows no added tokens
-        self._plain.normalizer = self._full.normalizer
-        self._plain.pre_tokenizer = self._full.pre_tokenizer
 
         added = self._full.get_added_tokens_decoder()
         self._pieces = [vocabulary.decode_bytes([i]) for i in range(vocabulary.vocab_size)]
@@ -54,9 +47,9 @@ class Tokenizer:
             token.content: i for i, token in added.items() if vocabulary.is_special_token(i)
         }
         self._control = Markers(*self.control_tokens)
-        self.named_tokens = _named_tokens(
-            read_json(folder / "special_tokens_map.json", required=False) | self.config
-        )
+        self._aliased = _AliasedTokenizer(self._full, self.control_tokens)
+        self.named_tokens = files.named_tokens
+        self._forced_bos = files.forced_bos
         # SentencePiece puts a space before the first word, which is no part of the text.
         self.pads_first_word = self.decode(self.encode("a")).startswith(" ")
 
@@ -68,14 +61,27 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Releases the GIL, as only the library's batch calls do."""
         if QUOTE in text:
-            return list(self._encode_quoted(text))
-        [encoding] = self._full.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens: list[int] = encoding.ids
-        if add_special_tokens and self.config.get("add_bos_token"):
-            bos = self.control_tokens.get(self.named_tokens.get("bos_token", ""))
-            if bos is not None and tokens[:1] != [bos]:
-                tokens.insert(0, bos)
+            aliased = self._control.pattern.sub(lambda found: self._aliased.alias(found[0]), text)
+            tokens = self._aliased.encode(unquote(aliased))
+            if add_special_tokens:
+                tokens = self._with_special_tokens(tokens)
+        else:
+            [encoding] = self._full.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            tokens = encoding.ids
+        bos = self._forced_bos
+        if add_special_tokens and bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
         return tokens
+
+    def starts(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode` starts in `text`. An added one has no width."""
+        [encoding] = self._full.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some post-processors leave a token's leading space out of its span.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
 
     def piece(self, token: int) -> bytes:
         """A token's bytes. Embeddings are often padded with rows that have none."""
@@ -92,21 +98,45 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-    def _encode_quoted(self, text: str) -> Iterator[int]:
-        texts = [unquote(part) for part in self._control.pattern.split(text)]
-        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
-        yield from encodings[0].ids
-        for control, following in zip(
-            self._control.pattern.findall(text), encodings[1:], strict=True
-        ):
-            yield self.control_tokens[control]
-            yield from following.ids
+    def _with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Between those that tokenizer.json puts around any text."""
+        sample = self._full.encode("a")
+        start = sample.special_tokens_mask.index(0)
+        end = len(sample) - sample.special_tokens_mask[::-1].index(0)
+        return [*sample.ids[:start], *tokens, *sample.ids[end:]]
 
 
-def _named_tokens(config: dict[str, object]) -> dict[str, str]:
-    named = {}
-    for name in _NAMED_TOKENS:
-        match config.get(name):
-            case str(text) | {"content": str(text)}:
-                named[name] = text
-    return named
+class _AliasedTokenizer:
+    """A tokenizer that knows the control tokens only by secret names, so that their text is text.
+
+    Encoding the pieces between them one by one would not do: added tokens strip the spaces beside
+    them, and SentencePiece treats the start of a text differently.
+    """
+
+    def __init__(self, full: tokenizers.Tokenizer, control_tokens: dict[str, int]) -> None:
+        secret = secrets.token_hex(16)
+        self._aliases = {text: f"<{secret}{token}>" for text, token in control_tokens.items()}
+        self._tokenizer = tokenizers.Tokenizer(full.model)
+        self._tokenizer.normalizer = full.normalizer
+        self._tokenizer.pre_tokenizer = full.pre_tokenizer
+        renamed = {
+            token: tokenizers.AddedToken(
+                self._aliases.get(each.content, each.content),
+                single_word=each.single_word,
+                lstrip=each.lstrip,
+                rstrip=each.rstrip,
+                normalized=each.normalized and each.content not in control_tokens,
+            )
+            for token, each in full.get_added_tokens_decoder().items()
+        }
+        self._tokenizer.add_tokens(list(renamed.values()))
+        self._real_ids = {
+            self._tokenizer.token_to_id(each.content): token for token, each in renamed.items()
+        }
+
+    def alias(self, control_token: str) -> str:
+        return self._aliases[control_token]
+
+    def encode(self, text: str) -> list[int]:
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return [self._real_ids.get(token, token) for token in encoding.ids]

@@ -13,46 +13,6 @@ USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
 CONTROL_TOKENS = frozenset({BOS, EOS, USER, ASSISTANT, MARK})
 
-# The model was trained on these exact bytes, blank lines included.
-_TOOLS = f"""
-
-## Tools
-
-You have access to a set of tools you can use to answer the user's question.
-You can invoke functions by writing a "<{MARK}function_calls>" block like the following as part \
-of your reply to the user:
-<{MARK}function_calls>
-<{MARK}invoke name="$FUNCTION_NAME">
-<{MARK}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</{MARK}parameter>
-...
-</{MARK}invoke>
-<{MARK}invoke name="$FUNCTION_NAME2">
-...
-</{MARK}invoke>
-</{MARK}function_calls>
-
-String and scalar parameters should be specified as is without any escaping or quotes, while \
-lists and objects should use JSON format. The "string" attribute should be set to "true" for \
-string type parameters and "false" for other types (numbers, booleans, arrays, objects).
-
-If the thinking_mode is enabled, then after function results you should strongly consider \
-outputting a thinking block. Here is an example:
-
-<{MARK}function_calls>
-...
-</{MARK}function_calls>
-
-<function_results>
-...
-</function_results>
-
-{THINK}...thinking about results{END_THINK}
-
-Here are the functions available in JSONSchema format:
-<functions>
-{{}}
-</functions>
-"""
 _RESPONSE_FORMAT = (
     "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{}"
 )
@@ -69,9 +29,9 @@ def _render(conversation: Conversation) -> Iterator[str]:
     if messages[0].role == "system":
         yield messages.pop(0).content
     if conversation.tools:
-        yield _TOOLS.format("\n".join(jsontext.dumps(t.definition) for t in conversation.tools))
-    if conversation.output_schema is not None:
-        yield _RESPONSE_FORMAT.format(jsontext.dumps(conversation.output_schema))
+        yield "\n\n" + Dsml().describe(conversation.tools)
+    if (output := conversation.output_format) and output.kind == "json":
+        yield _RESPONSE_FORMAT.format(jsontext.dumps(output.value))
 
     # Reasoning is kept through a tool loop, and dropped once the user speaks again.
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=-1)
@@ -82,14 +42,17 @@ def _render(conversation: Conversation) -> Iterator[str]:
             heard.append(message)
             continue
         thinks = bool(conversation.thinking) and index > last_user
-        if heard or not has_spoken:
+        is_open = conversation.ending == "continue" and index == len(messages) - 1
+        if heard or is_open or not has_spoken:
             yield from _hand_over(heard, thinks=thinks)
-            yield message.reasoning + END_THINK if thinks else ""
+            if thinks:
+                still_reasons = is_open and not message.content
+                yield message.reasoning if still_reasons else message.reasoning + END_THINK
         yield message.content + (Dsml().write(message.calls) if message.calls else "")
-        if conversation.ending != "continue" or index < len(messages) - 1:
+        if not is_open:
             yield EOS
         heard, has_spoken = [], True
-    if heard or not has_spoken:
+    if conversation.ending != "continue":
         *said, role, think_tag = _hand_over(heard, thinks=bool(conversation.thinking))
         yield from said if conversation.ending == "closed" else (*said, role, think_tag)
 

@@ -1,5 +1,6 @@
 """Puts a conversation in the order that every prompt format assumes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 from baton_core.errors import RequestError
 from baton_gateway import jsontext, limits
 from baton_gateway.request import Call, Conversation, Message
+from baton_gateway.threads import stop_if_abandoned
 
 T = TypeVar("T")
 
@@ -24,8 +26,14 @@ def tidy(conversation: Conversation) -> Conversation:
     return conversation
 
 
+def result_as_user_message(result: Message) -> Message:
+    """For a result that has no place of its own in the prompt."""
+    return Message("user", f"Result of the earlier call to {result.name}:\n{result.content}")
+
+
 def map_strings(value: T, change: Callable[[str], str]) -> T:
     """A copy of `value` with `change` applied to every string in it, keys included."""
+    stop_if_abandoned()
     mapped: Any = value
     if isinstance(value, str):
         mapped = change(value)
@@ -52,10 +60,10 @@ def _check_messages(conversation: Conversation) -> None:
         raise RequestError(
             "Only an assistant message without tool calls can be continued.", "messages"
         )
-    if conversation.output_schema is not None:
+    if output := conversation.output_format:
         raise RequestError(
-            "A schema binds a whole reply, so it cannot apply to a continued message.",
-            "response_format",
+            f"{output.field} binds a whole reply, so it cannot apply to a continued message.",
+            output.field,
         )
 
 
@@ -69,7 +77,8 @@ def _check_tools(conversation: Conversation) -> None:
             raise RequestError(f"Two tools are named {tool.name!r}.", "tools")
         names.add(tool.name)
         _check_size(tool.definition, f"The tool {tool.name!r}", "tools")
-    _check_size(conversation.output_schema, "The output schema", "response_format")
+    if (output := conversation.output_format) and output.kind == "json":
+        _check_size(output.value, "The output schema", output.field)
     if choice.mode == "required" and not tools:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
     if choice.name is not None and choice.name not in names:
@@ -88,13 +97,22 @@ def _pair_results(messages: Sequence[Message]) -> Iterator[Message]:
     """Whatever was said between a call and its result comes after the results."""
     calls: Sequence[Call] = ()
     turn: list[Message] = []  # since the last assistant message
+    tool_of: dict[str, str] = {}  # by the id of every call so far
+    unanswered: Counter[str] = Counter()  # the ids of `calls`, which clients may repeat
     for message in messages:
         if message.role == "assistant":
             yield from _results_first(calls, turn)
             yield message
             calls, turn = message.calls, []
-        else:
+            tool_of |= {call.id: call.name for call in calls if call.id}
+            unanswered = Counter(call.id for call in calls)
+        elif message.role != "tool" or message.call_id not in tool_of:
             turn.append(message)
+        elif unanswered[message.call_id]:
+            unanswered[message.call_id] -= 1
+            turn.append(message)
+        else:  # a tool that runs for long reports again, or late
+            turn.append(result_as_user_message(replace(message, name=tool_of[message.call_id])))
     if turn:
         yield from _results_first(calls, turn)
 

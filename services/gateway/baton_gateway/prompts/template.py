@@ -1,46 +1,49 @@
-"""Renders a Jinja chat template as transformers does, in a sandbox."""
+"""Renders a Jinja chat template as transformers does."""
 
-import json
-import re
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton_core.errors import RequestError, StartupError
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat
+from baton_gateway.calls.base import CallFormat, as_declared
+from baton_gateway.prompts.sandbox import Sandbox
+from baton_gateway.prompts.template_files import Templates
+from baton_gateway.prompts.tool_support import ToolSupport
 from baton_gateway.request import Conversation, Message
-from baton_gateway.tokenizer import QUOTE
 
-_NOT_ASCII = re.compile(f"[^\\x00-\\x7f{QUOTE}]")
 # Stands at the end of a message that is to be continued. Like QUOTE, no request can hold it.
 _CUT = "\ud801"
 
 
-class Template:
+class NamedTemplates:
+    """A model may have another template for conversations with tools."""
+
     def __init__(
-        self, source: str, origin: str, tokens: dict[str, str], call_format: CallFormat | None
+        self, sources: Templates, tokens: dict[str, str], call_format: CallFormat | None
     ) -> None:
+        formats = {
+            source: ToolSupport(Template(source, sources.origin, tokens), call_format)
+            for source in {sources.default, sources.tool_use}
+        }
+        self._default = formats[sources.default]
+        self._tool_use = formats[sources.tool_use]
+
+    def render(self, conversation: Conversation) -> str:
+        return (self._tool_use if conversation.tools else self._default).render(conversation)
+
+
+class Template:
+    def __init__(self, source: str, origin: str, tokens: dict[str, str]) -> None:
         """`tokens` are variables such as `bos_token`; `origin` names the source in errors."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        sandbox = Sandbox()
         try:
-            self._template = environment.from_string(source, globals=tokens)
+            self._template = sandbox.load(source, tokens)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"{origin}, line {error.lineno}: {error.message}") from None
         if "messages" not in source:
             raise StartupError(f"{origin} is not a chat template: it never uses `messages`")
-        self._reserved = {*tokens, *environment.globals}
-        # granite's template passes over `tool_calls`, which would lose them from the history.
-        self._call_writer = None if "tool_calls" in source else call_format
+        self._reserved = {*tokens, *sandbox.globals}
 
     def render(self, conversation: Conversation) -> str:
         try:
@@ -54,68 +57,44 @@ class Template:
             ) from None
         if conversation.ending != "continue":
             return text
-        if _CUT not in text:
+        before, cut, after = text.partition(_CUT)
+        if not cut:
             raise RequestError("The chat template drops the message to continue.", "messages")
-        return text.partition(_CUT)[0]
+        trims_messages = not after.startswith("\t")
+        return before.rstrip() if trims_messages else before
 
     def _render(self, conversation: Conversation, *, arguments_as_text: bool) -> str:
-        messages = [self._as_dict(each, arguments_as_text) for each in conversation.messages]
+        messages = [_as_dict(each, arguments_as_text) for each in conversation.messages]
         if conversation.ending == "continue":
-            messages[-1]["content"] += _CUT
+            messages[-1]["content"] += _CUT + "\t"
         given = conversation.template_variables
         variables = {name: given[name] for name in given.keys() - self._reserved}
         if conversation.thinking is not None:
             variables["thinking"] = variables["enable_thinking"] = conversation.thinking
-        tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
         return self._template.render(
             {"documents": None, **variables},
             messages=messages,
-            tools=tools or None,
+            tools=[as_declared(tool) for tool in conversation.tools] or None,
             add_generation_prompt=conversation.ending == "reply",
         )
 
-    def _as_dict(self, message: Message, arguments_as_text: bool) -> dict[str, Any]:
-        optional = {
-            "name": message.name,
-            "tool_call_id": message.call_id,
-            "reasoning_content": message.reasoning,
+
+def _as_dict(message: Message, arguments_as_text: bool) -> dict[str, Any]:
+    encode = jsontext.dumps if arguments_as_text else dict
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": encode(call.arguments)},
         }
-        result: dict[str, Any] = {"role": message.role, "content": message.content}
-        result |= {key: value for key, value in optional.items() if value}
-        if message.calls and self._call_writer:
-            result["content"] += self._call_writer.write(message.calls)
-        elif message.calls:
-            encode = jsontext.dumps if arguments_as_text else dict
-            result["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": encode(call.arguments)},
-                }
-                for call in message.calls
-            ]
-        return result
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks what to train on, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts the keys."""
-    text = json.dumps(value, ensure_ascii=False, **options)
-    return _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+        for call in message.calls
+    ]
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.call_id,
+        "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
+        "tool_calls": calls,
+    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **present}
