@@ -65,6 +65,7 @@ class GenerationRequest:
     output: tuple[int, ...] = ()  # tokens that another worker generated, to go on from
     switches: Switches = Switches()
     min_tokens: int = 0  # output tokens before any stop token, unless nothing else may follow
+    fallback_grammar: str | None = None  # enforced if `grammar` cannot be compiled
 
     def check(self, vocab_size: int, context_length: int) -> None:
         """Raise `RequestError` unless a worker with these limits can serve the request."""

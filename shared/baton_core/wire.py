@@ -56,6 +56,7 @@ def request_to_wire(
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
         grammar=request.grammar,
+        fallback_grammar=request.fallback_grammar,
         prefill=prefill,
         output=request.output,
         switches=decode_pb2.Switches(**asdict(request.switches)),
@@ -78,6 +79,7 @@ def request_from_wire(message: decode_pb2.DecodeRequest) -> GenerationRequest:
         logprobs=message.logprobs if message.HasField("logprobs") else None,
         prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
         grammar=message.grammar if message.HasField("grammar") else None,
+        fallback_grammar=message.fallback_grammar if message.HasField("fallback_grammar") else None,
         output=tuple(message.output),
         switches=Switches(**given_fields(message.switches)),
     )

@@ -60,6 +60,7 @@ class DecodeRequest(_message.Message):
     SWITCHES_FIELD_NUMBER: _builtins.int
     FEED_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    FALLBACK_GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     logprobs: _builtins.int
@@ -80,6 +81,8 @@ class DecodeRequest(_message.Message):
     """No stop token is drawn until the output has this many tokens, counting those in `output`.
     A grammar that allows nothing else still ends the output sooner.
     """
+    fallback_grammar: _builtins.str
+    """enforced if `grammar` cannot be compiled"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -114,13 +117,16 @@ class DecodeRequest(_message.Message):
         switches: Global___Switches | None = ...,
         feed: _builtins.str = ...,
         min_tokens: _builtins.int = ...,
+        fallback_grammar: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "grammar", b"grammar", "logprobs", b"logprobs", "prefill", b"prefill", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "switches", b"switches"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_fallback_grammar", b"_fallback_grammar", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "fallback_grammar", b"fallback_grammar", "grammar", b"grammar", "logprobs", b"logprobs", "prefill", b"prefill", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "switches", b"switches"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "admitted", b"admitted", "dp_rank", b"dp_rank", "feed", b"feed", "grammar", b"grammar", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "switches", b"switches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_fallback_grammar", b"_fallback_grammar", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "admitted", b"admitted", "dp_rank", b"dp_rank", "fallback_grammar", b"fallback_grammar", "feed", b"feed", "grammar", b"grammar", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "switches", b"switches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015
+    _WhichOneofReturnType__fallback_grammar: _TypeAlias = _typing.Literal["fallback_grammar"]  # noqa: Y015
+    _WhichOneofArgType__fallback_grammar: _TypeAlias = _typing.Literal["_fallback_grammar", b"_fallback_grammar"]  # noqa: Y015
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
@@ -129,6 +135,8 @@ class DecodeRequest(_message.Message):
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dp_rank) -> _WhichOneofReturnType__dp_rank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fallback_grammar) -> _WhichOneofReturnType__fallback_grammar | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
     @_typing.overload
