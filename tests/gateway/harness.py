@@ -55,7 +55,7 @@ def encode(text):
 def score(token, alternatives):
     """Made up, but different for each token, and exact in float32."""
     return TokenLogprobs(
-        -1 - token / 1024, list(range(100, 100 + alternatives)), [-0.5] * alternatives
+        -1 - token / 1024, list(range(100, 100 + alternatives)), [-0.5] * alternatives, rank=token
     )
 
 
@@ -66,6 +66,7 @@ class ScriptedWorker:
         self.status = WorkerStatus(
             id=name, role=role, model=model, context_length=CONTEXT, checkpoint="script"
         )
+        self.status.supports_min_tokens = True
         self.script = "Hi there."
         self.tokens_per_delta = 1
         self.hang_after = None  # tokens

@@ -1,6 +1,11 @@
 import json
+import shutil
+from itertools import pairwise
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.normalizers import Prepend
+from tokenizers.processors import TemplateProcessing
 
 from tests.gateway.harness import (
     CONTEXT,
@@ -8,8 +13,10 @@ from tests.gateway.harness import (
     HELLO,
     MODEL,
     TOKENIZER,
+    V32,
     encode,
     frames,
+    gateway,
     score,
 )
 
@@ -204,6 +211,25 @@ async def test_offsets_point_into_the_text_past_hidden_broken_and_cut_tokens(htt
     assert [at for part in parts for at in part["text_offset"]] == [0, 0, 1, 1, 2, 3, 3, 3]
 
 
+async def test_added_tokens_can_be_left_off_and_take_no_room_in_the_text(worker, tmp_path):
+    tokenizer = Tokenizer.from_file(str(V32 / "tokenizer.json"))
+    bos = TOKENIZER.id_to_token(0)
+    tokenizer.post_processor = TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
+    tokenizer.normalizer = Prepend(" ")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    shutil.copy(V32 / "config.json", tmp_path)
+    plain = tokenizer.encode("a b c", add_special_tokens=False).ids
+    options = {"prompt": "a b c", "echo": True, "logprobs": 0, "max_tokens": 0}
+    async with gateway(worker, model_path=str(tmp_path)) as http:
+        for adds, expected in ((None, [0, *plain]), (False, plain)):
+            [choice] = (await complete(http, **options, add_special_tokens=adds))["choices"]
+            assert worker.requests[-1].prompt == expected
+            starts = [*choice["logprobs"]["text_offset"], None]
+            spans = [choice["text"][start:end] for start, end in pairwise(starts)]
+            pieces = [TOKENIZER.decode([token]) for token in expected]
+            assert [span.strip() for span in spans] == [piece.strip() for piece in pieces]
+
+
 async def test_prompt_logprobs_have_vllms_shape_on_both_routes(http, worker):
     def entry(token, logprob, rank):
         return {"logprob": logprob, "rank": rank, "decoded_token": labels[token]}
@@ -211,7 +237,7 @@ async def test_prompt_logprobs_have_vllms_shape_on_both_routes(http, worker):
     labels = {70: "b", 100: "bytes:\\xa2", 101: "bytes:\\xa3"}
     reply = await complete(http, prompt=[7, 70, 101], prompt_logprobs=2, echo=True, logprobs=1, n=2)
     likeliest = {"100": entry(100, -0.5, 1), "101": entry(101, -0.5, 2)}
-    chosen = {"70": entry(70, score(70, 0).logprob, None)}
+    chosen = {"70": entry(70, score(70, 0).logprob, 70)}
     for choice in reply["choices"]:
         assert choice["prompt_logprobs"] == [None, chosen | likeliest, likeliest]
         assert len(choice["logprobs"]["top_logprobs"][1]) == 2

@@ -183,6 +183,7 @@ async def test_grpc_has_the_same_limits(worker):
         for request, limit in [
             (GenerateRequest(chat={"messages": messages}), limits.MESSAGES),
             (GenerateRequest(tokens={"ids": [5] * (limits.VALUES + 1)}), limits.VALUES),
+            (GenerateRequest(text="a" * limits.BODY_BYTES), limits.BODY_BYTES),
         ]:
             with pytest.raises(grpc.aio.AioRpcError, match=str(limit)):
                 await GatewayStub(channel).Generate(request).read()

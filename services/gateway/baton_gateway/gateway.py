@@ -43,7 +43,8 @@ class Gateway:
         drain: Drain,
     ) -> None:
         self.settings, self.model, self.router, self.store = settings, model, router, store
-        self.sessions, self.metrics = Sessions(store), Metrics()
+        self.sessions = Sessions(store)
+        self.metrics = Metrics(router.roles_seen)
         self.threads = Threads()
         self.uploads = Uploads()
         self._spare_places = SparePlaces(router)
@@ -93,11 +94,9 @@ class Gateway:
             raise OverloadedError
         visit.unfinished.add(0)
 
-    async def plan(self, request: Request, visit: Visit | None = None) -> Plan:
+    async def plan(self, request: Request, visit: Visit) -> Plan:
         if (context_length := self.router.context_length()) is None:
             raise self.router.no_worker()
-        if visit is None:
-            return await asyncio.to_thread(planning.plan, request, self.model, context_length)
         plan = await visit.offload(planning.plan, request, self.model, context_length)
         trace_request(visit.span, request, self.model.name)
         return plan

@@ -1,6 +1,6 @@
 """The series at /metrics. Workers have no HTTP port, so every gateway reports theirs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from prometheus_client import (
     CollectorRegistry,
@@ -41,7 +41,8 @@ _LABELS = ["worker", "role"]
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, roles_seen: Set[str]) -> None:
+        self._roles_seen = roles_seen
         self._registry = registry = CollectorRegistry()
         self._workers: Sequence[WorkerStatus] = ()
         registry.register(self)
@@ -70,6 +71,11 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        about = "Workers that answer, for each role that this gateway has heard from."
+        counts = GaugeMetricFamily("baton_workers", about, labels=["role"])
+        for role in sorted(self._roles_seen):
+            counts.add_metric([role], sum(worker.role == role for worker in self._workers))
+        yield counts
         for name, field, about in _WORKER_GAUGES:
             yield self._fill(
                 GaugeMetricFamily(f"baton_worker_{name}", about, labels=_LABELS), field

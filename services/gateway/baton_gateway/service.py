@@ -14,6 +14,7 @@ from baton_core.rpc import RpcServer
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_core.tracing import Tracing
+from baton_gateway import limits
 from baton_gateway.api.grpc_servicer import SERVICE_NAME, GatewayServicer
 from baton_gateway.api.http_routes import create_app
 from baton_gateway.api.http_server import serving_http
@@ -36,7 +37,9 @@ async def serve(settings: Settings, drain: Drain) -> None:
         listener = stack.enter_context(network.listen(settings.host, settings.gateway_port))
         trust = Trust.of(settings)
         keys = [*settings.api_keys, trust.secret] if trust.secret else []
-        rpc = RpcServer(settings.host, settings.grpc_port, keys, trust.tls)
+        rpc = RpcServer(
+            settings.host, settings.grpc_port, keys, trust.tls, max_message_bytes=limits.BODY_BYTES
+        )
         warn_if_exposed(settings.host, settings.api_key, "--api-key")
         tracing = Tracing(settings, "gateway", f"gateway-{secrets.token_hex(4)}")
         stack.push_async_callback(tracing.close)

@@ -10,10 +10,7 @@ from pydantic import Field
 from baton_core.errors import RequestError
 from baton_gateway import limits
 from baton_gateway.dialects.base import Fields, Frames, Json, Stream
-from baton_gateway.dialects.chat_input import AnyTool, ChatMessage, ChatToolChoice
-from baton_gateway.dialects.chat_input import ChatTool as ChatTool
-from baton_gateway.dialects.content import Content as Content
-from baton_gateway.dialects.content import text_of as text_of
+from baton_gateway.dialects.chat_input import AnyTool, ChatMessage, ChatTool, ChatToolChoice
 from baton_gateway.dialects.formats import FormatFields
 from baton_gateway.dialects.openai import (
     Alternatives,

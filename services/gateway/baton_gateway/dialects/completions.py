@@ -164,4 +164,8 @@ class _CompletionWriter(ChoicesWriter):
         return choice
 
     def _prompt_offsets(self, given: Prompt, tokens: list[int]) -> list[int]:
-        return list(map(Offsets().advance, map(self._tokenizer.piece, tokens)))
+        if not isinstance(given, str):
+            return list(map(Offsets().advance, map(self._tokenizer.piece, tokens)))
+        adds = self._body.add_special_tokens is not False
+        starts = self._tokenizer.starts(given, add_special_tokens=adds)
+        return [0] * (len(tokens) - len(starts)) + starts

@@ -76,8 +76,7 @@ class LogprobWriter:
         return entries
 
     def _by_id(self, chosen: int, score: TokenLogprobs, alternatives: int) -> dict[int, Json]:
-        """The chosen token comes first. Its rank is known only if it is among the likeliest."""
-        entries = {chosen: self._ranked(chosen, score.logprob, None)}
+        entries = {chosen: self._ranked(chosen, score.logprob, score.rank or None)}
         for rank, (token, logprob) in enumerate(_likeliest(score, alternatives), 1):
             entries[token] = self._ranked(token, logprob, rank)
         return entries
