@@ -125,6 +125,13 @@ async def test_a_mistake_about_sentinels_is_named(watched):
         assert cause in str(refusal.value) and "<redis" not in str(refusal.value)
 
 
+async def test_a_unix_socket_reaches_the_database_that_it_names(tmp_path):
+    with redis_broker("--unixsocket", tmp_path / "socket") as server:
+        async with opened(f"unix://{tmp_path}/socket?db=3") as store:
+            await store.put("a", "b", {})
+        assert client(server, db=3).exists(KEY)
+
+
 def cluster_node(folder):
     bus_port = str(free_port())
     flags = "--cluster-enabled", "yes", "--cluster-port", bus_port, "--dir", folder

@@ -20,7 +20,7 @@ from baton_proto.v1.worker_pb2 import StatusRequest
 from baton_proto.v1.worker_pb2_grpc import WorkerStub
 from tests.gateway.harness import gateway
 from tests.mesh.local import started
-from tests.support.brokers import nats_broker, redis_broker
+from tests.support.brokers import Broker, nats_broker, redis_broker
 from tests.support.checkpoints import random_prompt
 from tests.support.workers import Pair, generation
 
@@ -161,6 +161,25 @@ async def test_brokers_take_credentials_and_tls(pem, monkeypatch):
                 with pytest.raises(StartupError, match=r"(?i)auth|password|certificate") as refusal:
                     await connect()
                 assert "hunter2" not in str(refusal.value) and "p%40ss" not in str(refusal.value)
+
+
+async def test_tls_covers_sentinels_and_their_primary(pem, tmp_path):
+    ports = {name: str(free_port()) for name in ("primary", "sentinel")}
+    tls = "--tls-cert-file", pem.cert, "--tls-key-file", pem.key, "--tls-ca-cert-file", pem.ca
+    tls += "--tls-auth-clients", "no", "--tls-replication", "yes", "--tls-port"
+    config = tmp_path / "sentinel.conf"
+    config.write_text(f"bind {LOOPBACK}\nsentinel monitor baton {LOOPBACK} {ports['primary']} 1\n")
+    url = f"rediss+sentinel://{LOOPBACK}:{ports['sentinel']}/baton"
+    with (
+        redis_broker(*tls, ports["primary"]),
+        Broker("redis", config, "--sentinel", *tls, ports["sentinel"]),
+    ):
+        store = RedisStore(Settings.load(redis_url=url, broker_ca=pem.ca))
+        await store.start()
+        assert await store.swap("a", "b", None, b"{}")
+        await store.close()
+        with pytest.raises(StartupError, match="certificate"):
+            await RedisStore(Settings.load(redis_url=url, broker_ca=pem.other_ca)).start()
 
 
 @pytest.mark.parametrize(

@@ -3,68 +3,25 @@
 import json
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support.brokers import nats_broker
-from tests.support.checkpoints import RECALL, random_prompt
+from tests.mesh.hosted import PATIENCE, REPLY, SILENCE, Mesh, last_words
+from tests.support.checkpoints import random_prompt
 from tests.support.hosts import Network
-from tests.support.mesh import BATON, Command, Gateway, run_baton
+from tests.support.mesh import run_baton
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
 SLOW_STEPS = Path(__file__).with_name("slow_steps.py")
-SILENCE = "of this worker has not answered for 5 s"
-PATIENCE = 60  # for a busy machine; the watchdog would take 300 s
-REPLY = {"prompt": [5, 6], "max_tokens": 200, "ignore_eos": True, "seed": 1, "baton": {}}
-
-
-class Mesh:
-    """The test runs on the gateway's host. NATS has one of its own."""
-
-    def __init__(self, network):
-        self.network, self.front = network, network.host("front")
-        with (brokers := network.host("brokers")).entered():
-            self._nats = network.enter_context(nats_broker(host=brokers.address))
-        network.enter_context(self.front.entered())
-        self.start(self.front, "gateway", "--port", 8000, "--failover-timeout", 120)
-        self.gateway = Gateway(8000, host=self.front.address)
-        self.http = network.enter_context(closing(self.gateway.http))
-
-    def start(self, host, role, *flags, program=BATON):
-        flags += "--host", host.address, "--nats-url", self._nats.url, "--cpu-threads", 1
-        with host.entered():
-            return self.network.enter_context(Command(role, RECALL, *flags, program=program))
-
-    def spread(self, first, second, program=BATON):
-        """The leader and the follower of one decode worker. The leader runs as `program`."""
-        flags = "--tp", 2, "--nnodes", 2, "--dist-init-addr", f"{first.address}:5000"
-        leader = self.start(first, "decode", *flags, program=program)
-        return leader, self.start(second, "decode", *flags, "--node-rank", 1)
-
-    def wait_for_workers(self, count):
-        wait_for(lambda: len(self.gateway.workers()) == count, 300)
-
-    def is_healthy(self):
-        return self.http.get("/health").status_code == 200
-
-    def reply(self, **fields):
-        reply = self.http.post("/v1/completions", json=REPLY | fields)
-        return reply.json()["choices"][0]
 
 
 @pytest.fixture
 def mesh():
     with Network() as network:
         yield Mesh(network)
-
-
-def last_words(command):
-    assert command.process.wait(PATIENCE) == 1
-    return command.log.splitlines()[-1]
 
 
 def test_pages_cross_hosts_and_a_worker_that_is_heard_but_cut_off_gets_no_request(mesh):
