@@ -48,7 +48,7 @@ class RedisPrimary:
         try:
             return await command()
         except redis.ReadOnlyError:  # the server was demoted, and has written nothing
-            await self._pool.update_active_connections_for_reconnect()
+            await self._pool.update_active_connections_for_reconnect()  # type: ignore[no-untyped-call]
             await self._pool.disconnect(inuse_connections=False)
             return await command()
 
@@ -77,8 +77,8 @@ class RedisPrimary:
         return int(cluster["cluster_size"]) == 1
 
 
-class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):
-    pass
+class _SentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    """Asks the Sentinels where to connect, and makes callers beyond its size wait."""
 
 
 class SentinelPrimary(RedisPrimary):
@@ -119,14 +119,15 @@ class SentinelPrimary(RedisPrimary):
         hosts = [urlsplit(f"//{host}") for host in url.hosts]
         addresses = [(host.hostname or "", host.port or _SENTINEL_PORT) for host in hosts]
         sentinels = Sentinel(addresses, sentinel_kwargs=sentinel_options)
-        return _SentinelPool(unquote(service), sentinels, **options)
+        return _SentinelPool(unquote(service), sentinels, **options)  # type: ignore[no-untyped-call]
 
     async def _follow_sentinels(self) -> NoReturn:
         """A replaced primary takes writes, and loses them, until the Sentinels get to demote it."""
         while True:
             await asyncio.sleep(_SENTINEL_POLL_SECONDS)
             with suppress(redis.RedisError, OSError):
-                await self._pool.get_master_address()  # drops the connections to any other
+                # This drops the connections to any other server.
+                await self._pool.get_master_address()  # type: ignore[no-untyped-call]
 
 
 def primary_of(settings: Settings) -> RedisPrimary:
