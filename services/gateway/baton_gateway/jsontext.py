@@ -11,6 +11,7 @@ from baton_gateway.threads import stop_if_abandoned
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _TOO_DEEP = f"it nests deeper than the limit of {limits.NESTING} levels"
+_CONTAINERS = {dict, list}
 
 
 def loads(source: str | bytes) -> Any:
@@ -29,7 +30,8 @@ def loads(source: str | bytes) -> Any:
         raise ValueError(_TOO_DEEP) from None
     level = [value]
     for _ in range(limits.NESTING + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
+        stop_if_abandoned()
+        containers = [each for each in level if type(each) in _CONTAINERS]
         if not containers:
             return value
         level = [
