@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from baton_gateway import jsontext
 from baton_gateway.events import CallEnd, CallStart, Event, Piece
 from baton_gateway.grammars import schemas
-from baton_gateway.grammars.lark import Lark
+from baton_gateway.grammars.lark import Lark, Origin
 from baton_gateway.output.scanner import Scanner, Steps
 from baton_gateway.request import Call, Schema, Tool
 
@@ -129,8 +129,18 @@ def as_declared(tool: Tool) -> dict[str, object]:
     return {"type": "function", "function": tool.definition}
 
 
+def origin_of(tool: Tool) -> Origin:
+    return Origin(f"The schema of the tool {tool.name!r}", "tools", tool.strict)
+
+
+def arguments_schema(lark: Lark, tool: Tool) -> Schema:
+    """Arguments are an object, whatever the tool says."""
+    any_object = {"type": "object"}
+    return lark.enforceable(tool.parameters | any_object, origin_of(tool)) or any_object
+
+
 def arguments_grammar(lark: Lark, tool: Tool) -> str:
-    return lark.json({**tool.parameters, "type": "object"}, strict=tool.strict)
+    return lark.json(arguments_schema(lark, tool), origin_of(tool))
 
 
 def one_or_more(item: str, separator: str, *, parallel: bool) -> str:

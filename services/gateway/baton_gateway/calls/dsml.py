@@ -9,21 +9,26 @@
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar
+from baton_gateway.calls.base import CallFormat, Calls
+from baton_gateway.calls.dsml_grammar import block_grammar
+from baton_gateway.calls.dsml_tags import (
+    CLOSE_BLOCK,
+    CLOSE_INVOKE,
+    CLOSE_PARAMETER,
+    MARK,
+    OPEN_BLOCK,
+    OPEN_INVOKE,
+    OPEN_PARAMETER,
+)
 from baton_gateway.calls.json_reader import read_value
 from baton_gateway.grammars import schemas
-from baton_gateway.grammars.lark import ANY_TEXT, Lark, either, string
+from baton_gateway.grammars.lark import Lark
 from baton_gateway.output.scanner import Markers, Scanner, Sink, Steps
-from baton_gateway.request import Call, Schema, Tool
-
-MARK = "｜DSML｜"
-OPEN_BLOCK, CLOSE_BLOCK = f"<{MARK}function_calls>", f"</{MARK}function_calls>"
-OPEN_INVOKE, CLOSE_INVOKE = f"<{MARK}invoke ", f"</{MARK}invoke>"
-OPEN_PARAMETER, CLOSE_PARAMETER = f"<{MARK}parameter ", f"</{MARK}parameter>"
+from baton_gateway.request import Call, Tool
 
 _DESCRIPTION = f"""\
 ## Tools
@@ -119,12 +124,7 @@ class Dsml(CallFormat):
         return "\n\n" + "\n".join([*lines, CLOSE_BLOCK])
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        bodies = (
-            string(f'name="{tool.name}">\n') + " " + _body_grammar(lark, tool) for tool in tools
-        )
-        invoke = f"{lark.syntax(OPEN_INVOKE)} {either(bodies)} {lark.syntax(CLOSE_INVOKE)}"
-        invokes = lark.rule(rf'{invoke} "\n"') + ("+" if parallel else "")
-        return rf'"\n" {invokes} {lark.syntax(CLOSE_BLOCK)}'
+        return block_grammar(lark, tools, parallel=parallel)
 
 
 def _write_parameter(name: str, value: Any) -> str:
@@ -199,7 +199,7 @@ def _read_parameter(
     """Write a value as JSON. Strings stream; anything else is checked first."""
     declared = schemas.properties(calls.schema).get(attributes["name"])
     is_string = attributes.get("string", "").lower()
-    types = set() if is_string == "false" else schemas.types(declared, calls.schema)
+    types = set() if is_string in ("true", "false") else schemas.types(declared, calls.schema)
     if is_string == "true" or types == {"string"}:
         calls.write('"')
         closed = yield from _read_raw_value(
@@ -234,64 +234,3 @@ def _as_json(text: str, types: set[str]) -> str:
     if "string" in types and (found == "string" or found not in types):
         return jsontext.dumps(text)
     return text.strip()
-
-
-# Enforcing
-
-_PLAIN_OBJECT = schemas.ANNOTATIONS | {
-    *("type", "properties", "required", "additionalProperties", "$defs", "definitions")
-}
-_PLAIN_STRING = schemas.ANNOTATIONS | {"type", "minLength", "maxLength"}
-_PLAIN_LISTING = schemas.ANNOTATIONS | {"type", "enum", "const"}
-_UNFIT_FOR_A_TAG = re.compile(f'["\n]|{MARK}')
-
-
-def _body_grammar(lark: Lark, tool: Tool) -> str:
-    """Parameter tags in the schema's order; or JSON, where tags cannot keep to the schema."""
-    schema = tool.parameters
-    declared, required = schemas.properties(schema), schemas.required(schema)
-    is_free_form = not declared and schema.get("additionalProperties", "properties" not in schema)
-    if (
-        is_free_form
-        or not (schema.keys() <= _PLAIN_OBJECT and required <= declared.keys())
-        or any(map(_UNFIT_FOR_A_TAG.search, declared))
-    ):
-        return rf'{arguments_grammar(lark, tool)} "\n"'
-    lines = []
-    for name in declared:
-        values = either(dict.fromkeys(_value_grammars(lark, declared[name], tool)))
-        head = lark.syntax(OPEN_PARAMETER) + " " + string(f'name="{name}" string="')
-        lines.append(lark.rule(rf'{head} {values} "\n"') + ("" if name in required else "?"))
-    body = " ".join(lines) or r'"\n"'
-    return body if required else either([body, r'"\n"'])
-
-
-def _value_grammars(lark: Lark, schema: Any, tool: Tool) -> Iterator[str]:
-    """The ways to go on from `string="`, up to the closing tag."""
-    as_json = []
-    for branch in schemas.branches(schema, tool.parameters):
-        if pattern := isinstance(branch, dict) and _raw_string_pattern(branch):
-            yield string('true">') + " " + lark.text(pattern, without=[MARK], then=CLOSE_PARAMETER)
-        else:
-            as_json.append(branch)
-    if as_json:
-        value = lark.json(schemas.detach({"anyOf": as_json}, tool.parameters), strict=tool.strict)
-        yield " ".join([string('false">'), value, lark.syntax(CLOSE_PARAMETER)])
-
-
-def _raw_string_pattern(schema: Schema) -> str | None:
-    """The strings of `schema`, unquoted. Patterns and formats can be enforced only on JSON."""
-    if schema.get("type", "string") != "string":
-        return None
-    if (listed := schemas.listed_values(schema)) is not None:
-        strings = [value for value in listed if isinstance(value, str)]
-        is_plain = schema.keys() <= _PLAIN_LISTING and ("type" in schema or strings == listed)
-        return either(map(string, strings)) if is_plain and strings else None
-    shortest, longest = schema.get("minLength", 0), schema.get("maxLength")
-    if "type" not in schema or not schema.keys() <= _PLAIN_STRING:
-        return None
-    if type(shortest) is not int or type(longest) not in (int, type(None)):
-        return None
-    if (shortest, longest) == (0, None):
-        return ANY_TEXT
-    return f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"

@@ -1,23 +1,46 @@
-"""Builds the grammar that holds a reply to its schema and its tool choice."""
+"""Builds the grammar that holds a reply to its format and its tool choice."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from baton_core.errors import RequestError
+from baton_gateway import jsontext, limits
 from baton_gateway.calls.base import CallFormat
-from baton_gateway.grammars.lark import Lark, either
+from baton_gateway.grammars import ebnf, patterns
+from baton_gateway.grammars.lark import GrammarTooLargeError, Lark, Origin, either, regex, string
 from baton_gateway.output.parser import END_THINK, THINK
-from baton_gateway.request import Conversation
+from baton_gateway.request import Conversation, OutputFormat, Tool
 
 _BLANK_LINES = r"/\n{0,2}/"
 
 
 def constraining_field(conversation: Conversation) -> str | None:
     """The request field that calls for a grammar, if one does."""
-    choice = conversation.tool_choice
-    if conversation.output_schema is not None and choice.mode != "required":
-        return "response_format"
-    if choice.mode == "required" or any(tool.strict for tool in conversation.tools):
+    choice, tools = conversation.tool_choice, conversation.tools
+    if output_format := _output_format(conversation):
+        return output_format.field
+    if choice.mode == "required" or any(tool.strict or not choice.permits(tool) for tool in tools):
         return "tools"
     return None
+
+
+def loosened(conversation: Conversation) -> Conversation | None:
+    """The same, with next to nothing left of the schemas that are not strict. None if it has none.
+
+    Only a worker can tell that a grammar is beyond llguidance. It then enforces this one's.
+    """
+    tools = [
+        tool if tool.strict else Tool(tool.definition | {"parameters": {"type": "object"}})
+        for tool in conversation.tools
+    ]
+    output_format = conversation.output_format
+    if output_format and output_format.kind == "json" and not output_format.strict:
+        schema = output_format.value
+        is_object = isinstance(schema, dict) and schema.get("type") == "object"
+        output_format = replace(output_format, value={"type": "object"} if is_object else {})
+    if (tools, output_format) == (list(conversation.tools), conversation.output_format):
+        return None
+    return replace(conversation, tools=tools, output_format=output_format)
 
 
 def build_grammar(
@@ -30,29 +53,83 @@ def build_grammar(
 ) -> str:
     """The whole output: free reasoning, then the answer or the calls."""
     lark = Lark(control_tokens)
-    answer = _answer(lark, conversation, call_format)
-    reasoning = lark.text(without=[END_THINK], then=END_THINK)
+    try:
+        answer, after_reasoning = _answers(lark, conversation, call_format)
+    except GrammarTooLargeError as error:
+        if (loose := loosened(conversation)) is None:
+            raise RequestError(str(error), constraining_field(conversation)) from None
+        return build_grammar(
+            loose,
+            call_format,
+            control_tokens,
+            starts_thinking=starts_thinking,
+            may_start_thinking=may_start_thinking,
+        )
+    reasoned = f"{lark.text(without=[END_THINK], then=END_THINK)} {after_reasoning}"
     if starts_thinking:
-        return lark.grammar(f"{reasoning} {answer}")
+        return lark.grammar(reasoned)
     if may_start_thinking:
-        return lark.grammar(f"({lark.syntax(THINK)} {reasoning})? {answer}")
+        return lark.grammar(either([f"{lark.syntax(THINK)} {reasoned}", answer]))
     return lark.grammar(answer)
 
 
-def _answer(lark: Lark, conversation: Conversation, call_format: CallFormat | None) -> str:
-    choice, schema = conversation.tool_choice, conversation.output_schema
-    options = []
-    if schema is not None and choice.mode != "required":
-        options.append(f"{lark.text(_BLANK_LINES)} {lark.json(schema, strict=True)}")
-    if call_format and conversation.tools:
-        openers = call_format.openers
-        if schema is None and choice.mode == "auto":
-            options.append(lark.text(without=openers))
-            leads = [lark.text(without=openers, then=opener) for opener in openers]
-        else:
-            leads = [lark.text(_BLANK_LINES, then=opener) for opener in openers]
-        tools = [tool for tool in conversation.tools if choice.name in (None, tool.name)]
-        options.append(
-            f"{either(leads)} {call_format.grammar(lark, tools, parallel=choice.parallel)}"
+def text_grammar(
+    output_format: OutputFormat, control_tokens: Mapping[str, int], *, starts_thinking: bool
+) -> str:
+    """For a prompt that is no conversation."""
+    return build_grammar(
+        Conversation([], output_format=output_format),
+        None,
+        control_tokens,
+        starts_thinking=starts_thinking,
+        may_start_thinking=False,
+    )
+
+
+def _output_format(conversation: Conversation) -> OutputFormat | None:
+    return None if conversation.tool_choice.mode == "required" else conversation.output_format
+
+
+def _answers(
+    lark: Lark, conversation: Conversation, call_format: CallFormat | None
+) -> tuple[str, str]:
+    """What the whole output may be, and what may follow reasoning."""
+    choice, output_format = conversation.tool_choice, _output_format(conversation)
+    openers = call_format.openers if call_format and conversation.tools else ()
+    is_free = output_format is None and choice.mode == "auto"
+    calls = []
+    formatted = output_format and _formatted(lark, output_format)
+    if call_format and (tools := list(filter(choice.permits, conversation.tools))):
+        leads = (
+            lark.text(without=openers, then=each) if is_free else lark.text(_BLANK_LINES, then=each)
+            for each in openers
         )
-    return either(options)
+        block = call_format.grammar(lark, tools, parallel=choice.parallel)
+        calls.append(lark.rule(f"{either(leads)} {block}"))
+    if output_format is None:
+        answer = either([lark.text(without=openers), *calls] if is_free else calls)
+        return answer, answer
+    # The parser drops line breaks after reasoning. Elsewhere, only JSON can bear them.
+    spaced = either([f"{lark.text(_BLANK_LINES)} {formatted}", *calls])
+    return spaced if output_format.kind == "json" else either([str(formatted), *calls]), spaced
+
+
+def _formatted(lark: Lark, output_format: OutputFormat) -> str:
+    value, field = output_format.value, output_format.field
+    if (size := len(jsontext.dumps(value).encode())) > limits.SCHEMA_BYTES:
+        raise RequestError(
+            f"{field} takes {size} bytes, above the limit of {limits.SCHEMA_BYTES}.", field
+        )
+    try:
+        match output_format.kind:
+            case "json":
+                origin = Origin(f"The schema in {field}", field, output_format.strict)
+                return lark.json(lark.enforceable(value, origin), origin)
+            case "regex":
+                return lark.text(regex(patterns.whole(value)))
+            case "choice":
+                return lark.text(either(map(string, value)))
+            case "ebnf":
+                return lark.nested(ebnf.to_lark(value))
+    except (patterns.PatternError, ebnf.EbnfError) as error:
+        raise RequestError(f"{field} cannot be enforced: {error}.", field) from None

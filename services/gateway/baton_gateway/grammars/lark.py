@@ -3,20 +3,43 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from baton_core.errors import RequestError
-from baton_gateway import limits
-from baton_gateway.output.scanner import Markers
+from llguidance import regex_to_lark
 
+from baton_core.errors import RequestError
+from baton_gateway.grammars.rewriting import Budget, SchemaError, TooLargeError, rewrite
+from baton_gateway.output.scanner import Markers
+from baton_gateway.request import Schema
+
+MOST_CHARACTERS = 4 << 20  # in a grammar
 ANY_TEXT = "/(?s:.*)/"
 # Room to indent, but not to write blanks until the token limit.
 _JSON_SPACE = r"[\x20\x0A\x09]{1,40}"
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where in the request a schema comes from."""
+
+    subject: str  # to begin an error's sentence
+    field: str
+    strict: bool
+
+
+class GrammarTooLargeError(RequestError):
+    pass
+
+
 def string(text: str) -> str:
     """Exactly `text`, spelt with ordinary tokens."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def regex(pattern: str) -> str:
+    """A pattern in Rust's syntax. Its digits and word characters are ASCII, as in JSON Schema."""
+    return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
 def either(options: Iterable[str]) -> str:
@@ -31,11 +54,12 @@ class Lark:
         self._ids = control_tokens
         self._control = re.compile(f"({Markers(*control_tokens).pattern.pattern})")
         self._names: dict[str, str] = {}  # by definition
+        self._lines: list[str] = []
         self._size = 0
+        self._budget = Budget()
 
     def grammar(self, start: str) -> str:
-        definitions = (f"{name}: {body}" for body, name in self._names.items())
-        return "\n".join([f"start: {start}", *definitions])
+        return "\n".join([*self._lines, f"start: {start}"])
 
     def syntax(self, text: str) -> str:
         """Exactly `text`, with control tokens wherever it spells one."""
@@ -56,24 +80,34 @@ class Lark:
         terminal = self._define("TEXT", f"{pattern} {string(head)}" if head else pattern)
         return f"{terminal} {self.syntax(then.removeprefix(head))}"
 
-    def json(self, schema: Any, *, strict: bool) -> str:
-        """A JSON value. Unless `strict`, keywords that cannot be enforced are passed over."""
-        options = {
-            "whitespace_pattern": _JSON_SPACE,
-            "lenient": not strict,
-            "coerce_one_of": not strict,
-        }
-        document = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return self._define("json", f"%json {json.dumps({**document, 'x-guidance': options})}")
+    def enforceable(self, schema: Any, origin: Origin) -> Schema:
+        """`schema` as `json` takes it."""
+        try:
+            return rewrite(schema, self._budget, strict=origin.strict)
+        except SchemaError as error:
+            kind = GrammarTooLargeError if isinstance(error, TooLargeError) else RequestError
+            raise kind(f"{origin.subject} {error}.", origin.field) from None
+
+    def json(self, schema: Schema, origin: Origin) -> str:
+        """A JSON value. If a worker cannot compile it, its error quotes the comment."""
+        options = {"whitespace_pattern": _JSON_SPACE, "lenient": not origin.strict}
+        document = json.dumps({**schema, "x-guidance": options})
+        return self._define("json", f"%json {document}", comment=origin.subject)
+
+    def nested(self, grammar: str) -> str:
+        """A whole grammar, with names of its own."""
+        return self._define("nested", f"%lark {{ {grammar}\n}}")
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
 
-    def _define(self, prefix: str, body: str) -> str:
+    def _define(self, prefix: str, body: str, comment: str = "") -> str:
         self._size += len(body)
-        if self._size > limits.BODY_BYTES:
-            raise RequestError(
-                f"The tools' schemas make a grammar above the limit of {limits.BODY_BYTES} bytes.",
-                "tools",
+        if self._size > MOST_CHARACTERS:
+            raise GrammarTooLargeError(
+                f"The request makes a grammar above the limit of {MOST_CHARACTERS} characters."
             )
-        return self._names.setdefault(body, f"{prefix}_{len(self._names)}")
+        if body not in self._names:
+            name = self._names[body] = f"{prefix}_{len(self._names)}"
+            self._lines.append(f"{name}: {body} // {comment}" if comment else f"{name}: {body}")
+        return self._names[body]

@@ -1,14 +1,21 @@
-"""The little that the gateway itself must understand of JSON Schema."""
+"""Questions that the gateway asks of a JSON Schema. Each takes a bounded time on any input."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+from baton_gateway.grammars.references import follow
 from baton_gateway.request import Schema
 
-ANNOTATIONS = frozenset(
+DEFINITIONS = "#/$defs/"
+TYPES = frozenset({"string", "boolean", "integer", "number", "array", "object", "null"})
+
+_ANNOTATIONS = frozenset(
     {"$comment", "$schema", "default", "deprecated", "description", "examples", "title"}
 )
 _MOST_BRANCHES = 256
+_MOST_KEYWORDS = 64  # in a schema that is worth splitting
+_MOST_VALUES = 64  # of an enum, to tell its types
 _JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -38,15 +45,15 @@ def branches(schema: Any, root: Schema) -> list[Any]:
     """Schemas that together allow just what `schema` does, split by type where that is plain."""
     found: list[Any] = []
     pending = [schema]
-    for _ in range(_MOST_BRANCHES):
-        if not pending:
-            return found
+    room = _MOST_BRANCHES
+    while pending and room > 0:
         current = pending.pop()
-        if parts := list(_split(current, root)):
+        if parts := list(islice(_split(current, root), room)):
             pending += reversed(parts)
+            room -= len(parts)
         else:
             found.append(current)
-    return [schema]  # it refers to itself, or is huge
+    return [schema] if pending else found  # with some left, it refers to itself or is huge
 
 
 def types(schema: Any, root: Schema) -> set[str]:
@@ -57,7 +64,7 @@ def types(schema: Any, root: Schema) -> set[str]:
             continue
         if isinstance(branch.get("type"), str):
             names.add(branch["type"])
-        names.update(map(type_of, listed_values(branch) or ()))
+        names.update(map(type_of, islice(listed_values(branch) or (), _MOST_VALUES)))
     return names | {"integer"} if "number" in names else names
 
 
@@ -67,39 +74,33 @@ def listed_values(schema: Schema) -> list[Any] | None:
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
-def detach(schema: Any, root: Schema) -> Any:
-    """`schema`, a part of `root`, as a document of its own whose references still lead there."""
-    moved = _move_references(schema)
-    if moved == schema:
-        return schema
-    return {"allOf": [moved], "$defs": {"root": _move_references(root)}}
+def detach(part: Schema, root: Schema) -> Schema:
+    """A part of a rewritten schema as a document of its own, with the definitions that it uses."""
+    definitions = root.get("$defs", {})
+    used: dict[str, Any] = {}
+    pending: list[Any] = [part] if definitions else []
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            pending += node.values()
+        elif isinstance(node, str) and node.startswith(DEFINITIONS):
+            name = node.removeprefix(DEFINITIONS)
+            if name in definitions and name not in used:
+                used[name] = definitions[name]
+                pending.append(used[name])
+    return part | {"$defs": used} if used else part
 
 
 def _split(schema: Any, root: Schema) -> Iterator[Any]:
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or len(schema) > _MOST_KEYWORDS:
         return
-    match {key: value for key, value in schema.items() if key not in ANNOTATIONS}:
+    match {key: value for key, value in schema.items() if key not in _ANNOTATIONS}:
         case {"type": list(names)}:
-            listed = listed_values(schema)
-            if "null" in names and listed is not None and None not in listed:
-                names = [name for name in names if name != "null"]  # no value would fit
             yield from ({**schema, "type": name} for name in names)
         case {"anyOf": list(options), **others} if not others:
             yield from options
         case {"$ref": str(reference), **others} if not others and reference.startswith("#/"):
-            target: Any = root
-            for key in reference[2:].split("/"):
-                target = target.get(key) if isinstance(target, dict) else None
-            if target is not None:
+            if (target := follow(root, reference)) is not None:
                 yield target
-
-
-def _move_references(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_move_references(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    moved = {key: _move_references(item) for key, item in value.items()}
-    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved
