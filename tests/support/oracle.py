@@ -3,12 +3,21 @@
 from functools import cache
 
 import torch
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
 
 TOLERANCE = 1e-3
 
 
-class Judge:
-    """A subclass supplies `logits` and `draft_logits`."""
+class Oracle:
+    def __init__(self, model):
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self._mtp = None
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        """Row i predicts token i + 1."""
+        return self._model(torch.tensor([tokens])).logits[0]
 
     def logprobs(self, tokens):
         """Of each token but the first, and of every alternative to it."""
@@ -31,21 +40,6 @@ class Judge:
         assert worst < TOLERANCE
         return worst
 
-
-class Oracle(Judge):
-    """It imports transformers late, so that tests with recorded answers need none."""
-
-    def __init__(self, model):
-        from transformers import AutoModelForCausalLM
-
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-        self._mtp = None
-
-    @torch.no_grad()
-    def logits(self, tokens):
-        """Row i predicts token i + 1."""
-        return self._model(torch.tensor([tokens])).logits[0]
-
     @torch.no_grad()
     def draft_logits(self, tokens, drafts):
         """What the MTP layer predicts after `tokens`, and then after each draft but the last."""
@@ -61,8 +55,6 @@ class Oracle(Judge):
         return torch.stack(logits)
 
     def _draft_model(self):
-        from transformers.modeling_layers import MtpModel
-
         if self._mtp is None:
             config = self._model.config
             config.num_mtp_layers = 1

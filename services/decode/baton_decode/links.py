@@ -89,6 +89,7 @@ class Link:
             rendezvous=rendezvous,
             layout=prefill_pb2.RankLayout(**asdict(engine.layout)),
             fingerprint=engine.fingerprint,
+            weights_digest=engine.weights_digest,
         )
         call = self.stub.Pair(request, metadata=self.metadata)
         async for reply in call:

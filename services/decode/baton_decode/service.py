@@ -1,8 +1,9 @@
 """The decode worker's gRPC service."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 
 import grpc
@@ -11,16 +12,18 @@ from opentelemetry.trace import Span
 from baton_core.checkpoint import eos_tokens, locate
 from baton_core.endpoint import WorkerEndpoint
 from baton_core.errors import ModelError, RequestError
+from baton_core.generation import GenerationRequest
 from baton_core.process import Drain
 from baton_core.rpc import Context, metadata_of
 from baton_core.settings import Settings
 from baton_core.tracing import mark_failed
 from baton_core.wire import ACCEPTED, request_from_wire, token_ids_in
+from baton_decode.grammars.compiler import BusyError, Compiler
+from baton_decode.grammars.matchers import Matcher
 from baton_decode.links import Links
 from baton_decode.outlets import Cursor, Outlet
 from baton_decode.transfers import Importer, Want
 from baton_engine.engine import Engine
-from baton_engine.grammar import Grammars
 from baton_engine.scheduling.ngram import NgramDrafter
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.worker import run_worker
@@ -28,16 +31,18 @@ from baton_proto.v1 import decode_pb2_grpc
 from baton_proto.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
+log = logging.getLogger(__name__)
+
 
 class DecodeService(decode_pb2_grpc.DecodeServicer):
     name = "baton.v1.Decode"
 
-    def __init__(self, engine: Engine, endpoint: WorkerEndpoint, links: Links) -> None:
-        folder = locate(engine.settings.model_path, weights=False)
+    def __init__(
+        self, engine: Engine, endpoint: WorkerEndpoint, links: Links, compiler: Compiler
+    ) -> None:
         self._engine, self._endpoint, self._links = engine, endpoint, links
         self._importer = Importer(engine, links, endpoint.tracing)
-        self._grammars = Grammars(folder, engine.vocab_size, eos_tokens(folder))
-        self._grammars.prepare()
+        self._compiler = compiler
         self._feeds: dict[str, Outlet] = {}
         self._arriving = 0  # requests that are taken, but not yet with a scheduler
         self._calls = 0
@@ -67,9 +72,12 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         own = Outlet()
         if (outlet := self._feeds.get(request.feed) if request.feed else own) is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the feed is not open")
-        with self._endpoint.tracing.serve("decode", metadata_of(context)) as span:
+        with (
+            self._endpoint.tracing.serve("decode", metadata_of(context)) as span,
+            ExitStack() as held,
+        ):
             try:
-                sequence = await self._admit(request, context)
+                sequence = await self._admit(request, context, held)
                 with self._running(sequence, request, outlet, own, span):
                     while True:
                         for response in await own.take():
@@ -82,9 +90,11 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
             except ModelError as error:
                 mark_failed(span, "the model computed NaN or infinity")
                 code, cause = grpc.StatusCode.DATA_LOSS, str(error)
+            except BusyError as error:
+                code, cause = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
         await context.abort(code, cause)
 
-    async def _admit(self, request: DecodeRequest, context: Context) -> Sequence:
+    async def _admit(self, request: DecodeRequest, context: Context, held: ExitStack) -> Sequence:
         await self._endpoint.refuse_if_draining(context)
         settings = self._engine.settings
         capacity = settings.max_running_requests + settings.max_queued_requests
@@ -92,23 +102,22 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "its queue is full")
         self._arriving += 1
         try:
-            await context.send_initial_metadata([(ACCEPTED, "true")])
             await self._engine.wait_to_read(token_ids_in(request))
-            return await self._sequence(request)
+            sequence = await self._sequence(request, held)
+            await context.send_initial_metadata([(ACCEPTED, "true")])
+            return sequence
         finally:
             self._arriving -= 1
 
-    async def _sequence(self, message: DecodeRequest) -> Sequence:
+    async def _sequence(self, message: DecodeRequest, held: ExitStack) -> Sequence:
         engine, request = self._engine, request_from_wire(message)
         request.check(engine.vocab_size, engine.context_length)
         if not 0 <= message.dp_rank < engine.layout.dp_size:
             raise RequestError(f"dp_rank must be from 0 to {engine.layout.dp_size - 1}.", "dp_rank")
-        if (grammar := request.grammar) is None:
-            sequence = Sequence(request)
-        else:
-            compile_grammar = self._grammars.compile
-            sequence = await asyncio.to_thread(lambda: Sequence(request, compile_grammar(grammar)))
-        if sequence.finish_reason:
+        sequence = Sequence(request)
+        if matcher := await self._matcher(request):
+            sequence.constraint = held.enter_context(closing(matcher))
+        if sequence.finish_reason or (matcher and matcher.finished):
             raise RequestError("The output has already ended.", "output")
         if engine.settings.speculative_algorithm == "NGRAM":
             sequence.drafter = NgramDrafter(engine.settings.draft_length)
@@ -116,6 +125,17 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
             thresholds = {None: engine.settings.min_handoff_tokens, True: 1, False: None}
             sequence.import_threshold = thresholds[request.switches.handoff]
         return sequence
+
+    async def _matcher(self, request: GenerationRequest) -> Matcher | None:
+        if request.grammar is None:
+            return None
+        try:
+            return await self._compiler.matcher(request.grammar, request.output)
+        except RequestError as error:
+            if request.fallback_grammar is None:
+                raise
+            log.info("%s falls back to its looser grammar. %r", request.id, str(error))
+        return await self._compiler.matcher(request.fallback_grammar, request.output)
 
     @contextmanager
     def _running(
@@ -147,11 +167,14 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
 
 async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
     links = Links(engine, endpoint.trust)
-    service = DecodeService(engine, endpoint, links)
+    folder = locate(engine.settings.model_path, weights=False)
+    compiler = Compiler(folder, engine.vocab_size, eos_tokens(folder))
+    service = DecodeService(engine, endpoint, links, compiler)
     decode_pb2_grpc.add_DecodeServicer_to_server(service, endpoint.rpc.server)
     try:
         await endpoint.serve(service, engine.journal)
     finally:
+        compiler.close()
         await links.close()
 
 

@@ -1,0 +1,97 @@
+"""The program of the grammar processes: `python -m` this, SOCKET FOLDER VOCAB_SIZE STOP_TOKEN..."""
+
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+
+from msgspec import msgpack
+
+from baton_core.errors import RequestError
+from baton_decode.grammars.messages import Advance, Command, Compile, Fork, Masks, Reply
+from baton_engine.grammar import Constraint, Grammars
+
+MEMORY_BYTES = 512 << 20  # beyond the vocabulary's
+STACK_BYTES = 64 << 20
+_ORPHAN_SECONDS = 10  # of CPU for a command; the worker enforces less, for as long as it lives
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Server:
+    def __init__(self, connection: Connection, grammars: Grammars) -> None:
+        self._connection = connection
+        self._grammars = grammars
+        self._constraint: Constraint
+        self._decoder = msgpack.Decoder(Command)
+
+    def serve(self) -> None:
+        """Until the worker hangs up."""
+        with suppress(EOFError, ConnectionError):
+            while True:
+                command = self._decoder.decode(self._connection.recv_bytes())
+                signal.setitimer(signal.ITIMER_PROF, _ORPHAN_SECONDS)
+                try:
+                    reply = self._run(command)
+                except RequestError as error:
+                    reply = Reply(error=str(error))
+                if reply:
+                    reply.cpu_seconds = time.process_time()
+                    self._connection.send_bytes(msgpack.encode(reply))
+
+    def _run(self, command: Command) -> Reply | None:
+        match command:
+            case Fork():
+                connection = Connection(recv_handle(self._connection))
+                if os.fork():
+                    connection.close()
+                    return None
+                self._connection.close()
+                self._connection = connection
+                return Reply(pid=os.getpid())
+            case Compile(grammar):
+                self._constraint = self._grammars.compile(grammar)
+            case Masks(drafts):
+                return Reply(masks=self._constraint.masks(drafts))
+            case Advance(tokens):
+                self._constraint.advance(*tokens)
+        return Reply(finished=self._constraint.finished)
+
+
+def _confine() -> None:
+    """Forks inherit all of this."""
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    _set_limit(resource.RLIMIT_DATA, data_pages * resource.getpagesize() + MEMORY_BYTES)
+    _set_limit(resource.RLIMIT_STACK, STACK_BYTES)
+    _set_limit(resource.RLIMIT_CORE, 0)
+    with suppress(OSError):  # if the machine runs out of memory, these go before a worker does
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a draining worker still needs its masks
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # and those that outlive their parent
+
+
+def _set_limit(kind: int, value: int) -> None:
+    _, ceiling = resource.getrlimit(kind)
+    allowed = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+    resource.setrlimit(kind, (allowed, ceiling))
+
+
+def main(socket: str, folder: str, vocab_size: str, *stop_tokens: str) -> None:
+    grammars = Grammars(Path(folder), int(vocab_size), frozenset(map(int, stop_tokens)))
+    with suppress(RequestError):  # then each grammar is refused for that reason
+        _ = grammars.tokenizer
+    _confine()
+    gc.freeze()  # a collection would copy the shared pages into every fork
+    Server(Connection(int(socket)), grammars).serve()
+    os._exit(0)  # so would a tidy exit
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

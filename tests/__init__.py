@@ -1,1 +1,0 @@
-"""A package, so that no installed `tests` can shadow it."""

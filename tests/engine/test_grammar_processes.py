@@ -1,0 +1,250 @@
+"""A grammar that crashes, runs long or fills memory costs only its own request."""
+
+import asyncio
+import json
+import signal
+from contextlib import closing
+from dataclasses import replace
+
+import grpc
+import psutil
+import pytest
+
+from baton_core.errors import RequestError
+from baton_core.generation import Sampling
+from baton_core.tasks import all_of
+from baton_decode.grammars import compiler as compiling
+from baton_decode.grammars import matchers, processes
+from baton_decode.grammars.compiler import BusyError, Compiler
+from baton_engine.grammar import Grammars
+from tests.gateway.harness import EOS, TOKENIZER, V32, encode
+from tests.support.waiting import eventually
+from tests.support.workers import generation, workers
+
+VOCAB = TOKENIZER.get_vocab_size()
+DIGITS = "start: /[0-9]{40}/"
+
+
+def as_grammar(schema):
+    return f"start: %json {json.dumps(schema)}"
+
+
+def linked(count, link, last):
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{count}": last}}
+
+
+def chain(count):
+    return linked(count, lambda to: {"type": "object", "properties": {"p": to}}, {})
+
+
+def many_patterns(count, start="k"):
+    return {"type": "object", "patternProperties": {f"^{start}{i}_": {} for i in range(count)}}
+
+
+def slow(name="k"):
+    """Minutes of compiling."""
+    return as_grammar(many_patterns(600, name))
+
+
+OVERFLOWS_THE_STACK = as_grammar(chain(12_000))
+FILLS_MEMORY = as_grammar(
+    linked(
+        40,
+        lambda to: {"type": "object", "properties": dict.fromkeys("ab", {"type": "object"} | to)},
+        {"properties": {"x": {"const": "x" * 1_000_000}}},
+    )
+)
+
+
+def server():
+    """That of the worker that was started last."""
+    children = (each for each in psutil.Process().children() if each.status() != "zombie")
+    servers = [each for each in children if "baton_decode.grammars.server" in each.cmdline()]
+    return max(servers, key=psutil.Process.create_time)
+
+
+def forks():
+    return server().children(recursive=True)
+
+
+@pytest.fixture
+async def compiler():
+    with closing(Compiler(V32, VOCAB, frozenset({EOS}))) as compiler:
+        (await compiler.matcher(DIGITS)).close()
+        await eventually(lambda: not forks())
+        yield compiler
+
+
+async def test_a_process_gives_the_masks_of_the_library_also_when_it_resumes(compiler):
+    grammar = as_grammar({"type": "array", "items": {"type": "integer"}})
+    tokens = encode(json.dumps(list(range(200))))
+    own = Grammars(V32, VOCAB, frozenset({EOS})).compile(grammar)
+    own.advance(*tokens[:-5])
+    with closing(await compiler.matcher(grammar, tuple(tokens[:-5]))) as matcher:
+        for index in range(-5, 0):
+            assert not matcher.finished
+            assert matcher.masks(tokens[index:]) == own.masks(tokens[index:])
+            matcher.advance(tokens[index])
+            own.advance(tokens[index])
+        assert matcher.finished
+    await eventually(lambda: not forks())
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        (OVERFLOWS_THE_STACK, "64 MiB of stack"),
+        (FILLS_MEMORY, "512 MiB of memory"),
+        ("x" * (compiling.MOST_CHARACTERS + 1), "limit of 16777216 characters"),
+    ],
+    ids=["stack", "memory", "size"],
+)
+async def test_a_crash_is_a_refusal_that_names_the_limit(compiler, monkeypatch, grammar, cause):
+    monkeypatch.setattr(compiling, "QUICK_SECONDS", 9)  # so that time is not the limit it meets
+    with closing(await compiler.matcher(DIGITS)) as bystander:
+        before = bystander.masks([])
+        with pytest.raises(RequestError, match=cause):
+            await compiler.matcher(grammar)
+        assert bystander.masks([]) == before
+
+
+async def test_a_slow_grammar_is_refused_once_for_all_and_remembered(compiler, monkeypatch):
+    tries = []
+    try_once = compiler._try
+    monkeypatch.setattr(compiler, "_try", lambda *given: tries.append(given[1]) or try_once(*given))
+    errors = await asyncio.gather(
+        *(compiler.matcher(slow()) for _ in range(14)), return_exceptions=True
+    )
+    errors += await asyncio.gather(compiler.matcher(slow()), return_exceptions=True)
+    assert all("limit of 1 s of CPU time to compile" in str(error) for error in errors)
+    assert tries == [compiling.QUICK_SECONDS, compiling.SLOW_SECONDS]
+    await eventually(lambda: not forks())
+
+
+async def test_a_dear_grammar_is_compiled_once_until_it_expires(compiler, monkeypatch):
+    dear = as_grammar(chain(1000))
+    (await compiler.matcher(dear)).close()
+    await eventually(lambda: len(forks()) == 1)
+    [kept] = forks()
+    monkeypatch.setattr(compiling, "_KEPT_SECONDS", 0.01)
+    with closing(await compiler.matcher(dear)) as matcher:
+        assert len(kept.children()) == 1
+        await eventually(lambda: not kept.is_running())
+        assert matcher.masks([])
+
+
+async def test_slow_grammars_hold_up_no_other_and_stop_when_their_callers_leave(compiler):
+    flood = [asyncio.create_task(compiler.matcher(slow(f"k{i}x"))) for i in range(40)]
+    await asyncio.sleep(0)
+    (await compiler.matcher('start: "a"')).close()
+    assert sum(each.done() for each in flood) < 10
+    assert len(forks()) <= 2 * compiling._AT_ONCE + 2
+    [first, *_], _ = await asyncio.wait(flood, return_when=asyncio.FIRST_COMPLETED)
+    assert isinstance(first.exception(), BusyError | RequestError)
+    for each in flood:
+        each.cancel()
+    await asyncio.gather(*flood, return_exceptions=True)
+    await eventually(lambda: not forks())
+    assert not compiler._users and not any(not task.done() for task in compiler._results.values())
+
+
+async def test_slow_grammars_beyond_their_queue_are_told_to_come_back(compiler, monkeypatch):
+    monkeypatch.setattr(compiling, "SLOW_SECONDS", 9)
+    flood = [compiler.matcher(slow(f"k{i}x")) for i in range(compiling._AT_ONCE + 1)]
+    with pytest.raises(BusyError, match="slow grammars at once"):
+        await all_of(flood)
+    await eventually(lambda: not forks())
+
+
+async def test_a_later_mask_that_takes_too_long_fails_its_request(compiler, monkeypatch):
+    monkeypatch.setattr(matchers, "MASK_SECONDS", 0.02)
+    [token] = encode("a")
+    with closing(await compiler.matcher('start: s\ns: s s | "a"')) as matcher:
+        with pytest.raises(RequestError, match="of CPU time for one token"):
+            matcher.masks([token] * 5000)
+        await eventually(lambda: not forks())
+
+
+async def test_a_process_that_is_stopped_fails_its_request(compiler, monkeypatch):
+    monkeypatch.setattr(processes, "_STALL_SECONDS", 0.05)
+    with closing(await compiler.matcher(DIGITS)) as matcher:
+        await eventually(lambda: len(forks()) == 1)
+        forks()[0].suspend()
+        with pytest.raises(RequestError, match="stopped answering"):
+            matcher.masks([])
+
+
+async def test_a_lost_server_is_started_again_and_running_requests_go_on(compiler):
+    with closing(await compiler.matcher(DIGITS)) as running:
+        lost = server()
+        lost.kill()
+        await eventually(lambda: lost.status() == "zombie")
+        with closing(await compiler.matcher(DIGITS)) as later:
+            assert later.masks([]) == running.masks([])
+
+
+async def test_dear_masks_take_turns_and_cheap_ones_do_not_wait_for_them():
+    mask_time, steps = matchers.MaskTime(), []
+    costs = {**dict.fromkeys("abcde", matchers.STEP_SECONDS * 0.6), "z": 0.0001}
+    for _ in range(4):
+        steps.append("")
+        for request, cost in costs.items():
+            if mask_time.admits(request, cost):
+                mask_time.spend(cost)
+                steps[-1] += request
+        await asyncio.sleep(0)
+    assert steps == ["abz", "cdz", "ez", "abz"]
+
+
+def constrained(grammar, seed=0, **options):
+    return generation(encode("Hi"), 60, Sampling(seed=seed), grammar=grammar, **options)
+
+
+async def test_callers_of_a_worker_cannot_hurt_each_other_with_a_grammar():
+    async with workers(V32, prefill_workers=0) as pair:
+        alone = await pair.generate(constrained(DIGITS))
+        assert TOKENIZER.decode(alone.tokens).isdigit()
+
+        with pytest.raises(grpc.aio.AioRpcError, match=r"MiB of stack|s of CPU time") as refused:
+            await pair.generate(constrained(OVERFLOWS_THE_STACK))
+        assert refused.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+        loose = await pair.generate(constrained("start: undefined", fallback_grammar=DIGITS))
+        assert loose.tokens == alone.tokens
+
+        await eventually(lambda: not forks())
+        leaving = pair.call(constrained(slow()))
+        await eventually(forks)
+        leaving.cancel()
+        await eventually(lambda: not forks())
+
+        # The same grammar as the bystander's, and a crash in the middle of its reply.
+        endless = generation(encode("Hi"), 1500, grammar="start: /[0-9]{9000}/")
+        crashing = pair.call(endless)
+        await crashing.read()
+        await eventually(lambda: len(forks()) == 1)
+        [process] = forks()
+        bystander = asyncio.create_task(pair.generate(replace(endless, max_tokens=20)))
+        process.send_signal(signal.SIGSEGV)
+        with pytest.raises(grpc.aio.AioRpcError, match="its grammar crashed"):
+            while await crashing.read():
+                pass
+        assert len((await bystander).tokens) == 20
+        assert (await pair.generate(constrained(DIGITS))).tokens == alone.tokens
+
+
+async def test_requests_that_sit_steps_out_give_the_same_answers(monkeypatch):
+    requests = [constrained(DIGITS, seed) for seed in range(4)]
+    async with workers(V32, prefill_workers=0) as pair:
+        expected = [each.tokens for each in await pair.generate_all(requests)]
+        verdicts = []
+        admits = matchers.MaskTime.admits
+        monkeypatch.setattr(matchers, "STEP_SECONDS", 1e-9)
+        monkeypatch.setattr(matchers, "_CHEAP_SECONDS", 0)
+        monkeypatch.setattr(
+            matchers.MaskTime,
+            "admits",
+            lambda *given: verdicts.append(admits(*given)) or verdicts[-1],
+        )
+        assert [each.tokens for each in await pair.generate_all(requests)] == expected
+        assert False in verdicts

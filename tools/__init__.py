@@ -1,1 +1,0 @@
-"""Programs for developing Baton. A package, so that no installed `tools` can shadow it."""

@@ -1,1 +1,0 @@
-"""`make gpu-check` and `make gpu-bundle`: all that needs a GPU, on a machine with no network."""
