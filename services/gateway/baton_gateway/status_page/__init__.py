@@ -9,7 +9,7 @@ from string import Template
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("common.js", "figures.js", "mesh.js", "chat.js", "main.js")
+_SCRIPTS = ("common.js", "figures.js", "mesh.js", "turn.js", "chat.js", "main.js")
 
 
 def status_page(status: int = 200, headers: Mapping[str, str] | None = None) -> HTMLResponse:

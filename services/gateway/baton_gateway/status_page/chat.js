@@ -1,57 +1,19 @@
-// A conversation through /v1/chat/completions.
+// A conversation through /v1/chat/completions. The tab keeps it across reloads.
 
-let messages = [];
+const CHAT_KEY = storageKey("chat-v1");
+
+let turns = [];
 let interrupt = new AbortController();
 
 /** The JSON of each server-sent event. */
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(rephrase("The connection to the gateway broke."));
   let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
+  for (let piece; !(piece = await read()).done; ) {
     const lines = (rest + piece.value).split("\n");
     rest = lines.pop();
     for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
-  }
-}
-
-/** The assistant's turn, which grows as deltas arrive. */
-class Reply {
-  #reasoning = element("div", { className: "reasoning" });
-  #thoughts = element("details", { open: true, hidden: true }, element("summary", {}, "Reasoning"));
-  #content = element("div", { className: "content" });
-  #callList = element("div");
-  #calls = [];
-  node = element("div", { className: "turn assistant" }, this.#thoughts, this.#content, this.#callList);
-
-  add({ reasoning_content: reasoning, content, tool_calls: calls = [] }) {
-    if (reasoning) {
-      this.#thoughts.hidden = false;
-      this.#thoughts.append(this.#reasoning);
-      this.#reasoning.append(reasoning);
-    }
-    if (content) this.#content.append(content);
-    for (const { index, id, function: { name, arguments: text } } of calls) {
-      if (id) {
-        const node = element("span");
-        this.#calls[index] = { id, name, node };
-        this.#callList.append(element("div", { className: "call" }, element("b", {}, name), node));
-      }
-      this.#calls[index].node.append(text);
-    }
-  }
-
-  get message() {
-    const call = ({ id, name, node }) => ({
-      id,
-      type: "function",
-      function: { name, arguments: node.textContent },
-    });
-    return {
-      role: "assistant",
-      content: this.#content.textContent,
-      reasoning_content: this.#reasoning.textContent,
-      tool_calls: this.#calls.map(call),
-    };
   }
 }
 
@@ -69,16 +31,20 @@ function summary({ completion_tokens: output, prompt_tokens: prompt, prompt_toke
 
 /** Change the conversation, and keep its end in view unless the reader has scrolled away. */
 function following(change) {
-  const turns = byId("turns");
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  const log = byId("turns");
+  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
   change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
+  if (atEnd) scrollToLastTurn();
 }
 
-async function stream(conversation, reply) {
+function scrollToLastTurn() {
+  byId("turns").scrollTop = byId("turns").scrollHeight;
+}
+
+async function stream(messages, turn) {
   const body = {
     model: byId("model").textContent,
-    messages: conversation,
+    messages,
     tools: chosenTools(),
     enable_thinking: byId("thinking").checked,
     stream: true,
@@ -93,42 +59,85 @@ async function stream(conversation, reply) {
   for await (const { error, choices, usage } of eventsOf(response)) {
     if (error) throw new Error(error.message);
     following(() => {
-      for (const choice of choices) reply.add(choice.delta);
-      if (usage) reply.node.append(note(summary(usage)));
+      for (const choice of choices) {
+        turn.add(choice.delta);
+        turn.ending ??= choice.finish_reason ?? null;
+      }
+      if (usage) turn.addNote(summary(usage));
     });
   }
+  if (!turn.ending) throw new Error("The connection to the gateway closed before the reply ended.");
+}
+
+function interrupted(turn, ending, text) {
+  turn.ending = ending;
+  turn.addNote(text, ending === "failed" ? "error" : "warning");
 }
 
 async function send(text) {
-  const [conversation, reply] = [messages, new Reply()];
-  const question = { role: "user", content: text };
-  byId("turns").append(element("div", { className: "turn user" }, text), reply.node);
-  byId("turns").scrollTop = byId("turns").scrollHeight;
+  const messages = [...turns.flatMap((turn) => turn.messages), { role: "user", content: text }];
+  const withTools = byId("with-tools").checked;
+  const turn = new Turn(text);
+  turns.push(turn);
+  byId("turns").append(...turn.nodes);
+  scrollToLastTurn();
   try {
-    await stream([...conversation, question], reply);
+    await stream(messages, turn);
   } catch (error) {
-    if (error.name !== "AbortError") {
-      byId("message").value ||= text; // to try again
-      return following(() => reply.node.append(note(error.message, "error")));
-    }
+    following(() => {
+      if (error.name === "AbortError") interrupted(turn, "stopped", "Stopped.");
+      else interrupted(turn, "failed", error.message);
+    });
   }
-  conversation.push(question, reply.message);
+  following(() => {
+    if (turn.ending === "length") turn.addNote("Cut short: the context is full.", "warning");
+    if (turn.hasCallMarkup && !withTools) {
+      turn.addNote("This looks like a tool call. Turn Tools on to have it parsed.", "warning");
+    }
+  });
+  if (turns.includes(turn) && !turn.messages.length) byId("message").value ||= text; // to try again
 }
 
+/** Stop has a place of its own, or the second click of a double click on Send would land on it. */
 function setBusy(busy) {
-  byId("send").hidden = busy;
-  byId("stop").hidden = !busy;
+  byId("send").disabled = busy;
+  byId("stop").disabled = !busy;
+}
+
+function saveChat() {
+  const chat = {
+    turns,
+    thinking: byId("thinking").checked,
+    withTools: byId("with-tools").checked,
+    tools: byId("tools").value,
+  };
+  sessionStorage.setItem(CHAT_KEY, JSON.stringify(chat));
+}
+
+function restoreChat() {
+  const chat = JSON.parse(sessionStorage.getItem(CHAT_KEY));
+  if (!chat) return;
+  turns = chat.turns.map(Turn.fromJSON);
+  for (const turn of turns) {
+    if (!turn.ending) interrupted(turn, "stopped", "Stopped.");
+    byId("turns").append(...turn.nodes);
+  }
+  byId("thinking").checked = chat.thinking;
+  byId("with-tools").checked = chat.withTools;
+  byId("tools").value = chat.tools;
+  byId("tools").hidden = !chat.withTools;
 }
 
 byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  if (byId("send").hidden) return;
   const text = byId("message").value;
+  if (byId("send").disabled || !text.trim()) return;
   byId("message").value = "";
   interrupt = new AbortController();
   setBusy(true);
   await send(text);
   setBusy(false);
+  saveChat();
 };
 
 byId("message").onkeydown = (event) => {
@@ -142,6 +151,12 @@ byId("with-tools").onchange = (event) => (byId("tools").hidden = !event.target.c
 byId("stop").onclick = () => interrupt.abort();
 byId("clear").onclick = () => {
   interrupt.abort();
-  messages = [];
+  turns = [];
   byId("turns").replaceChildren();
+  saveChat();
 };
+
+// The browser would drop the reply's connection, which looks like the gateway's fault.
+addEventListener("beforeunload", () => interrupt.abort());
+addEventListener("pagehide", saveChat);
+restoreChat();

@@ -10,6 +10,8 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+const note = (text, kind = "") => element("p", { className: `note ${kind}` }, text);
+
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -37,12 +39,27 @@ class Refusal extends Error {
   }
 }
 
-/** The path is relative, so that the page also works under a proxy's prefix. */
+// A proxy may serve the page under a prefix, with or without its last slash.
+const ROOT = location.origin + location.pathname.replace(/\/?$/, "/");
+
+/** Deployments under other prefixes share this origin's storage. */
+const storageKey = (name) => `baton-${name} ${ROOT}`;
+
+const API_KEY = storageKey("key");
+const NO_ANSWER = "The gateway does not answer.";
+
+/** Browsers word a network's failure each in their own way, and none of them helps. */
+const rephrase = (message) => (error) => {
+  throw error.name === "AbortError" ? error : new Error(message);
+};
+
 async function ask(path, { headers, ...options } = {}) {
-  const key = sessionStorage.getItem("baton-key");
+  const key = sessionStorage.getItem(API_KEY);
   const authorization = key ? { authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...options, headers: { ...headers, ...authorization } });
+  const request = { ...options, headers: { ...headers, ...authorization } };
+  const response = await fetch(ROOT + path, request).catch(rephrase(NO_ANSWER));
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  throw new Refusal(response.status, body.error?.message ?? `HTTP ${response.status}`);
+  const fromProxy = `${NO_ANSWER} A proxy before it gave HTTP ${response.status}.`;
+  throw new Refusal(response.status, body.error?.message ?? fromProxy);
 }

@@ -2,6 +2,7 @@
 
 const RATE_SECONDS = 5;
 const WINDOW_SECONDS = 60;
+const GONE_SECONDS = 10; // a gateway that has not been read for so long no longer counts
 
 /** Prometheus' text as a map from each series, labels included, to its value. */
 function parseMetrics(text) {
@@ -15,25 +16,38 @@ const total = (metrics, name) => sum(named(metrics, name).map(([, value]) => val
 /** Recent readings. A load balancer may pass each to another gateway, with counters of its own. */
 class Readings {
   #all = [];
+  trends = {}; // each figure's recent values
 
   add(metrics) {
     const time = performance.now() / 1000;
     this.#all = this.#all.filter((reading) => reading.time > time - WINDOW_SECONDS);
-    this.#all.push({ time, metrics, gateway: metrics.get("process_start_time_seconds") });
+    // Two gateways may start in one tick of the kernel's clock; counters are stamped more finely.
+    const births = ["process_start_time_seconds", "baton_output_tokens_created"];
+    this.#all.push({ time, metrics, gateway: births.map((name) => metrics.get(name)).join() });
   }
 
-  /** For each gateway that was read within so many seconds, two readings that span them. */
-  #spans(seconds) {
-    const since = this.#all.at(-1).time - seconds;
+  /** For each gateway that was read within `fresh` seconds, two readings `seconds` apart. */
+  #spans(seconds, fresh = GONE_SECONDS) {
+    const span = (own) => {
+      const last = own.at(-1);
+      return [own.findLast(({ time }) => time <= last.time - seconds) ?? own[0], last];
+    };
     const gateways = Map.groupBy(this.#all, (reading) => reading.gateway).values();
-    const span = (own) => [own.findLast(({ time }) => time <= since) ?? own[0], own.at(-1)];
-    return Array.from(gateways, span).filter(([, last]) => last.time > since);
+    return Array.from(gateways, span).filter(([, last]) => last.time > this.#all.at(-1).time - fresh);
+  }
+
+  get gateways() {
+    return this.#spans(0).length;
+  }
+
+  includes(series) {
+    return this.#spans(0).some(([, last]) => last.metrics.has(series));
   }
 
   /** What each series gained in the window. */
   gains() {
     const gains = new Map();
-    for (const [first, last] of this.#spans(WINDOW_SECONDS)) {
+    for (const [first, last] of this.#spans(WINDOW_SECONDS, WINDOW_SECONDS)) {
       for (const [series, value] of last.metrics) {
         gains.set(series, (gains.get(series) ?? 0) + value - (first.metrics.get(series) ?? 0));
       }
@@ -48,7 +62,7 @@ class Readings {
   }
 
   level(name) {
-    return sum(this.#spans(RATE_SECONDS).map(([, last]) => total(last.metrics, name)));
+    return sum(this.#spans(0).map(([, last]) => total(last.metrics, name)));
   }
 }
 
@@ -94,17 +108,16 @@ function sparkline(values) {
   return shape("svg", { ...frame, "aria-hidden": true }, shape("path", { d: steps.join("") }));
 }
 
-const trends = {};
-
 function showFigures(readings) {
-  const tiles = Object.entries(figuresOf(readings)).map(([title, [value, format, note]]) => {
+  const { trends } = readings;
+  const tiles = Object.entries(figuresOf(readings)).map(([title, [value, format, unit]]) => {
     trends[title] = [...(trends[title] ?? []), value].slice(-WINDOW_SECONDS);
     return element(
       "div",
       { className: "panel" },
       element("h3", {}, title),
       element("strong", {}, format(value)),
-      element("p", { className: "note" }, note),
+      note(unit),
       sparkline(trends[title]),
     );
   });

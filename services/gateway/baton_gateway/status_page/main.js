@@ -1,39 +1,69 @@
 // Reads the gateway every second, and asks for a key if it wants one.
 
 const POLL_MILLISECONDS = 1000;
+const JITTER_MILLISECONDS = 100;
 const PATIENCE_MILLISECONDS = 5000;
 
 const main = document.querySelector("main");
-const readings = new Readings();
+let readings = new Readings();
+let checkpoints = [];
 
 function setState(text, serving = false) {
   byId("state").textContent = text;
   byId("state").classList.toggle("serving", serving);
 }
 
-async function refresh() {
-  const get = (path) => ask(path, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
-  if (main.hidden || main.classList.contains("stale")) {
-    byId("model").textContent = (await (await get("v1/models")).json()).data[0].id;
+/** In a fixed order, a round-robin balancer could pass each path to the same gateway every time. */
+async function read(path) {
+  await new Promise((resolve) => setTimeout(resolve, Math.random() * JITTER_MILLISECONDS));
+  const response = await ask(path, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+  return response.text().catch(rephrase(NO_ANSWER));
+}
+
+/** Why /health says that a request would not be served, if it does. */
+async function problem() {
+  try {
+    await read("health");
+    return null;
+  } catch (error) {
+    return error.message;
   }
-  const [workers, metrics] = await Promise.all([
-    get("workers").then((response) => response.json()),
-    get("metrics").then((response) => response.text()),
+}
+
+/** Figures of another model, by its name or its weights, say nothing of this one. */
+function followModel(name, workers) {
+  const current = workers.map((worker) => worker.weights_digest || worker.checkpoint);
+  const sameWeights = current.some((checkpoint) => checkpoints.includes(checkpoint));
+  const newWeights = current.length && checkpoints.length && !sameWeights;
+  if (newWeights || name !== byId("model").textContent) readings = new Readings();
+  if (current.length) checkpoints = current;
+  byId("model").textContent = name;
+}
+
+async function refresh() {
+  const [models, workers, metrics, cause] = await Promise.all([
+    read("v1/models").then(JSON.parse),
+    read("workers").then(JSON.parse),
+    read("metrics").then(parseMetrics),
+    problem(),
   ]);
-  main.hidden = false;
+  followModel(models.data[0].id, workers);
+  if (main.hidden) {
+    main.hidden = false;
+    scrollToLastTurn();
+  }
   main.classList.remove("stale");
-  readings.add(parseMetrics(metrics));
+  readings.add(metrics);
   showFigures(readings);
   showMesh(workers, readings);
-  const serving = workers.some((worker) => worker.role === "decode" && !worker.draining);
-  setState(serving ? "Serving" : "No decode worker", serving);
+  setState(cause ?? "Serving", !cause);
 }
 
 function askForKey() {
-  if (sessionStorage.getItem("baton-key")) {
+  if (sessionStorage.getItem(API_KEY)) {
     byId("key-note").replaceChildren(element("span", { className: "error" }, "That key was refused."));
   }
-  sessionStorage.removeItem("baton-key");
+  sessionStorage.removeItem(API_KEY);
   setState("");
   main.hidden = true;
   byId("sign-in").hidden = false;
@@ -46,14 +76,14 @@ async function poll() {
   } catch (error) {
     if (error.status === 401) return askForKey();
     main.classList.add("stale");
-    setState(error instanceof Refusal ? error.message : "The gateway does not answer");
+    setState(error instanceof Refusal ? error.message : NO_ANSWER);
   }
   setTimeout(poll, POLL_MILLISECONDS);
 }
 
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("baton-key", byId("key").value.trim());
+  sessionStorage.setItem(API_KEY, byId("key").value.trim());
   byId("key").value = "";
   byId("sign-in").hidden = true;
   poll();

@@ -1,7 +1,5 @@
 // The workers, and the tokens and pages that flow between them.
 
-const note = (text, kind = "") => element("p", { className: `note ${kind}` }, text);
-
 function facts(rows) {
   const cells = ([name, value]) => [element("dt", {}, name), element("dd", {}, value)];
   return element("dl", {}, ...Object.entries(rows).flatMap(cells));
@@ -35,6 +33,7 @@ function workerCard(worker) {
 
 function gatewayCard(readings) {
   const rows = {
+    ...(readings.gateways > 1 && { Gateways: asCount(readings.gateways) }),
     "In flight": asCount(readings.level("baton_requests_in_flight")),
     Failovers: asCount(readings.level("baton_failovers_total")),
   };
@@ -66,6 +65,16 @@ function fillColumn(id, cards, otherwise) {
   column.replaceChildren(column.firstElementChild, ...(cards.length ? cards : [otherwise]));
 }
 
+/** A gateway lists each role that it has heard from, and a decode worker each of its sources. */
+function noPrefillNote(decode, readings) {
+  const wasUp =
+    readings.includes('baton_workers{role="prefill"}') ||
+    decode.some((worker) => Object.keys(worker.kv_sources).length);
+  return wasUp
+    ? note("Every prefill worker is down, so decode workers compute prompts.", "error")
+    : note("None has joined, so decode workers compute prompts.");
+}
+
 let previousWorkers = [];
 
 function showMesh(workers, readings) {
@@ -73,7 +82,7 @@ function showMesh(workers, readings) {
   const gateway = gatewayCard(readings);
   fillColumn("gateway", [gateway]);
   fillColumn("decode", decode.map(workerCard), note("None is up.", "error"));
-  fillColumn("prefill", prefill.map(workerCard), note("None, so decode workers compute prompts."));
+  fillColumn("prefill", prefill.map(workerCard), noPrefillNote(decode, readings));
   const before = (worker) => previousWorkers.find(({ id }) => id === worker.id) ?? worker;
   const flows = decode.flatMap((worker) => [...flowsOf(worker, before(worker), gateway)]);
   byId("flows").replaceChildren(...flows);
