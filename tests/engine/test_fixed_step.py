@@ -92,6 +92,7 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
             return runner.start(plan, list(segments)), list(launches)
 
     steered = Draw(Sampling(presence_penalty=1, logit_bias={3: 1}), 1, logprobs=2, output=[4])
+    steered.stop_tokens, steered.earliest_stop = frozenset([1]), 9
     _, alone = start(Segment([5], 2, [0, 1], draw=Draw(Sampling())))
     _, together = start(
         Segment([5, 6], 40, list(range(12)), draw=Draw(steered.sampling, 1, output=[4])),

@@ -10,10 +10,11 @@ import torch
 from baton_core.generation import Sampling
 from baton_engine.scheduling.ngram import NgramDrafter
 from baton_kernels.reference import Ops
-from tests.support.checkpoints import VOCAB, random_prompt
+from tests.gateway.harness import MODEL, gateway
+from tests.support.checkpoints import RECALL, VOCAB, random_prompt
 from tests.support.damage import BAD, damaged
 from tests.support.oracle import oracle
-from tests.support.workers import generation, workers
+from tests.support.workers import Worker, generation, settings_for, workers
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
 NGRAM = {"speculative_algorithm": "NGRAM"}
@@ -118,3 +119,18 @@ async def test_a_bad_draft_layer_changes_no_answer(v32, tmp_path):
     async with workers(folder, as_on_gpu=True, **EAGLE) as pair:
         oracle(v32).check(request.prompt, await pair.generate(request))
         assert pair.decode.status.draft_tokens and not pair.decode.status.accepted_tokens
+
+
+async def test_a_gateway_answers_500_and_asks_no_second_worker(tmp_path, caplog):
+    folder = damaged(RECALL, tmp_path, rows=[500])
+    settings = settings_for(folder, served_model_name=MODEL)
+    async with (
+        Worker(settings, "decode") as first,
+        Worker(settings, "decode") as second,
+        gateway(first, second) as http,
+    ):
+        failed = await http.post("/v1/completions", json={"prompt": [5, 500], "logprobs": 1})
+        served = await http.post("/v1/completions", json={"prompt": [5, 6], "max_tokens": 1})
+    assert (failed.status_code, served.status_code) == (500, 200)
+    assert "NaN or infinity" in failed.json()["error"]["message"]
+    assert [record.name for record in caplog.records].count("baton_engine.engine") == 1

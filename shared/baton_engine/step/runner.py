@@ -48,14 +48,15 @@ class Runner:
 
     def start(self, plan: Plan, segments: list[Segment]) -> Callable[[], list[Outcome]]:
         """Only the function returned waits for the device."""
+        if not plan.computes:
+            self._steerings = []
+            return list  # of no outcomes
         if fixed := next((step for step in self._fixed_steps if step.fits(plan)), None):
             forward, draw = fixed.forward(segments), fixed.draw
         else:
             forward, draw = self._forward(plan, segments)
-        firsts = accumulate((len(segment.tokens) for segment in segments), initial=0)
-        prompts = [
-            self._read_prompt(forward, *each) for each in zip(segments, firsts, strict=False)
-        ]
+        first_rows = accumulate((len(segment.tokens) for segment in segments), initial=0)
+        prompts = [self._read_prompt(forward, segment, next(first_rows)) for segment in segments]
         logit_sums = download(row_sums(forward.logits))  # before steering adds −∞
         drawings = _drawings(segments, fixed.width if fixed else None)
         self._steerings = [self._steering_for(drawing.draw) for drawing in drawings]

@@ -17,7 +17,7 @@ from tests.support.oracle import TOLERANCE, oracle
 from tests.support.workers import settings_for
 
 WRITERS = {
-    "v32": lambda folder: write_v32(folder, num_hidden_layers=2, index_topk=2),
+    "v32": lambda folder: write_v32(folder, num_hidden_layers=2, index_topk=4),
     "llama": lambda folder: write_with_transformers(folder, "llama"),
 }
 
@@ -26,20 +26,28 @@ WRITERS = {
 @pytest.mark.parametrize("model", WRITERS)
 def test_only_the_segments_with_nan_are_marked(model, tmp_path, device):
     sound = WRITERS[model](tmp_path / "sound")
-    settings = settings_for(damaged(sound, tmp_path / "damaged"), device=device.type)
-    blueprint = replace(preflight(settings, "decode")[0], fixed_batch_sizes=())
+    flags = {"device": device.type, "speculative_algorithm": "NGRAM", "context_length": 16}
+    settings = settings_for(damaged(sound, tmp_path / "damaged"), **flags)
+    blueprint = replace(preflight(settings, "decode")[0], fixed_batch_sizes=(2,))
     ops, topology = TritonOps(torch.float32, device), Topology.build(blueprint.layout, 0)
     rank = load_rank(blueprint, open_checkpoint(blueprint), ops, topology, LOOPBACK)
 
-    filtered = Sampling(top_k=9, top_p=0.9, min_p=0.01)
-    segments = [
+    def step(*segments):
+        [[report]] = rank.lead(Plan([ReplicaPlan(list(segments))]))
+        return report.outcomes
+
+    filtered = Draw(Sampling(top_k=9, top_p=0.9, min_p=0.01), logprobs=2)
+    greedy = Draw(Sampling(temperature=0), logprobs=0)
+    chunk, failed, _ = step(
         Segment([5, BAD, 6], 0, [0], next_token=7),
-        Segment([BAD], 0, [1], draw=Draw(filtered, logprobs=2)),
-        Segment([5, 6, 7], 0, [2], draw=Draw(Sampling(temperature=0), logprobs=0)),
-    ]
-    [[report]] = rank.lead(Plan([ReplicaPlan(segments)]))
-    _, failed, innocent = report.outcomes
-    assert [outcome.is_finite for outcome in report.outcomes] == [False, False, True]
+        Segment([BAD], 0, [1], draw=filtered),
+        Segment([5, 6, 7], 0, [2], next_token=8),
+    )
+    assert not chunk.is_finite and not failed.is_finite
     assert 0 <= failed.tokens[0] < VOCAB  # a step that is already launched will embed it
-    wanted, _ = oracle(sound).logprobs([5, 6, 7, *innocent.tokens])
+
+    # Both are padded past the end of their pages.
+    failed, innocent = step(Segment([7], 3, [0], draw=greedy), Segment([8], 3, [2], draw=greedy))
+    assert innocent.is_finite and not failed.is_finite
+    wanted, _ = oracle(sound).logprobs([5, 6, 7, 8, *innocent.tokens])
     assert abs(innocent.logprobs[0].logprob - wanted[-1]) < TOLERANCE
