@@ -2,6 +2,7 @@
 
 import random
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -265,3 +266,11 @@ def test_token_tables_go_to_the_ranks_once_and_a_few_in_each_step():
         [0, 0, 0, 0, 100_000, 0],
         [0] * 6,
     ]
+
+
+def test_a_sequence_whose_grammar_has_no_mask_yet_sits_out_the_step():
+    masks = [[], [b"\xff"]]
+    slow = SimpleNamespace(masks=lambda _: masks.pop(0), advance=lambda _: None, finished=False)
+    bench = Bench(pages=30)
+    sequences = [bench.add([1, 2], 1, constraint=slow), bench.add([3, 4], 1)]
+    assert steps_until_first_tokens(bench, sequences) == [2, 1]

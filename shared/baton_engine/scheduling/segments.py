@@ -21,6 +21,8 @@ def next_segment(sequence: Sequence, budget: int) -> Segment | None:
         segment.next_token = sequence.tokens[end]
     else:
         segment.draw, drafts = _draw(sequence)
+        if sequence.constraint and not segment.draw.masks:
+            return None  # other grammars have used up this step's time for masks
         segment.tokens += drafts
     return segment
 

@@ -23,7 +23,9 @@ class Phase(Enum):
 class Constraint(Protocol):
     """A grammar, part-way through an output."""
 
-    def masks(self, drafts: list[int]) -> list[bytes]: ...
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """For the next token, and after each draft that is allowed. Empty, to sit out a step."""
+
     def advance(self, token: int) -> None: ...
     @property
     def finished(self) -> bool: ...
@@ -91,7 +93,6 @@ class Sequence:
     error: RequestError | ModelError | None = None
 
     def __post_init__(self) -> None:
-        """Replays a resumed request's output through its grammar, which can take a while."""
         self.tokens = list(self.request.prompt)
         self.speculates = self.request.switches.speculation
         for token in self.request.output:
