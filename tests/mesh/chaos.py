@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from tests.mesh.cluster import Cluster
 from tests.support.checkpoints import RECALL
+from tests.support.mesh import followers
 from tests.support.waiting import eventually
 from tools.recall_model.task import draw_case
 
@@ -103,14 +104,14 @@ class Chaos:
         await self._end(await self._generating(*self.decoders), signal.SIGKILL)
 
     async def kill_decode_rank(self):
-        (await self._generating(self.wide)).process.children()[0].kill()
+        followers((await self._generating(self.wide)).process)[0].kill()
         await self.wide.restart()
 
     async def freeze_decode(self):
         await self._freeze(await self._generating(*self.decoders))
 
     async def freeze_decode_rank(self):
-        (await self._generating(self.wide)).process.children()[0].suspend()
+        followers((await self._generating(self.wide)).process)[0].suspend()
         await self.wide.restart()
 
     async def drain_decode(self):
@@ -124,7 +125,7 @@ class Chaos:
         await self._end(await self._sending(), signal.SIGKILL)
 
     async def kill_prefill_rank(self):
-        (await self._sending()).process.children()[0].kill()
+        followers((await self._sending()).process)[0].kill()
         await self.prefill.restart()
 
     async def freeze_prefill(self):

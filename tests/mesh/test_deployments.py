@@ -9,7 +9,7 @@ import pytest
 from baton_core.network import LOOPBACK, free_port
 from tests.support.checkpoints import RECALL, TOPK, random_prompt
 from tests.support.deployments import DEPLOYMENTS, flags_of
-from tests.support.mesh import Command, Gateway, alive, serve
+from tests.support.mesh import Command, Gateway, alive, followers, serve
 from tests.support.oracle import oracle
 from tests.support.waiting import wait_for
 from tools.recall_model.task import draw_case
@@ -48,7 +48,7 @@ def test_a_worker_spread_over_two_machines(served_v32):
     with Command("serve", *flags, "--node-rank", 1) as second, Command("serve", *flags) as first:
         first.wait_for_log("baton: serving")
         mesh = Gateway(port)
-        assert not psutil.Process(mesh.workers()[0]["pid"]).children()
+        assert not followers(psutil.Process(mesh.workers()[0]["pid"]))
         check_batch(mesh, served_v32)
 
         with ThreadPoolExecutor(1) as pool:
@@ -65,7 +65,7 @@ def test_a_worker_spread_over_two_machines(served_v32):
 def test_a_lost_rank_takes_its_worker_down_with_the_reason(fault, reason, served_v32):
     with Command("decode", served_v32, "--tp", 2, "--watchdog-timeout", 3) as worker:
         worker.wait_for_log("ready")
-        _, follower = worker.family()
+        [follower] = followers(psutil.Process(worker.process.pid))
         getattr(follower, fault)()
         assert worker.process.wait(60) == 1
         assert reason in worker.log.splitlines()[-1]

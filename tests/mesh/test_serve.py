@@ -62,7 +62,8 @@ def test_another_v32_matches_transformers_embedded(tmp_path):
     variables = {"BATON_PAGE_SIZE": "4", "BATON_MIN_HANDOFF_TOKENS": "2", "BATON_EMBEDDED": "1"}
     with serve("--model-path", model, *EXACT, env=variables) as mesh:
         check_through_http(mesh, model, OTHER_SHAPE["index_topk"])
-        assert "embedded" in mesh.command.log and len(mesh.command.family()) == 4
+        launcher = psutil.Process(mesh.command.process.pid)
+        assert "embedded" in mesh.command.log and len(launcher.children()) == 3  # no broker
 
 
 def test_services_started_one_by_one_find_each_other(served_v32, nats_url, redis_url):

@@ -70,6 +70,11 @@ def alive(process):
     return False
 
 
+def followers(worker):
+    """The processes of a worker's other ranks, among its children."""
+    return [each for each in worker.children() if "baton_engine.ranks.processes" in each.cmdline()]
+
+
 class Gateway:
     """A client for a gateway's HTTP API."""
 
