@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from baton_core.checkpoint.files import INDEX, named_weight_files
+from baton_core.checkpoint.files import named_weight_files
 from baton_core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,8 @@ def locate(model: str, *, weights: bool) -> Path:
 def _download(model: str, *, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
 
-    def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+    def fetch(patterns: list[str], commit: str | None = None) -> Path:
+        return Path(snapshot_download(model, revision=commit, allow_patterns=patterns))
 
     try:
         folder = fetch(_SMALL_FILES + _RARE_FILES)
@@ -64,5 +64,5 @@ def _download(model: str, *, weights: bool) -> Path:
         folder = fetch(_SMALL_FILES)
         log.warning("%s is served from the hub's cache alone: %s", model, error)
     if weights:
-        return fetch(named_weight_files(folder) or ["model*.safetensors", INDEX])
+        return fetch(named_weight_files(folder) or ["model*.safetensors"], commit=folder.name)
     return folder
