@@ -13,7 +13,7 @@ from baton_engine.ranks.loading import open_checkpoint, preflight
 from tests.support import odd_checkpoints
 from tests.support.checkpoints import random_prompt, write_v32
 from tests.support.odd_checkpoints import edit_config, edit_weights
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, oracle
 from tests.support.workers import generation, settings_for, workers
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -114,6 +114,15 @@ async def test_v32s_list_of_dense_layers_outranks_their_count(tmp_path):
     write_v32(tmp_path, first_k_dense_replace=2)
     edit_config(tmp_path, first_k_dense_replace=1, mlp_layer_types=["dense", "dense", "sparse"])
     await check(tmp_path)
+
+
+@pytest.mark.parametrize("model", ["v32", "granite"])
+async def test_experts_saved_under_transformers_own_names(model, request, tmp_path):
+    oracle(request.getfixturevalue(model))._model.save_pretrained(
+        tmp_path, save_original_format=False
+    )
+    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    await check(tmp_path, tp_size=2)
 
 
 @pytest.mark.parametrize("stale", ["shards", "shards and index", "whole"])

@@ -11,6 +11,9 @@ from baton_engine.weights.loader import Loader, Weight
 # [T, hidden] → the chosen experts and their weights, both [T, count]
 Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
+# transformers' own names, under which it saves with `save_original_format=False`.
+FUSED_GATE_UP, FUSED_DOWN = "experts.gate_up_proj", "experts.down_proj"
+
 
 class Experts:
     def __init__(
@@ -42,6 +45,19 @@ class Experts:
         exact = torch.float64 if self.ops.batch_invariant else x.dtype
         replies = self.ops.experts(guests, local, weights, *self.matrices, exact)
         return world.all_to_all(replies, routed, own).view(world.size, *x.shape).sum(0).to(x.dtype)
+
+
+def fused_experts(
+    load: Loader, gate_up: str, down: str, count: int, hidden: int, width: int
+) -> tuple[Weight, Weight, Weight]:
+    """This rank's gate, up and down, from two tensors that hold every expert's."""
+    own = load.topology.world.share(count)
+    both = load.weight(gate_up, (count, 2 * width, hidden), own)
+    return (
+        both.map(lambda weight: weight[:, :width]),
+        both.map(lambda weight: weight[:, width:]),
+        load.weight(down, (count, hidden, width), own),
+    )
 
 
 def _join_bytes(fields: tuple[Tensor, ...]) -> Tensor:

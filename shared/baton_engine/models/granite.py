@@ -7,7 +7,7 @@ from torch import Tensor
 from baton_core.layout import Layout
 from baton_engine.models.config import check_divides
 from baton_engine.models.decoder import Block, Decoder, Options
-from baton_engine.models.experts import Experts
+from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
 from baton_engine.models.layers import Linear
 from baton_engine.models.llama import GroupedQueryAttention, LlamaConfig
 from baton_engine.weights.loader import Loader
@@ -29,17 +29,16 @@ class GraniteConfig(LlamaConfig):
 
 def _experts(load: Loader, config: GraniteConfig) -> Experts:
     count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
-    ops, gate = load.ops, Linear(load, "router.layer", hidden, count)
+    if FUSED_GATE_UP in load:
+        router, gate_up, down = "router", FUSED_GATE_UP, FUSED_DOWN
+    else:
+        router, gate_up, down = "router.layer", "input_linear", "output_linear"
+    ops, gate = load.ops, Linear(load, router, hidden, count)
 
     def route(x: Tensor) -> tuple[Tensor, Tensor]:
         return ops.route_softmax(gate(x, torch.float32), config.num_experts_per_tok)
 
-    own = load.topology.world.share(count)
-    gate_up = load.weight("input_linear", (count, 2 * width, hidden), own)
-    down = load.weight("output_linear", (count, hidden, width), own)
-    return Experts(
-        load, route, gate_up.map(lambda w: w[:, :width]), gate_up.map(lambda w: w[:, width:]), down
-    )
+    return Experts(load, route, *fused_experts(load, gate_up, down, count, hidden, width))
 
 
 def build(load: Loader, config: GraniteConfig, options: Options) -> Decoder:

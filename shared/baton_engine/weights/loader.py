@@ -59,6 +59,9 @@ class Loader:
     def __truediv__(self, name: str | int) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.source
+
     def vector(self, name: str, size: int) -> Tensor:
         """Norm weights and biases stay float32: bf16 would merge a router's close biases."""
         stored = self._read([self.prefix + name], (size,), range(size))[0]
@@ -70,7 +73,8 @@ class Loader:
         return self.stack([name], shape, rows).map(lambda stack: stack[0])
 
     def stack(self, names: list[str], shape: tuple[int, ...], rows: range | None = None) -> Weight:
-        names = [f"{self.prefix}{name}.weight" for name in names]
+        # transformers stores a tensor of all the experts without the usual suffix.
+        names = [self.prefix + (name if name in self else f"{name}.weight") for name in names]
         rows = range(shape[0]) if rows is None else rows
         values = self._read(names, shape, rows)
         if values.dtype != fp8.DTYPE:

@@ -1,5 +1,7 @@
 """DeepSeek's blocks, its mixture of experts, and its multi-token-prediction (MTP) layer."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,9 @@ from baton_engine.batch import Batch
 from baton_engine.models.decoder import Block, Decoder, Options, Sublayer
 from baton_engine.models.deepseek.attention import LatentAttention
 from baton_engine.models.deepseek.config import V3Config
-from baton_engine.models.experts import Experts
+from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
 from baton_engine.models.layers import MLP, Linear, RMSNorm
-from baton_engine.weights.loader import Loader
+from baton_engine.weights.loader import Loader, Weight
 
 
 class GroupedRouter:
@@ -30,17 +32,24 @@ class GroupedRouter:
         )
 
 
+def _expert_weights(load: Loader, config: V3Config) -> Iterable[Weight]:
+    """This rank's gate, up and down."""
+    count, hidden, width = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    if FUSED_GATE_UP in load:
+        return fused_experts(load, FUSED_GATE_UP, FUSED_DOWN, count, hidden, width)
+    own = load.topology.world.share(count)
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    return [
+        load.stack([f"experts.{expert}.{name}_proj" for expert in own], shape)
+        for name, shape in shapes.items()
+    ]
+
+
 class MixtureOfExperts:
     def __init__(self, load: Loader, config: V3Config) -> None:
         hidden, width = config.hidden_size, config.moe_intermediate_size
-        own = load.topology.world.share(config.n_routed_experts)
-        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        stacks = (
-            load.stack([f"experts.{expert}.{name}_proj" for expert in own], shape)
-            for name, shape in shapes.items()
-        )
         self.ops = load.ops
-        self.routed = Experts(load, GroupedRouter(load, config), *stacks)
+        self.routed = Experts(load, GroupedRouter(load, config), *_expert_weights(load, config))
         self.shared = MLP(load / "shared_experts", hidden, width * config.n_shared_experts)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
