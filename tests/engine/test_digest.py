@@ -13,6 +13,8 @@ from baton_engine.weights import digest
 from baton_engine.weights.sources import Checkpoint
 from tests.support.checkpoints import RECALL, random_prompt
 from tests.support.odd_checkpoints import edit_weights
+from tests.support.oracle import oracle
+from tests.support.waiting import eventually
 from tests.support.workers import Worker, generation, settings_for, workers
 
 RELEASED = Path(__file__).parents[1] / "data" / "fingerprints-0.1.0.json"
@@ -75,6 +77,15 @@ def test_the_ranks_hash_each_byte_once_and_an_expert_where_it_is_loaded(v32, mon
     assert Counter(name for own in shares.values() for name in own) == Counter(stored.keys())
     for expert in range(16):
         assert f"model.layers.1.mlp.experts.{expert}.up_proj.weight" in shares[expert // 4]
+
+
+async def test_an_edited_checkpoint_is_refused_as_a_peer(v32, tmp_path, caplog):
+    other = edited(v32, tmp_path / "edited", "model.layers.0.self_attn.o_proj.weight")
+    prompt = random_prompt(30)
+    async with workers(v32, prefill_flags={"model": other}) as pair:
+        oracle(v32).check(prompt, await pair.generate(generation(prompt)))
+        await eventually(lambda: "the weights' digest is " in caplog.text)
+        assert pair.decode.status.kv_bytes_received == 0
 
 
 async def test_a_decode_worker_that_sends_no_digest_is_accepted_as_a_peer(v32):

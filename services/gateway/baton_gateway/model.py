@@ -40,7 +40,7 @@ class Model:
         folder = checkpoint.locate(settings.model_path, weights=False)
         config = checkpoint.read_json(folder / "config.json")
         if not isinstance(config.get("vocab_size"), int):
-            raise StartupError(f"{folder / 'config.json'} has no vocab_size")
+            raise StartupError(f"{folder / 'config.json'} needs a whole number as vocab_size")
         self.name = settings.model_name
         self.vocab_size: int = config["vocab_size"]
         files = TokenizerFiles(folder)

@@ -81,8 +81,9 @@ def _check_tools(conversation: Conversation) -> None:
         _check_size(output.value, "The output schema", output.field)
     if choice.mode == "required" and not tools:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
-    if choice.name is not None and choice.name not in names:
-        raise RequestError(f"tool_choice names {choice.name!r}, which is no tool.", "tool_choice")
+    for name in (choice.name, *(choice.allowed or ())):
+        if name is not None and name not in names:
+            raise RequestError(f"tool_choice names {name!r}, which is no tool.", "tool_choice")
 
 
 def _check_size(schema: object, subject: str, field: str) -> None:
