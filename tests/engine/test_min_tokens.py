@@ -1,5 +1,6 @@
 """`min_tokens` holds the stop tokens back, and gives the same tokens in every configuration."""
 
+import asyncio
 from dataclasses import replace
 
 import grpc
@@ -8,6 +9,8 @@ import torch
 from tokenizers import Tokenizer
 
 from baton_core.generation import FinishReason, Sampling
+from tests.gateway.harness import gateway
+from tests.mesh.local import Brake, started
 from tests.support.checkpoints import RECALL, random_prompt
 from tests.support.oracle import oracle
 from tests.support.workers import generation, workers
@@ -104,3 +107,21 @@ async def test_a_grammar_goes_on_while_it_can_and_ends_when_it_must():
         assert (await output("[a-z]+", 5))[5:] == [END]
         assert tokenizer.decode(await output("7{1,3}", 10)) == "777"
         assert await output("7[a-z]+", 10, stop=digit) == [digit]
+
+
+async def test_a_reply_that_moves_to_another_worker_stops_where_it_would_have():
+    body = {"prompt": "Go", "seed": 7, "temperature": 2, "logit_bias": {END: 100}}
+    body |= {"min_tokens": 20, "max_tokens": 40, "return_token_ids": True, "baton": {}}
+
+    async def choice():
+        return (await http.post("/v1/completions", json=body)).json()["choices"][0]
+
+    async with started("decode", "decode", **EAGLE) as decoders, gateway(*decoders) as http:
+        undisturbed = await choice()
+        brake = Brake(decoders, 10)
+        asking = asyncio.create_task(choice())
+        await (await brake.stopped).stop()
+        moved = await asking
+    assert moved["baton"]["failovers"] == 1
+    assert moved["token_ids"] == undisturbed["token_ids"]
+    assert moved["token_ids"].index(END) == 20

@@ -25,7 +25,7 @@ const digits = (options) => new Intl.NumberFormat("en", options).format;
 const asCount = measured(digits({ notation: "compact", maximumSignificantDigits: 3 }));
 const asRatio = measured((value) => value.toFixed(2));
 const asPercent = measured(digits({ style: "percent" }));
-const asDuration = measured((s) => (s < 1 ? `${asCount(1000 * s)} ms` : `${asCount(s)} s`));
+const asDuration = measured((s) => (s < 1 ? `${asCount(1000 * s)}\u00a0ms` : `${asCount(s)}\u00a0s`));
 
 function asBytes(bytes) {
   const power = Math.min(Math.floor(Math.log10(bytes || 1) / 3), 4);
