@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 from baton_core.children import Child
 from baton_core.errors import WorkerFailure
+from baton_core.heap import use_one_heap
 from baton_core.layout import Role
 from baton_core.network import join_address
 from baton_core.process import Drain, is_child
@@ -17,7 +18,6 @@ from baton_core.tasks import first_of
 from baton_engine.blueprint import Blueprint
 from baton_engine.engine import Engine
 from baton_engine.fabric import Store
-from baton_engine.heap import use_one_heap
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.ranks.machines import Machines, outlast_leader
 from baton_engine.ranks.processes import connect, open_meeting_point, start_followers

@@ -87,6 +87,12 @@ async def test_a_bad_field_is_named_before_any_stream_starts(http, worker):
     assert not worker.requests
 
 
+async def test_a_field_with_two_forms_is_told_the_limit_of_the_one_it_used(http):
+    for stop, limit in (["a"] * 65, limits.STOP_STRINGS), ("a" * 1025, limits.STOP_LENGTH):
+        error = await refusal(http, CHAT, json=GOOD[CHAT] | {"stop": stop})
+        assert f"at most {limit}" in error["message"]
+
+
 async def test_a_body_that_is_no_request_is_refused_in_each_dialect(http):
     deep = b'{"a":' * limits.NESTING + b"[]" + b"}" * limits.NESTING
     for path in GOOD:

@@ -109,4 +109,5 @@ def _weight(choice: GenerationRequest) -> int:
     entries = len(choice.sampling.logit_bias) + len(choice.stop_tokens)
     if choice.prompt_logprobs is not None:
         entries += len(choice.prompt) * (choice.prompt_logprobs + 1)
-    return len(choice.prompt) + len(choice.grammar or "") + _ENTRY_WEIGHT * entries
+    characters = len(choice.grammar or "") + len(choice.fallback_grammar or "")
+    return len(choice.prompt) + characters + _ENTRY_WEIGHT * entries

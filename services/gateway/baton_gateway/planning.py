@@ -10,17 +10,18 @@ from baton_core.errors import RequestError
 from baton_core.generation import GenerationRequest, Sampling, check_tokens
 from baton_gateway import limits
 from baton_gateway.errors import ContextOverflowError
-from baton_gateway.grammars.constraints import constraining_field
+from baton_gateway.grammars.constraints import constraining_field, loosened, text_grammar
 from baton_gateway.model import Model
 from baton_gateway.output.choice import Reading
 from baton_gateway.output.parser import END_THINK, THINK, Syntax
 from baton_gateway.output.stops import StopStrings
-from baton_gateway.request import Conversation, Prompt, Request
+from baton_gateway.request import Conversation, OutputFormat, Prompt, Request
 from baton_gateway.threads import stop_if_abandoned
 from baton_gateway.truncation import truncate
 
 # A text longer than this is counted a slice at a time, and given up on once it cannot fit.
 _SLICE = 1 << 19
+_ENDING_TOKENS = 8  # enough for a think tag and the white space after it
 _REPLY_SHARE = 1 / 8  # of the context, which truncation frees for a reply that has no limit
 
 
@@ -93,6 +94,7 @@ class _Planner:
         own_stops = frozenset(request.stop_tokens)
         self._stops_with_eos = own_stops | model.eos_tokens
         self._stops = own_stops if request.ignore_eos else self._stops_with_eos
+        self._built: dict[bool, tuple[str, str | None]] = {}
         self._reading = Reading(
             Syntax(),
             StopStrings(request.stop),
@@ -121,6 +123,7 @@ class _Planner:
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
             grammar=encoded.grammar,
+            fallback_grammar=encoded.fallback_grammar,
             switches=request.switches,
         )
         siblings = [
@@ -140,12 +143,31 @@ class _Planner:
             single_call=not (conversation.tool_choice.parallel or grammar),
             trims_first_space=model.tokenizer.pads_first_word and conversation.ending == "reply",
         )
-        return _Encoded(tokens, reading, grammar, None, constraining_field(chat.conversation))
+        loose = loosened(chat.conversation) if grammar else None
+        fallback = loose and model.grammar(replace(chat, conversation=loose))
+        return _Encoded(tokens, reading, grammar, fallback, constraining_field(chat.conversation))
 
     def _encode_text(self, prompt: str | list[int]) -> _Encoded:
         tokens = self._tokenize(prompt, is_chat=False) if isinstance(prompt, str) else prompt
         check_tokens("prompt", tokens, self._model.vocab_size)
-        return _Encoded(tokens, self._reading)
+        if (output_format := self._request.output_format) is None:
+            return _Encoded(tokens, self._reading)
+        ending = self._model.tokenizer.decode(tokens[-_ENDING_TOKENS:])
+        starts_thinking = self._model.reasons and ending.rstrip().endswith(THINK)
+        grammar, fallback = self._text_grammars(output_format, starts_thinking)
+        return _Encoded(tokens, self._reading, grammar, fallback, output_format.field)
+
+    def _text_grammars(
+        self, output_format: OutputFormat, starts_thinking: bool
+    ) -> tuple[str, str | None]:
+        """The grammar, and the one to fall back on."""
+        if starts_thinking not in self._built:
+            tokens = self._model.tokenizer.grammar_tokens
+            build = partial(text_grammar, control_tokens=tokens, starts_thinking=starts_thinking)
+            loose = loosened(Conversation([], output_format=output_format))
+            fallback = build(loose.output_format) if loose and loose.output_format else None
+            self._built[starts_thinking] = build(output_format), fallback
+        return self._built[starts_thinking]
 
     def _tokenize(self, text: str, *, is_chat: bool) -> list[int]:
         adds = self._request.add_special_tokens

@@ -85,19 +85,11 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
-    output_schema: Schema | None = None
+    output_format: OutputFormat | None = None
     thinking: bool | None = None  # None leaves it to the prompt format
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     # Whether the prompt opens a new assistant turn, leaves the last one open, or does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"
-    output_format: OutputFormat | None = None
-
-    def __post_init__(self) -> None:
-        """`output_schema` is the older spelling of a JSON `output_format`."""
-        if self.output_format is None and self.output_schema is not None:
-            object.__setattr__(self, "output_format", OutputFormat("json", self.output_schema))
-        elif self.output_format and self.output_format.kind == "json":
-            object.__setattr__(self, "output_schema", self.output_format.value)
 
 
 Prompt = Conversation | str | list[int]

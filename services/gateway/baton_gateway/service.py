@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from baton_core import network
 from baton_core.access import Trust, warn_if_exposed
 from baton_core.discovery import discover
+from baton_core.heap import keep_heaps_short, release_heap
 from baton_core.process import Drain
 from baton_core.records import MemoryStore, RedisStore
 from baton_core.rpc import RpcServer
@@ -21,9 +22,10 @@ from baton_gateway.api.http_server import serving_http
 from baton_gateway.gateway import Gateway
 from baton_gateway.model import Model
 from baton_gateway.routing.router import Router
-from baton_proto.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 
 log = logging.getLogger(__name__)
+
+_RELEASE_SECONDS = 2
 
 
 def check(settings: Settings) -> None:
@@ -33,6 +35,7 @@ def check(settings: Settings) -> None:
 
 async def serve(settings: Settings, drain: Drain) -> None:
     """Serve until drained or cancelled."""
+    keep_heaps_short()
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(network.listen(settings.host, settings.gateway_port))
         trust = Trust.of(settings)
@@ -54,7 +57,7 @@ async def serve(settings: Settings, drain: Drain) -> None:
         gateway = Gateway(settings, model, router, store, tracing, drain)
         stack.push_async_callback(gateway.close)
 
-        add_GatewayServicer_to_server(GatewayServicer(gateway), rpc.server)
+        GatewayServicer(gateway).add_to(rpc.server)
         stack.push_async_callback(rpc.stop)
         await rpc.start(SERVICE_NAME)
         http = await stack.enter_async_context(serving_http(create_app(gateway), listener))
@@ -64,7 +67,13 @@ async def serve(settings: Settings, drain: Drain) -> None:
             network.join_address(settings.host, listener.getsockname()[1]),
             network.join_address(settings.host, rpc.port),
         )
-        await first_of(drain.begun(), asyncio.shield(http.serving))
+        await first_of(drain.begun(), asyncio.shield(http.serving), _release_memory())
         await rpc.set_serving(False)
         await drain.finish(lambda: not (gateway.visits or http.has_unsent_bytes))
         await rpc.stop(grace=1)
+
+
+async def _release_memory() -> None:
+    while True:
+        await asyncio.sleep(_RELEASE_SECONDS)
+        await asyncio.to_thread(release_heap)

@@ -49,40 +49,53 @@ class Uploads:
             async with asyncio.timeout(limits.SILENCE_SECONDS) as deadline:
                 async for chunk in request.stream():
                     if chunk and not upload.is_evicted:
-                        self._add(chunk, upload, deadline)
+                        self._hear(upload, deadline)
+                        self._add(chunk, upload)
         except TimeoutError:
             if not upload.is_evicted:
                 raise StalledError("request body") from None
         finally:
             self._arriving.pop(upload, None)
         if upload.is_evicted:
-            raise OverloadedError(
-                "The request bodies that this gateway is reading are above its limit of "
-                f"{limits.UPLOAD_BYTES} bytes in all. Try again shortly."
-            )
+            raise _over_budget()
 
-    def _add(self, chunk: bytes, upload: Upload, deadline: asyncio.Timeout) -> None:
+    def add_whole(self, content: bytes, upload: Upload) -> None:
+        """For a body that has arrived by other means."""
+        self._add(content, upload)
+        if upload.is_evicted:
+            raise _over_budget()
+
+    def _add(self, chunk: bytes, upload: Upload) -> None:
         _check_size(upload.size + len(chunk))
         upload.chunks.append(chunk)
         upload.size += len(chunk)
         self._size += len(chunk)
+        while self._size > limits.UPLOAD_BYTES:
+            silent = next(iter(self._arriving), upload)
+            if silent is upload:
+                break
+            self._evict(silent)
+        if self._size > limits.UPLOAD_BYTES and upload.size > _SMALL_BYTES:
+            self._evict(upload)
+
+    def _hear(self, upload: Upload, deadline: asyncio.Timeout) -> None:
         deadline.reschedule(asyncio.get_running_loop().time() + limits.SILENCE_SECONDS)
         self._arriving.pop(upload, None)
         self._arriving[upload] = deadline
-        while self._size > limits.UPLOAD_BYTES:
-            victim = next(iter(self._arriving))
-            if victim is upload and upload.size <= _SMALL_BYTES:
-                return
-            self._evict(victim)
-            if victim is upload:
-                return
 
     def _evict(self, upload: Upload) -> None:
         self.release(upload)
         upload.is_evicted = True
-        deadline = self._arriving.pop(upload)
-        if not deadline.expired():
+        deadline = self._arriving.pop(upload, None)
+        if deadline and not deadline.expired():
             deadline.reschedule(0)
+
+
+def _over_budget() -> OverloadedError:
+    return OverloadedError(
+        "The request bodies that this gateway is reading are above its limit of "
+        f"{limits.UPLOAD_BYTES} bytes in all. Try again shortly."
+    )
 
 
 def _check_size(size: int) -> None:

@@ -11,13 +11,13 @@ import torch
 
 from baton_core.checkpoint import locate
 from baton_core.errors import StartupError
+from baton_core.heap import release_heap
 from baton_core.layout import Role
 from baton_core.settings import Settings
 from baton_core.weight_files import weight_file
 from baton_engine.blueprint import Blueprint
 from baton_engine.cache.storage import Cache
 from baton_engine.devices import select_device, using
-from baton_engine.heap import release_heap
 from baton_engine.memory import GIB, local_budget
 from baton_engine.ranks.rank import Rank
 from baton_engine.topology import Topology

@@ -8,11 +8,11 @@ from datetime import timedelta
 import torch
 from msgspec import msgpack
 
+from baton_core.heap import release_heap
 from baton_engine.blueprint import Blueprint
 from baton_engine.cache.storage import Cache
 from baton_engine.devices import CPU, using
 from baton_engine.handoff.ports import ReceivingPort, SendingPort
-from baton_engine.heap import release_heap
 from baton_engine.models.decoder import Decoder
 from baton_engine.plan import Plan, ReplicaPlan, Report
 from baton_engine.step.fixed import FixedStep, Recorder

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import cast
 
 import grpc
+from google.protobuf.message import DecodeError
 from google.protobuf.text_format import MessageToString
 
 from baton_core import wire
@@ -20,7 +21,8 @@ from baton_gateway.dialects.base import run_writer
 from baton_gateway.events import Event, Reply
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Conversation, Message, Prompt, Request, Role
-from baton_proto.v1 import gateway_pb2, gateway_pb2_grpc
+from baton_gateway.visit import Visit
+from baton_proto.v1 import gateway_pb2
 from baton_proto.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 
 SERVICE_NAME = gateway_pb2.DESCRIPTOR.services_by_name["Gateway"].full_name
@@ -32,23 +34,29 @@ _CODES: dict[int, grpc.StatusCode] = {
 }
 
 
-class GatewayServicer(gateway_pb2_grpc.GatewayServicer):
+class GatewayServicer:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    async def Generate(
-        self, request: GenerateRequest, context: Context
-    ) -> AsyncIterator[GenerateResponse]:
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """With no deserializer, which gRPC would run on the event loop."""
+        generate = grpc.unary_stream_rpc_method_handler(
+            self._generate, response_serializer=GenerateResponse.SerializeToString
+        )
+        handler = grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": generate})
+        server.add_generic_rpc_handlers([handler])
+
+    async def _generate(self, content: bytes, context: Context) -> AsyncIterator[GenerateResponse]:
         gateway, headers = self._gateway, metadata_of(context)
         key = match_key([headers.get("authorization", "")], gateway.settings.api_keys)
         with gateway.visit(f"{SERVICE_NAME}/Generate", headers, tenant_of(key)) as visit:
-            visit.session = request.session_id
-            visit.size = request.ByteSize()
+            visit.size = len(content)
             try:
-                if gateway.settings.log_requests:
-                    visit.body = (await visit.offload(MessageToString, request)).encode()
+                with gateway.uploads.open() as upload:
+                    gateway.uploads.add_whole(content, upload)
+                    request = await visit.offload(self._read, content, visit)
                 gateway.admit(visit)
-                plan = await gateway.plan(await visit.offload(_request, request), visit)
+                plan = await gateway.plan(request, visit)
                 async with aclosing(gateway.run(plan, visit)) as updates:
                     async for _, events in updates:
                         yield await run_writer(_response, events, visit)
@@ -57,6 +65,16 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServicer):
                 failure = visit.fail(error)
                 code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
                 await context.abort(code, failure.message)
+
+    def _read(self, content: bytes, visit: Visit) -> Request:
+        try:
+            message = GenerateRequest.FromString(content)
+        except DecodeError as error:
+            raise RequestError(f"The request is no GenerateRequest: {error}.") from None
+        visit.session = message.session_id
+        if self._gateway.settings.log_requests:
+            visit.body = MessageToString(message).encode()
+        return _request(message)
 
 
 def _request(message: GenerateRequest) -> Request:

@@ -99,8 +99,10 @@ class Generating(Body):
 
 
 def _most_telling(errors: list[ErrorDetails], given: Json) -> RequestError:
-    """A union has an error for each of its forms; the deepest is from the one that was meant."""
-    path, error = max(((_path(each, given), each) for each in errors), key=lambda e: len(e[0]))
+    """A union has an error for each of its forms. The form that was meant has the deepest, and
+    one that is not about the value's type."""
+    error = max(errors, key=lambda e: (len(_path(e, given)), not e["type"].endswith("_type")))
+    path = _path(error, given)
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
     message = error["msg"].removeprefix("Value error, ")
     return RequestError(f"{field}: {message}." if field else f"{message}.", field or None)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from baton_gateway import jsontext
+from baton_gateway import jsontext, limits
 from baton_gateway.dialects.base import Fields, join_parts
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -53,8 +53,19 @@ def with_notes(content: Any) -> Any:
     return _text_or_note(content)
 
 
+def _joined_if_all_text(content: Any) -> Any:
+    """Most parts are text, and a model of each would take ten times as long."""
+    if not isinstance(content, list):
+        return content
+    texts = [text for text in map(_text_in, content) if text is not None]
+    return join_parts(texts) if len(texts) == len(content) else content
+
+
 # What a user wrote. An image is refused, since an answer that ignored it would mislead.
-Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
+Content = Annotated[
+    str | Annotated[list[ContentPart], Field(max_length=limits.CONTAINERS, fail_fast=True)],
+    BeforeValidator(_joined_if_all_text),
+]
 # What a tool or a model wrote. Clients send it again in every turn, so nothing in it is refused.
 HistoryContent = Annotated[Content, BeforeValidator(with_notes)]
 
