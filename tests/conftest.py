@@ -8,7 +8,12 @@ import torch
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-pytest_plugins = ["tests.support.brokers", "tests.support.checkpoints", "tests.support.kubernetes"]
+pytest_plugins = [
+    "tests.support.brokers",
+    "tests.support.checkpoints",
+    "tests.support.kubernetes",
+    "tests.support.expected",
+]
 collect_ignore = ["release"]  # too slow for every change: see `make release-check`
 
 

@@ -60,18 +60,18 @@ def _compile(as_json: bool) -> None:
 
 def _binaries() -> list[tuple[str, "Binary"]]:
     """Each is named for its kernel, and for the first workload that launches it."""
-    from baton_kernels.gpu.compilation import CompilationError, Compiler, workload_variants
-    from baton_kernels.gpu.target import PROCESSORS
-    from baton_kernels.gpu.variants import RecordingTarget
+    from baton_kernels.gpu.compilation import CompilationError, Compiler, workload_launches
+    from baton_kernels.gpu.target import PROCESSORS, Target
     from baton_kernels.workloads import Sizes
 
+    first_users: dict[Future[Binary], str] = {}
     with Compiler() as compiler:
-        pending: list[tuple[str, Future[Binary]]] = []
-        for arch in PROCESSORS:
-            variants = workload_variants(RecordingTarget.for_arch(arch), Sizes())
-            pending += zip(variants.values(), compiler.submit(variants, arch), strict=True)
+        for arch, processors in PROCESSORS.items():
+            for workload, variants in workload_launches(Target(arch, processors), Sizes()).items():
+                for future in compiler.submit(variants, arch):
+                    first_users.setdefault(future, workload)
         try:
-            binaries = [(workload, future.result()) for workload, future in pending]
+            binaries = [(workload, future.result()) for future, workload in first_users.items()]
         except CompilationError as error:
             raise StartupError(str(error)) from None
     return [(f"{binary.kernel} ({workload})", binary) for workload, binary in binaries]

@@ -40,11 +40,14 @@ def disagreements(ops: Ops) -> Iterator[tuple[str, float]]:
         ours, reference = pair
         if ours is None or reference is None:
             return
-        distances = map(_distance, _results(ours), _results(reference))
-        yield ours.name, float(torch.stack(list(distances)).max())
+        yield ours.name, distance(results_of(ours), results_of(reference))
 
 
-def _results(workload: Workload) -> list[Tensor]:
+def distance(results: list[Tensor], expected: list[Tensor]) -> float:
+    return float(torch.stack(list(map(_distance, results, expected))).max())
+
+
+def results_of(workload: Workload) -> list[Tensor]:
     assert isinstance(workload.run, partial)
     result = workload.run()
     if result is not None:

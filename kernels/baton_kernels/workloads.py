@@ -34,6 +34,14 @@ class Sizes:
     decode_tokens: int = 2  # of each sequence: its last, and a draft
 
 
+# Small enough for Triton's interpreter.
+TOY = Sizes(
+    hidden=128, heads=16, query_rank=32, latent=32, rope=8, head_width=16, index_heads=4,
+    index_topk=8, experts=16, experts_per_token=2, expert_width=24, vocab=301, ranks=8,
+    page_size=4, context=16, prefill_tokens=3, decode_sequences=2, decode_tokens=2,
+)  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str

@@ -3,21 +3,12 @@
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import MtpModel
 
 TOLERANCE = 1e-3
 
 
-class Oracle:
-    def __init__(self, model):
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-        self._mtp = None
-
-    @torch.no_grad()
-    def logits(self, tokens):
-        """Row i predicts token i + 1."""
-        return self._model(torch.tensor([tokens])).logits[0]
+class Judge:
+    """A subclass supplies `logits` and `draft_logits`."""
 
     def logprobs(self, tokens):
         """Of each token but the first, and of every alternative to it."""
@@ -40,6 +31,21 @@ class Oracle:
         assert worst < TOLERANCE
         return worst
 
+
+class Oracle(Judge):
+    """It imports transformers late, so that tests with recorded answers need none."""
+
+    def __init__(self, model):
+        from transformers import AutoModelForCausalLM
+
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self._mtp = None
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        """Row i predicts token i + 1."""
+        return self._model(torch.tensor([tokens])).logits[0]
+
     @torch.no_grad()
     def draft_logits(self, tokens, drafts):
         """What the MTP layer predicts after `tokens`, and then after each draft but the last."""
@@ -55,6 +61,8 @@ class Oracle:
         return torch.stack(logits)
 
     def _draft_model(self):
+        from transformers.modeling_layers import MtpModel
+
         if self._mtp is None:
             config = self._model.config
             config.num_mtp_layers = 1

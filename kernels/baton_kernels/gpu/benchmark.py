@@ -24,8 +24,8 @@ class Limits:
         a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=device)
         source, target = torch.zeros(2, 16 * side * side, dtype=torch.uint8, device=device)
         return cls(
-            tflops=2 * side**3 / _seconds(lambda: a @ b.T, device) / 1e12,
-            gb_per_s=2 * source.nbytes / _seconds(lambda: target.copy_(source), device) / 1e9,
+            tflops=2 * side**3 / seconds_of(lambda: a @ b.T, device) / 1e12,
+            gb_per_s=2 * source.nbytes / seconds_of(lambda: target.copy_(source), device) / 1e9,
         )
 
 
@@ -42,28 +42,34 @@ class Timing:
 def benchmark(ops: TritonOps, sizes: Sizes, limits: Limits) -> Iterator[Timing]:
     references = workloads(Ops(ops.dtype, ops.device), sizes)
     for work, reference in zip(workloads(ops, sizes), references, strict=True):
-        seconds = _seconds(work.run, ops.device, captured=True)
+        seconds = seconds_of(work.run, ops.device)
         arithmetic = work.flops / (limits.tflops * 1e12 * (2 if work.fp8 else 1))
         yield Timing(
             workload=work.name,
             microseconds=1e6 * seconds,
             tflops=work.flops / seconds / 1e12,
             gb_per_s=work.moved / seconds / 1e9,
-            pytorch_microseconds=1e6 * _seconds(reference.run, ops.device),
+            pytorch_microseconds=1e6 * _seconds_of_one_call(reference.run, ops.device),
             limit_microseconds=1e6 * max(arithmetic, work.moved / (limits.gb_per_s * 1e9)),
         )
 
 
-def _seconds(run: Callable[[], object], device: torch.device, *, captured: bool = False) -> float:
+def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     """The median time with a cold L2. Captured in a graph, as when serving, Python takes none."""
     if device.type != "cuda":
-        start = perf_counter()
+        return _seconds_of_one_call(run, device)
+    run()  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         run()
-        return perf_counter() - start
-    if captured:
-        run()  # compiles
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        run = graph.replay
-    return float(do_bench(run, return_mode="median")) / 1e3
+    return float(do_bench(graph.replay, return_mode="median")) / 1e3
+
+
+def _seconds_of_one_call(run: Callable[[], object], device: torch.device) -> float:
+    """For what is too slow to repeat, as some references are at the real sizes."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = perf_counter()
+    run()
+    synchronize(device)
+    return perf_counter() - start

@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton_kernels.gpu.ops import TritonOps
+from baton_kernels.gpu.target import Target
 from baton_kernels.gpu.variants import RecordingTarget, Variant
 from baton_kernels.workloads import Sizes, workloads
 
@@ -81,15 +82,22 @@ class Compiler:
         return [self._binaries[key] for key in keys]
 
 
-def workload_variants(target: RecordingTarget, sizes: Sizes) -> dict[Variant, str]:
-    """All that the workloads launch in bf16, each with the name of the first to launch it."""
-    variants: dict[Variant, str] = {}
-    for workload in workloads(TritonOps(torch.bfloat16, "meta", target), sizes):
-        target.launches.clear()
+def compile_ahead(variants: Iterable[Variant], arch: int) -> None:
+    """Side by side, which is much quicker than one by one as they are first launched."""
+    with Compiler() as compiler:
+        for future in compiler.submit(variants, arch):
+            future.result()
+
+
+def workload_launches(target: Target, sizes: Sizes) -> dict[str, list[Variant]]:
+    """What each workload would launch on the target, in bf16."""
+    recorder = RecordingTarget(target.arch, target.processors, target.trial_tiles)
+    launches = {}
+    for workload in workloads(TritonOps(torch.bfloat16, "meta", recorder), sizes):
         workload.run()
-        for variant in target.launches:
-            variants.setdefault(variant, workload.name)
-    return variants
+        launches[workload.name] = recorder.launches.copy()
+        recorder.launches.clear()
+    return launches
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from baton_kernels.gpu.target import PROCESSORS, Target
-from baton_kernels.gpu.tiles import Tile, Work
 
 _ALIGNMENT = 16  # all that Triton asks of an address
 _MOST_PROGRAMS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of a grid
@@ -52,15 +51,10 @@ class RecordingTarget(Target):
     """Notes each launch in place of running it, so the operands may be meta tensors."""
 
     launches: list[Variant] = field(default_factory=list)
-    works: set[Work] = field(default_factory=set)  # whose tiles were asked for
 
     @classmethod
     def for_arch(cls, arch: int) -> Self:
         return cls(arch, PROCESSORS[arch])
-
-    def tile(self, work: Work, dtype: torch.dtype) -> Tile:
-        self.works.add(work)
-        return super().tile(work, dtype)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         if any(size > most for size, most in zip(grid, _MOST_PROGRAMS, strict=False)):

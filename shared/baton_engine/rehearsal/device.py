@@ -36,7 +36,7 @@ class MetaDevice(TorchDispatchMode):
     """
 
     def __init__(self, arch: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.target = _Target(arch, PROCESSORS[arch], device=self)
         self.trace = Trace()
         self.capturing = False
@@ -161,7 +161,7 @@ def _shares_memory(result: Tensor, args: Iterable[Any]) -> bool:
 
 def _outline(values: Iterable[Any]) -> tuple[Hashable, ...]:
     """All about the values that can decide the layout of a result."""
-    outline: list[Hashable] = []
+    outline: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             outline.append((value.shape, value.stride(), value.dtype))

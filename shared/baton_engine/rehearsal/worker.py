@@ -145,6 +145,9 @@ class _OnHost:
         with _disable_current_modes():
             return self.source.read(names, shape, rows)
 
+    def tied(self, first: str, second: str) -> tuple[str, str]:
+        return self.source.tied(first, second)
+
 
 def _agree(activity: str, traces: list[Trace]) -> None:
     try:

@@ -1,5 +1,6 @@
 """Whole models through the Triton ops, against transformers."""
 
+import pytest
 import torch
 
 from baton_engine.batch import Batch
@@ -12,7 +13,7 @@ from baton_engine.weights.sources import Checkpoint
 from baton_kernels import TokenMap
 from baton_kernels.gpu import TritonOps
 from tests.support.checkpoints import random_prompt, write_v32
-from tests.support.oracle import TOLERANCE, oracle
+from tests.support.oracle import TOLERANCE
 from tests.support.workers import settings_for
 
 PAGES = [5, 2, 7, 0, 3]
@@ -37,11 +38,11 @@ class Served:
         batch = Batch.of(where, self.cache, self.topology, start + len(tokens), [len(tokens)])
         return inputs.tokens, batch
 
-    def check(self, folder, prompt, prefilled):
+    def check(self, oracle, prompt, prefilled):
         """A prompt chunk and then a decode step. Returns the final states."""
         steps = self.step(prompt[:prefilled], 0), self.step(prompt[prefilled:], prefilled)
         states = torch.cat([self.model(*step) for step in steps])
-        assert_matches(self.model.logits(states), oracle(folder).logits(prompt))
+        assert_matches(self.model.logits(states), oracle.logits(prompt))
         return states
 
 
@@ -49,14 +50,20 @@ def assert_matches(logits, expected):
     assert (logits.cpu() - expected).abs().max() < TOLERANCE
 
 
-def test_v32_and_its_draft_layer(tmp_path, device):
-    folder = write_v32(tmp_path, num_hidden_layers=2, index_topk=6)
+@pytest.fixture
+def small_v32(tmp_path):
+    return write_v32(tmp_path, num_hidden_layers=2, index_topk=6)
+
+
+def test_v32_and_its_draft_layer(with_oracle, device):
+    folder, oracle = with_oracle("small_v32")
     served, prompt = Served(folder, device, speculative_algorithm="EAGLE"), random_prompt(14)
-    states = served.check(folder, prompt[:-1], prefilled=11)
+    states = served.check(oracle, prompt[:-1], prefilled=11)
     following, batch = served.step(prompt[1:], 0)
     drafted = served.model.logits(served.model.draft(following, states, batch)[-1:])
-    assert_matches(drafted, oracle(folder).draft_logits(prompt, [0]))
+    assert_matches(drafted, oracle.draft_logits(prompt, [0]))
 
 
-def test_granite(granite, device):
-    Served(granite, device).check(granite, random_prompt(8), prefilled=7)
+def test_granite(with_oracle, device):
+    folder, oracle = with_oracle("granite")
+    Served(folder, device).check(oracle, random_prompt(8), prefilled=7)

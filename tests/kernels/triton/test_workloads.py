@@ -14,8 +14,7 @@ from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.benchmark import Limits, benchmark
 from baton_kernels.gpu.indexer import SCORE_BYTES, index_scores_kernel
 from baton_kernels.gpu.variants import RecordingTarget
-from baton_kernels.workloads import Sizes, workloads
-from tests.kernels.triton.operands import TOY
+from baton_kernels.workloads import TOY, Sizes, workloads
 
 
 class Allocations(TorchDispatchMode):

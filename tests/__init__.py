@@ -1,0 +1,1 @@
+"""A package, so that no installed `tests` can shadow it."""

@@ -1,0 +1,13 @@
+"""Where the bundle and the results lie."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUNDLE = ROOT / "gpu-bundle"
+EXPECTED = BUNDLE / "expected"
+REPORT = ROOT / "gpu-report.txt"
+TUNED_TILES = ROOT / "gpu-tiles.json"
+
+
+def wheels_for(python_version: str) -> Path:
+    return BUNDLE / f"wheels-{python_version}"

@@ -1,0 +1,111 @@
+"""The stages, and running one. Only the standard library: the bundle may not be unpacked yet."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tools.gpu_check.paths import EXPECTED, ROOT
+
+STAGE_SECONDS = 470
+_LAST_WORDS_SECONDS = 5
+_MOST_LANES = 8
+
+Command = Sequence[str]  # Python's arguments
+
+
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    commands: Sequence[Command]
+
+
+@dataclass(frozen=True)
+class Result:
+    verdict: str
+    seconds: float
+    output: str
+
+
+def stages(device: str) -> dict[int, Stage]:
+    # Only these plugins, since a GPU image has others that Baton was never tried with.
+    pytest = ["-m", "pytest", "-p", "asyncio", "-p", "timeout", "-p", "xdist", "-q", "--tb=short"]
+    if EXPECTED.exists():
+        pytest.append(f"--expected={EXPECTED}")
+    lanes = min(len(os.sched_getaffinity(0)), _MOST_LANES)  # compiling takes most of the time
+    kernels = [f"-n{lanes}", "-m", "not slow", "tests/engine/test_gpu.py", "tests/kernels/triton"]
+    if device == "cpu":
+        kernels.append("--compile-launches")
+    serving = ["-rfEP", "-m", "slow", "tests/engine/test_gpu.py"]
+
+    def tool(name: str) -> Command:
+        return ["-m", f"tools.gpu_check.{name}", device]
+
+    return {
+        1: Stage("every kernel against its reference", [pytest + kernels]),
+        2: Stage("baton serve and baton verify on the trained model", [pytest + serving]),
+        3: Stage("steps of a four-layer V3.2", [tool("step_times")]),
+        4: Stage("collectives and the hand-off", [tool("collectives")]),
+        5: Stage("kernel speeds, and a sweep of tiles", [tool("kernel_times"), tool("tile_sweep")]),
+    }
+
+
+def run_stage(stage: Stage, environment: Mapping[str, str], limit: float = STAGE_SECONDS) -> Result:
+    """Each command has its own process, since a faulty kernel spoils the whole CUDA context."""
+    started, verdict, lines = time.monotonic(), "passed", list[str]()
+    deadline = time.time() + limit
+    environment = {**environment, "GPU_CHECK_DEADLINE": str(deadline)}
+    for command in stage.commands:
+        try:
+            if _run(command, environment, deadline - time.time(), lines):
+                verdict = "FAILED"
+        except subprocess.TimeoutExpired:
+            verdict = "TIMED OUT"
+            break
+    return Result(verdict, time.monotonic() - started, "".join(lines))
+
+
+def seconds_left() -> float:
+    """Of the stage that started this process."""
+    return float(os.environ.get("GPU_CHECK_DEADLINE", "inf")) - time.time()
+
+
+def _run(command: Command, environment: Mapping[str, str], limit: float, lines: list[str]) -> int:
+    process = subprocess.Popen(
+        [sys.executable, *command],
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+
+    def copy_output() -> None:
+        for line in process.stdout or ():
+            lines.append(line)
+            print(line, end="", flush=True)
+
+    copying = threading.Thread(target=copy_output, daemon=True)
+    copying.start()
+    try:
+        return process.wait(limit)
+    finally:
+        _stop(process)
+        copying.join(_LAST_WORDS_SECONDS)
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    """An interrupt first, so that Python says where it was. Nothing may keep the GPU."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_LAST_WORDS_SECONDS)
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

@@ -1,0 +1,175 @@
+"""Times the steps of a four-layer V3.2 with its draft layer, at the real widths, on one device."""
+
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from baton_core.network import LOOPBACK
+from baton_engine.blueprint import Blueprint
+from baton_engine.cache.storage import Cache
+from baton_engine.memory import GIB
+from baton_engine.plan import Outcome, Plan
+from baton_engine.ranks.rank import Rank
+from baton_engine.rehearsal.steps import Step
+from baton_engine.rehearsal.worker import Rehearsal, rehearse
+from baton_engine.topology import Topology
+from baton_engine.weights.sources import SCALES, Source
+from baton_kernels import fp8
+from baton_kernels.backends import select_ops
+from baton_kernels.gpu.compilation import compile_ahead
+from baton_kernels.gpu.target import Target
+from tools.random_checkpoint import PUBLISHED, SIZES
+from tools.rehearse import gpu_blueprint
+
+H100_BYTES = 81_559 * 2**20
+_COSTLIEST = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: dict[str, Any]
+    batches: Sequence[int]
+    context: int
+    prompt_tokens: int
+    repeats: int
+
+    @property
+    def steps(self) -> list[Step]:
+        decodes = [Step(decoding=batch, context=self.context) for batch in self.batches]
+        return [*decodes, Step(prompts=1, prompt_tokens=self.prompt_tokens)]
+
+    @property
+    def blueprint(self) -> Blueprint:
+        flags = {
+            "speculative_algorithm": "EAGLE",
+            "kv_cache_dtype": "fp8_e4m3",
+            "page_size": 64,
+            "context_length": 2 * self.prompt_tokens,
+            "max_total_tokens": max(self.batches) * (self.context + 64),
+        }
+        blueprint = gpu_blueprint(self.config, "decode", flags)
+        return replace(blueprint, fixed_batch_sizes=tuple(self.batches))
+
+    def rehearsal(self, arch: int) -> Rehearsal:
+        (rank,) = rehearse(self.blueprint, self.steps, H100_BYTES, arch)
+        return rank
+
+
+# One dense layer and three of experts, since the real model is nearly all experts.
+_FOUR_LAYERS = {"num_hidden_layers": 4, "first_k_dense_replace": 1}
+REAL = Trial(PUBLISHED | _FOUR_LAYERS, (1, 64, 256), context=4096, prompt_tokens=8192, repeats=10)
+_TINY = PUBLISHED | SIZES["tiny"] | _FOUR_LAYERS | {"vocab_size": 512}
+TOY = Trial(_TINY, (1, 2, 4), context=40, prompt_tokens=80, repeats=1)
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    """Drawn on the device, and scaled by fan-in, so that activations keep their size."""
+
+    outline: Source
+    device: torch.device
+
+    def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
+        stack = torch.empty_like(self.outline.read(names, shape, rows), device=self.device)
+        if len(shape) == 1:
+            return stack.fill_(0 if names[0].endswith("bias") else 1)
+        if names[0].endswith(SCALES):
+            return stack.fill_((shape[1] * fp8.BLOCK) ** -0.5)
+        deviation = 1 if stack.dtype == fp8.DTYPE else shape[1] ** -0.5
+        for matrix in stack:
+            matrix.copy_(torch.randn(matrix.shape, device=self.device).mul_(deviation))
+        return stack
+
+    def tied(self, first: str, second: str) -> tuple[str, str]:
+        return self.outline.tied(first, second)
+
+
+def load(blueprint: Blueprint) -> Rank:
+    ops = select_ops(blueprint.dtype, blueprint.device, threads=1)
+    outline, settings = blueprint.published_layout(), blueprint.settings
+    topology = Topology.build(blueprint.layout, 0)
+    model = blueprint.load(RandomWeights(outline, ops.device), ops, topology, lambda nbytes: None)
+    pages = -(-(settings.max_total_tokens or 0) // settings.page_size)
+    cache = Cache(blueprint.inventory(outline, ops).cache, pages, settings.page_size, ops)
+    for paged in (cache[buffer] for buffer in cache.held):  # zeros would flatter every kernel
+        paged.values.copy_(torch.randn(paged.values.shape, device=ops.device))
+        if paged.scales is not None:
+            paged.scales.fill_(1)
+    return Rank(blueprint, topology, model, cache, LOOPBACK)
+
+
+@torch.inference_mode()
+def run(rank: Rank, plan: Plan) -> list[Outcome]:
+    """From the plan to the tokens on the host, with nothing overlapped."""
+    return rank.runner.start(plan, plan.replicas[0].segments)()
+
+
+def show_time(rank: Rank, step: Step, plan: Plan, repeats: int) -> None:
+    outcomes = run(rank, plan)
+    if sum(bool(outcome.tokens) for outcome in outcomes) != step.decoding:
+        sys.exit(f"{step} did not give each request a token")
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        run(rank, plan)
+        times.append(1e3 * (time.perf_counter() - started))
+    print(f"\n{step}: {statistics.median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
+
+
+def show_memory(rank: Rank, plan: Plan, rehearsed_bytes: int) -> None:
+    """A graph's memory was set aside when it was captured, so it is in the total alone."""
+    print(f"  activations in the rehearsal: {rehearsed_bytes / GIB:.2f} GiB")
+    if rank.blueprint.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run(rank, plan)
+        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        print(f"  activations outside graphs: {(peak - before) / GIB:.2f} GiB")
+        print(f"  peak in all: {peak / GIB:.2f} GiB allocated, {reserved / GIB:.2f} GiB reserved")
+
+
+def show_costliest_kernels(rank: Rank, plan: Plan) -> None:
+    on_gpu = rank.blueprint.device.type == "cuda"
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    with profile(activities=[activity], acc_events=True) as profiler:
+        run(rank, plan)
+    costs = [
+        (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event)
+        for event in profiler.key_averages()
+        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+    ]
+    if not costs:
+        sys.exit("the profiler saw no kernel")
+    total = sum(microseconds for microseconds, _ in costs)
+    for microseconds, event in sorted(costs, key=lambda cost: -cost[0])[:_COSTLIEST]:
+        share = microseconds / total
+        print(f"  {share:4.0%} {microseconds:10,.0f} µs {event.count:5} × {event.key[:90]}")
+
+
+def main(device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    trial, arch = (REAL, Target.of(device).arch) if on_gpu else (TOY, 90)
+    rehearsal = trial.rehearsal(arch)
+    if on_gpu:
+        compile_ahead(rehearsal.ready_variants | rehearsal.late_variants, arch)
+    rank = load(replace(trial.blueprint, device=device))
+    print(f"{rehearsal.weight_bytes / GIB:.2f} GiB of weights; each request has three drafts")
+    plans = {step: step.plan(rank.blueprint, rank.cache.pages) for step in trial.steps}
+    for step, plan in plans.items():
+        show_time(rank, step, plan, trial.repeats)
+        show_memory(rank, plan, rehearsal.steps[step].peak_bytes)
+    for step, plan in plans.items():  # last, since the profiler slows all that follows it
+        print(f"\nThe costliest kernels of {step}:")
+        show_costliest_kernels(rank, plan)
+
+
+if __name__ == "__main__":
+    main(torch.device("cuda", 0) if sys.argv[1] == "cuda" else torch.device("cpu"))
