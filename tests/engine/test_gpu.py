@@ -49,7 +49,7 @@ async def test_draft_logits_match_transformers(with_oracle):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_the_trained_model_is_served_and_verified(name, tmp_path):
+def test_the_trained_model_is_served_and_verified(name, tmp_path, capsys):
     """Two GPUs hand over by NCCL, and four also run the model's own collectives."""
     width = 2 if torch.cuda.device_count() >= 4 else 1
     with serve(*flags_of(name, RECALL, tmp_path, width), "--cuda-graph-max-bs", 4) as mesh:
@@ -62,8 +62,9 @@ def test_the_trained_model_is_served_and_verified(name, tmp_path):
         assert 1 + mesh.total("accepted_tokens") / mesh.total("verify_steps") >= 2.5
 
         verify = run_baton("verify", "--url", mesh.url, "--max-length=400", "--seed=1", timeout=300)
-        print(verify.stdout, verify.stderr)
-        assert verify.returncode == 0
+        with capsys.disabled():
+            print(f"\n{verify.stdout}")
+        assert verify.returncode == 0, verify.stderr
         for check in "hand-off", "speculation", "draft cache":
             assert f"ok    {check}" in verify.stdout
 

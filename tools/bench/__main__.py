@@ -44,6 +44,8 @@ PARTS: dict[str, Callable[[], object]] = {
     "ngram": speculation.ngram,
     "mtp": speculation.mtp,
     "relay": partial(run_module, "relay"),
+    "bystanders": partial(run_module, "bystanders"),
+    "digest": partial(run_module, "digest"),
     "overhead": lambda: run_module("overhead", *map(model_path, RACES)),
 }
 

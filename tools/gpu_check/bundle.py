@@ -12,7 +12,14 @@ _MOST_BYTES = 55 * 2**20
 _LEFT_OUT = ("torch", "nkeys")  # nkeys has no wheel, and only --nats-creds needs it
 # Others' dependencies: one that only speeds up downloads, and what comes with torch and pytest.
 _SPARE_WHEELS = ["hf_xet", "filelock", "fsspec", "pygments", "pytest"]
-_TEST_TOOLS = ["httpx", "pytest-asyncio", "pytest-timeout", "pytest-xdist>=3.8", "pyyaml"]
+_TEST_TOOLS = [
+    "httpx",
+    "pyyaml",
+    "pytest-asyncio",
+    "pytest-instafail",
+    "pytest-timeout",
+    "pytest-xdist",
+]
 _NUMPY = "numpy<2.4"  # Triton 3.6's interpreter needs a conversion that 2.4 removed
 # pip takes no older glibc's wheels than those that are named. 2.31 is Ubuntu 20.04's.
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 32))]

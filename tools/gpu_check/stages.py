@@ -34,14 +34,16 @@ class Result:
 
 def stages(device: str) -> dict[int, Stage]:
     # Only these plugins, since a GPU image has others that Baton was never tried with.
-    pytest = ["-m", "pytest", "-p", "asyncio", "-p", "timeout", "-p", "xdist", "-q", "--tb=short"]
+    plugins = "asyncio", "instafail", "timeout", "xdist"
+    pytest = ["-m", "pytest", *(f"-p{name}" for name in plugins), "-q", "--tb=short"]
+    pytest.append("--instafail")  # so that a stage which is stopped still shows its failures
     if EXPECTED.exists():
         pytest.append(f"--expected={EXPECTED}")
     lanes = min(len(os.sched_getaffinity(0)), _MOST_LANES)  # compiling takes most of the time
     kernels = [f"-n{lanes}", "-m", "not slow", "tests/engine/test_gpu.py", "tests/kernels/triton"]
     if device == "cpu":
         kernels.append("--compile-launches")
-    serving = ["-rfEP", "-m", "slow", "tests/engine/test_gpu.py"]
+    serving = ["-m", "slow", "tests/engine/test_gpu.py"]
 
     def tool(name: str) -> Command:
         return ["-m", f"tools.gpu_check.{name}", device]

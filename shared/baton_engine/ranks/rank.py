@@ -91,12 +91,12 @@ class Rank:
             port.open(link)
         for name in plan.close_links:
             port.close(name)
-        outcomes = self.runner.start(plan, own.segments) if plan.computes else None
+        outcomes = self.runner.start(plan, own.segments)
         landed = port.move_pages(own, idle=not plan.computes)
         if self.blueprint.device == CPU and _is_bulky(own):
             release_heap()
         return lambda: Report(
-            outcomes() if outcomes else [],
+            outcomes(),
             landed,
             port.broken_links(),
             port.kv_bytes,
