@@ -1,7 +1,8 @@
 """Checks all that a gateway writes on the Responses routes against the Open Responses schema.
 
-OpenAI's API has more than that schema: custom tools, namespaces, added tools, and its own name for
-reasoning events. Each of those is checked against the type in OpenAI's SDK instead.
+OpenAI's API has more than that schema: custom tools, namespaces and items that change the
+configuration. Those are checked against the types in OpenAI's SDK instead. Reasoning events differ
+only in name.
 """
 
 import json
@@ -20,6 +21,7 @@ EXTENSIONS = {
     "custom_tool_call": sdk.ResponseItem,
     "custom_tool_call_output": sdk.ResponseItem,
     "additional_tools": sdk.ResponseItem,
+    "configuration_update": sdk.ResponseItem,
     "response.custom_tool_call_input.delta": sdk.ResponseStreamEvent,
     "response.custom_tool_call_input.done": sdk.ResponseStreamEvent,
 }

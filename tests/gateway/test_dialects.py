@@ -253,6 +253,23 @@ async def test_truncation_drops_the_oldest_turns_only_if_it_must(openai, worker)
         await respond(openai, False, input=[old, said, *HELLO])
 
 
+async def test_allowed_tools_bind_the_calls_and_leave_the_prompt(openai, worker):
+    tools = [RESPONSES_TOOL, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
+    await respond(openai, False, input="a", tools=tools)
+    unrestricted = worker.prompt
+    allowed = [{"type": "custom", "name": "patch"}, {"type": "web_search"}]
+    for mode in ("auto", "required"):
+        choice = {"type": "allowed_tools", "mode": mode, "tools": allowed}
+        response = await respond(openai, False, input="a", tools=tools, tool_choice=choice)
+        grammar = worker.requests[-1].grammar
+        assert "patch" in grammar and "read_file" not in grammar
+        assert worker.prompt == unrestricted
+        assert [tool.type for tool in response.tools] == ["function", "custom"]
+    choice = {"type": "allowed_tools", "tools": [{"type": "function", "name": "absent"}]}
+    with pytest.raises(openai_sdk.BadRequestError, match="absent"):
+        await respond(openai, False, input="a", tools=tools, tool_choice=choice)
+
+
 async def test_a_response_repeats_the_options_that_took_effect(http, worker):
     text = {"format": {"type": "json_schema", "name": "path", "schema": SCHEMA}}
     options = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "temperature": 0.75}
@@ -327,3 +344,9 @@ async def test_the_model_is_found_by_name_and_health_answers_head(start_worker):
         assert (listed["id"], listed["max_model_len"]) == (name, CONTEXT)
         reply = await http.get("/v1/models/gpt")
         assert reply.status_code == 404 and name in reply.text
+
+
+async def test_a_websocket_is_refused_with_the_status_that_codex_knows(http):
+    upgrade = {"connection": "Upgrade", "upgrade": "websocket"}
+    assert (await http.get("/v1/responses", headers=upgrade)).status_code == 426
+    assert (await http.get("/v1/responses")).status_code == 405

@@ -2,13 +2,15 @@
 
 import collections.abc
 import json
+import re
 from base64 import b64encode
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import pytest
 from anthropic.types import beta
-from openai.types.responses import ResponseInputItemParam, ToolParam
+from openai.types.beta import BetaResponseInputItemParam
+from openai.types.responses import ToolParam
 from typing_extensions import get_type_hints, is_typeddict
 
 from tests.gateway.harness import HELLO, dsml
@@ -76,7 +78,7 @@ def has_users_media(message):
 
 
 async def test_every_item_in_openais_sdk_is_read(http, worker):
-    groups = by_type(examples(ResponseInputItemParam))
+    groups = by_type(examples(BetaResponseInputItemParam))
     assert len(groups) > 35
     del groups["item_reference"]
     for message in filter(has_users_media, groups["message"]):
@@ -86,7 +88,7 @@ async def test_every_item_in_openais_sdk_is_read(http, worker):
         history = [each for item in items for each in (CALL, item, *HELLO)]
         reply = await http.post(RESPONSES, json={"input": [*HELLO, *history]})
         assert reply.status_code == 200, (kind, reply.text)
-        assert BLOB not in worker.prompt, kind
+        assert (BLOB in worker.prompt) == (kind == "agent_message"), kind
         assert (await http.get(f"{RESPONSES}/{reply.json()['id']}/input_items")).is_success
 
 
@@ -159,16 +161,20 @@ async def test_what_the_messages_api_can_say_in_text_reaches_the_model(http, wor
         {"type": "web_search_tool_result", "tool_use_id": "s", "content": [hit]},
         USE,
     ]
-    result = {"type": "tool_result", "tool_use_id": "sample", "content": [reference]}
+    result = {"type": "tool_result", "tool_use_id": "sample", "content": [reference, pdf]}
     messages = [
         {"role": "user", "content": [search, document]},
         {"role": "assistant", "content": said},
-        {"role": "user", "content": [result, pdf]},
+        {"role": "user", "content": [result]},
     ]
     prompt = await prompt_of(http, worker, MESSAGES, messages=messages)
     for word in ("FOUND", "SOURCE", "TITLE", "DOCUMENT", "QUERY", "HIT", "WATER", "A file was"):
         assert word in prompt
     assert BLOB not in prompt
+    for own in (IMAGE, pdf):
+        beside = {"role": "user", "content": [result, own]}
+        reply = await http.post(MESSAGES, json={"messages": [*messages[:2], beside]})
+        assert reply.status_code == 400 and "reads only text" in reply.text
 
 
 async def test_hosted_calls_in_a_responses_history_are_told_to_the_model(http, worker):
@@ -196,6 +202,33 @@ async def test_tools_that_a_history_adds_can_be_called_in_later_turns(http, work
     assert worker.prompt.count('"name": "water"') == 1
 
 
+async def test_an_update_stays_in_effect_until_another_changes_it(http, worker):
+    def update(**settings):
+        return {"type": "configuration_update", **settings}
+
+    garden = {"type": "namespace", "name": "garden", "tools": [FUNCTION]}
+    feed = {"type": "function", "name": "feed"}
+    body = {"tools": [FUNCTION, garden]}
+    for item, names, thinks in [
+        (update(reasoning={"effort": "low"}), ["water", "garden.water"], True),
+        (update(tools={"remove": [garden]}), ["water"], True),
+        (update(tools={"replace": [{"definition": feed}]}), ["feed"], True),
+        (update(tools={"add": [{"reference": garden}]}), ["garden.water", "feed"], True),
+        (update(reasoning={"effort": "none"}), ["garden.water", "feed"], False),
+    ]:
+        reply = await http.post(RESPONSES, json=body | {"input": [*HELLO, item]})
+        body["previous_response_id"] = reply.json()["id"]
+        assert re.findall(r'{"name": "(.*?)"', worker.prompt) == names
+        assert worker.prompt.endswith("<think>") == thinks
+    as_json = update(text={"format": {"type": "json_schema", "schema": {"title": "TITLE"}}})
+    assert "TITLE" in await prompt_of(http, worker, RESPONSES, input=[*HELLO, as_json])
+
+
+async def test_a_request_to_compact_is_refused_and_not_answered(http):
+    reply = await http.post(RESPONSES, json={"input": [*HELLO, {"type": "compaction_trigger"}]})
+    assert reply.status_code == 400 and "does not compact" in reply.text
+
+
 async def test_messages_may_change_tools_expire_and_replace_what_came_before(http, worker):
     def tool(name):
         return {"name": name, "input_schema": {"type": "object"}}
@@ -220,10 +253,20 @@ async def test_messages_may_change_tools_expire_and_replace_what_came_before(htt
     assert not any(word in prompt for word in ("REMOVED", "COMPACTED", "EXPIRED"))
 
 
+async def test_a_late_or_second_result_is_read(http, worker):
+    def result(text):
+        return {"type": "function_call_output", "call_id": "sample", "output": text}
+
+    said = {"role": "assistant", "content": "Waiting."}
+    history = [*HELLO, CALL, result("FIRST"), result("SECOND"), said, result("THIRD")]
+    prompt = await prompt_of(http, worker, RESPONSES, input=history)
+    assert prompt.index("FIRST") < prompt.index("SECOND") < prompt.index("THIRD")
+
+
 async def test_every_item_in_the_open_responses_schema_is_read(http, worker, public_data):
     document = json.loads((public_data / "open-responses" / "openapi.json").read_text())
     schemas = document["components"]["schemas"]
-    kinds = {item["type"] for item in examples(ResponseInputItemParam)}
+    kinds = {item["type"] for item in examples(BetaResponseInputItemParam)}
     for form in schemas["ItemParam"]["oneOf"]:
         kind = schemas[form["$ref"].rpartition("/")[2]]["properties"]["type"]
         assert kind.get("anyOf", [kind])[0]["enum"][0] in kinds  # which the first test sends

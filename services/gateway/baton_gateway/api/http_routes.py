@@ -30,6 +30,7 @@ from baton_gateway.errors import Failure, NotFoundError, UnavailableError, descr
 from baton_gateway.gateway import Gateway
 from baton_gateway.status_page import status_page
 from baton_gateway.visit import Visit
+from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _POSTS: dict[str, type[Body]] = {
     "/v1/chat/completions": chat.ChatRequest,
@@ -99,7 +100,7 @@ def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/workers", summary="The workers that answer now.")
     async def workers() -> Response:
         statuses = sorted(await router.probe(), key=lambda status: (status.role, status.id))
-        return json_response([_as_plain_json(status) for status in statuses])
+        return json_response([_describe_worker(status) for status in statuses])
 
     @app.get("/metrics", summary="This gateway's metrics and the workers', for Prometheus.")
     async def metrics() -> Response:
@@ -180,6 +181,11 @@ def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
+def _describe_worker(status: WorkerStatus) -> dict[str, Any]:
+    """`checkpoint` is the best digest that the worker gives: older ones sample the weights."""
+    return _as_plain_json(status) | {"checkpoint": status.weights_digest or status.checkpoint}
+
+
 def _as_plain_json(message: Message) -> dict[str, Any]:
     """Protobuf's own JSON has 64-bit integers as strings."""
 
@@ -214,6 +220,9 @@ async def _refuse_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     status = HTTPStatus(error.status_code)
     failure = Failure(status, f"{status.phrase}: {request.method} {request.url.path}")
+    if request.url.path == "/v1/responses" and request.headers.get("upgrade") == "websocket":
+        # At this status Codex turns to HTTP at once. At any other it retries for seconds.
+        failure = Failure(HTTPStatus.UPGRADE_REQUIRED, "Use POST; there are no WebSockets here.")
     response = failure_response(failure, _POSTS.get(request.url.path, Body))
     response.headers.update(error.headers or {})
     return response

@@ -131,10 +131,8 @@ class Turn(Fields):
     def _as_readable(cls, given: Any) -> Any:
         match given:
             case {"content": list(blocks)}:
-                # Claude Code puts the files that a tool has read beside the tool's result.
-                has_results = any(_field(block, "type") == "tool_result" for block in blocks)
-                is_history = has_results or given.get("role") == "assistant"
-                return given | {"content": [_readable(block, is_history) for block in blocks]}
+                is_reply = given.get("role") == "assistant"
+                return given | {"content": [_readable(block, is_reply) for block in blocks]}
             case {"role": "system", "output_config": _} if given.get("content") is None:
                 return given | {"content": []}
         return given
@@ -157,11 +155,11 @@ class Turn(Fields):
             yield Message(self.role, text_of(parts), reasoning_of(parts), calls)
 
 
-def _readable(block: Any, is_history: bool) -> Any:
+def _readable(block: Any, is_reply: bool) -> Any:
     kind = _field(block, "type")
     if str(kind).endswith(_HOSTED_BLOCKS):
         return hosted.as_note(block)
-    return with_notes([block])[0] if is_history and kind not in _OWN_BLOCKS else block
+    return with_notes([block])[0] if is_reply and kind not in _OWN_BLOCKS else block
 
 
 def as_messages(turns: Sequence[Turn]) -> list[Message]:

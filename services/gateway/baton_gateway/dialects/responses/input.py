@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from baton_gateway import limits
 from baton_gateway.dialects import hosted
@@ -16,8 +16,9 @@ from baton_gateway.dialects.content import (
     text_of,
     with_notes,
 )
+from baton_gateway.dialects.responses.configuration import Addition, Update
 from baton_gateway.dialects.responses.items import Item
-from baton_gateway.dialects.responses.tools import Tools, describe_tools
+from baton_gateway.dialects.responses.tools import describe_tools
 
 # Items of hosted tools whose types do not end in `_call` or `_output`, by who speaks in them.
 _HOSTED_ROLES = {
@@ -95,14 +96,43 @@ class OutputItem(Identified):
         return [Item(self.type, text, self.id, call_id=self.call_id)]
 
 
-class ToolsItem(Identified):
+class ToolsItem(Identified, Addition):
     """Tools that the model may call from here on, beside the request's own."""
 
     type: Literal["additional_tools", "tool_search_output"]
-    tools: Tools = []
 
     def items(self) -> list[Item]:
-        return [Item("additional_tools", id=self.id, tools=tuple(describe_tools(self.tools)))]
+        settings = {"role": "developer", "tools": describe_tools(self.tools)}
+        return [Item("additional_tools", id=self.id, settings=settings)]
+
+
+class UpdateItem(Identified, Update):
+    type: Literal["configuration_update"]
+
+    def items(self) -> list[Item]:
+        settings = self.model_dump(exclude={"type", "id"}, exclude_unset=True, by_alias=True)
+        return [Item("configuration_update", id=self.id, settings=settings)]
+
+
+class AgentMessageItem(Identified):
+    """What one agent has written to another."""
+
+    type: Literal["agent_message"]
+    content: HistoryContent
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_written(cls, content: Any) -> Any:
+        """OpenAI would have encrypted what its model wrote. Here it comes back as plain text."""
+        if not isinstance(content, list):
+            return content
+        return [
+            part.get("encrypted_content", part) if isinstance(part, dict) else part
+            for part in content
+        ]
+
+    def items(self) -> list[Item]:
+        return [Item("message", text_of(self.content), self.id, role="user")]
 
 
 class CompactionItem(Identified):
@@ -117,7 +147,7 @@ class CompactionItem(Identified):
 class ControlItem(Fields):
     """Steers OpenAI's servers, and says nothing to a model."""
 
-    type: Literal["compaction_trigger", "configuration_update", "reasoning_deadline"]
+    type: Literal["compaction_trigger", "reasoning_deadline"]
 
     def items(self) -> list[Item]:
         return []
@@ -159,6 +189,8 @@ AnyItem = Annotated[
     | CallItem
     | OutputItem
     | ToolsItem
+    | UpdateItem
+    | AgentMessageItem
     | CompactionItem
     | ControlItem
     | ItemReference,

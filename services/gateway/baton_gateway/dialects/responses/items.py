@@ -17,6 +17,7 @@ ItemType = Literal[
     "custom_tool_call",
     "custom_tool_call_output",
     "additional_tools",
+    "configuration_update",
 ]
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -32,7 +33,7 @@ class Item(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
-    tools: tuple[Json, ...] = ()
+    settings: Json | None = None  # the fields of an item that changes the configuration
 
     def json(self) -> Json:
         return {"type": self.type, "id": self.id, "status": self.status, **self._details()}
@@ -55,8 +56,8 @@ class Item(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
                 return call | {"input": self.text}
             case "function_call_output" | "custom_tool_call_output":
                 return {"call_id": self.call_id, "output": self.text}
-            case "additional_tools":
-                return {"role": "developer", "tools": self.tools}
+            case "additional_tools" | "configuration_update":
+                return self.settings or {}
 
 
 def item_id(response_id: str, place: int | str) -> str:
@@ -75,7 +76,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 def as_messages(items: Iterable[Item]) -> list[Message]:
     """One assistant turn arrives as several items: its reasoning, its text, and each call."""
-    parts = (_as_message(item) for item in items if item.type != "additional_tools")
+    parts = (_as_message(item) for item in items if item.settings is None)
     messages: list[Message] = []
     for role, run in groupby(parts, key=lambda part: part.role):
         same_role = list(run)

@@ -7,29 +7,29 @@ from itertools import takewhile
 from typing import Annotated, Literal
 
 import msgspec
-from pydantic import Field, TypeAdapter
+from pydantic import Field, field_validator
 
 from baton_gateway import limits
 from baton_gateway.dialects import hosted
-from baton_gateway.dialects.base import Fields, Generating, Json, Stream
+from baton_gateway.dialects.base import Generating, Json, Stream
 from baton_gateway.dialects.chat import Reasoning
+from baton_gateway.dialects.responses.configuration import Configuration, TextOptions
 from baton_gateway.dialects.responses.input import AnyItem, ItemReference
 from baton_gateway.dialects.responses.items import Item, as_messages
 from baton_gateway.dialects.responses.store import History, ResponseStore
 from baton_gateway.dialects.responses.tools import (
-    AnyTool,
     Callee,
     Choice,
     HostedTool,
     Mode,
     Tools,
-    callees_of,
     describe_tools,
 )
 from baton_gateway.dialects.responses.writer import ResponseWriter
 from baton_gateway.errors import TooLargeError
 from baton_gateway.gateway import Gateway
-from baton_gateway.request import Conversation, Message, OutputFormat, Request, Schema, ToolChoice
+from baton_gateway.request import Conversation, Message, Request, ToolChoice
+from baton_gateway.threads import stop_if_abandoned
 from baton_gateway.visit import Visit
 
 _SAMPLING = {"temperature", "top_p", "presence_penalty", "frequency_penalty"}
@@ -38,29 +38,6 @@ _ECHOED = {
     *("previous_response_id", "prompt_cache_key", "safety_identifier", "store", "truncation"),
 }
 _EFFORTS = ("none", "low", "medium", "high", "xhigh")  # all that a response may name
-_STORED_TOOLS = TypeAdapter(list[AnyTool])
-
-
-class TextFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Schema = Field({"type": "object"}, alias="schema")
-    name: str = "response"
-    description: str | None = None
-    strict: bool = True
-
-    def typed(self) -> OutputFormat | None:
-        if self.type == "text":
-            return None
-        return OutputFormat("json", self.schema_, strict=self.strict)
-
-    def describe(self) -> Json:
-        if self.type != "json_schema":
-            return {"type": self.type}
-        return self.model_dump(exclude={"schema_"}) | {"schema": None}  # as Open Responses has it
-
-
-class TextOptions(Fields):
-    format: TextFormat = TextFormat()
 
 
 class ResponseRequest(Generating):
@@ -95,19 +72,27 @@ class ResponseRequest(Generating):
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
     safety_identifier: str | None = None
 
+    @field_validator("input")
+    @classmethod
+    def _asks_for_a_reply(cls, given: list[AnyItem] | str) -> list[AnyItem] | str:
+        if isinstance(given, list) and given and given[-1].type == "compaction_trigger":
+            raise ValueError("this server does not compact conversations, so the client must")
+        return given
+
     async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
         store = ResponseStore(gateway.store, visit)
         history = await self._history(store, visit)
-        callees = await visit.offload(self._callees, history.items)
+        configuration = await visit.offload(self._configuration, history.items)
+        callees = await visit.offload(configuration.callees)
         request = Request(
-            [await visit.offload(self._conversation, history.items, callees)],
+            [await visit.offload(self._conversation, history.items, configuration, callees)],
             max_tokens=self.max_output_tokens,
             truncates=self.truncation == "auto",
             sampling=self.model_dump(include=_SAMPLING, exclude_none=True),
         )
         plan = await gateway.plan(request, visit)
         sampling = plan.tasks[0].choices[0].sampling
-        options = await visit.offload(self._describe)
+        options = await visit.offload(self._describe, configuration)
         options |= {name: getattr(sampling, name) for name in _SAMPLING}
         writer = ResponseWriter(gateway, plan, options, callees, store, history)
         return await writer.respond(visit, stream=self.stream)
@@ -122,16 +107,16 @@ class ResponseRequest(Generating):
             return await store.continued(self.previous_response_id, items)
         return await store.recognised(items) if self.store else History(items)
 
-    def _callees(self, items: Sequence[Item]) -> list[Callee]:
-        """The request's own, then those that its history has added."""
-        own = list(callees_of(self.tools))
-        offered = _STORED_TOOLS.validate_python([tool for item in items for tool in item.tools])
-        added = {callee.tool.name: callee for callee in callees_of(offered)}
-        for callee in own:
-            added.pop(callee.tool.name, None)
-        return [*own, *added.values()]
+    def _configuration(self, items: Sequence[Item]) -> Configuration:
+        configuration = Configuration(self.tools, self.reasoning, self.text)
+        for item in items:
+            stop_if_abandoned()
+            configuration.apply(item)
+        return configuration
 
-    def _conversation(self, items: Sequence[Item], callees: Sequence[Callee]) -> Conversation:
+    def _conversation(
+        self, items: Sequence[Item], configuration: Configuration, callees: Sequence[Callee]
+    ) -> Conversation:
         """Instructions are not history. They and the opening system messages make one message."""
         history = as_messages(items)
         opening = list(takewhile(lambda message: message.role == "system", history))
@@ -141,8 +126,8 @@ class ResponseRequest(Generating):
             messages + history[len(opening) :],
             [callee.tool for callee in callees],
             self._tool_choice(callees),
-            output_format=self.text.format.typed(),
-            thinking=self.reasoning.switch(),
+            output_format=configuration.text.format.typed(),
+            thinking=configuration.reasoning.switch(),
         )
 
     def _tool_choice(self, callees: Sequence[Callee]) -> ToolChoice:
@@ -153,14 +138,14 @@ class ResponseRequest(Generating):
             raise hosted.cannot_force(left_out[0])
         return ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
 
-    def _describe(self) -> Json:
+    def _describe(self, configuration: Configuration) -> Json:
         """The options as a response object repeats them."""
         choice = self.tool_choice
-        effort = self.reasoning.effort
+        effort = configuration.reasoning.effort
         return self.model_dump(include=_ECHOED) | {
             "tools": describe_tools(self.tools),
             "tool_choice": choice.describe() if isinstance(choice, Choice) else choice,
-            "text": {"format": self.text.format.describe()},
+            "text": {"format": configuration.text.format.describe()},
             "reasoning": {"effort": effort if effort in _EFFORTS else None, "summary": None},
             "background": False,
             "service_tier": "default",
