@@ -19,6 +19,7 @@ from baton_gateway.metrics import Metrics
 from baton_gateway.model import Model
 from baton_gateway.output.choice import Choice
 from baton_gateway.planning import Plan
+from baton_gateway.reclaiming import Reclaimer
 from baton_gateway.request import Request
 from baton_gateway.routing.failover import Relay
 from baton_gateway.routing.router import Placement, Router
@@ -47,6 +48,7 @@ class Gateway:
         self.metrics = Metrics(router.roles_seen)
         self.threads = Threads()
         self.uploads = Uploads()
+        self.reclaimer = Reclaimer()
         self._spare_places = SparePlaces(router)
         self.visits: set[Visit] = set()
         self.metrics.in_flight.set_function(lambda: len(self.visits))
@@ -71,6 +73,7 @@ class Gateway:
                 yield visit
             finally:
                 self.visits.remove(visit)
+                self.reclaimer.notice(visit)
                 report(visit)
 
     async def wait_for_turn(self) -> None:

@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack
 from baton_core import network
 from baton_core.access import Trust, warn_if_exposed
 from baton_core.discovery import discover
-from baton_core.heap import keep_heaps_short, release_heap
 from baton_core.process import Drain
 from baton_core.records import MemoryStore, RedisStore
 from baton_core.rpc import RpcServer
@@ -25,8 +24,6 @@ from baton_gateway.routing.router import Router
 
 log = logging.getLogger(__name__)
 
-_RELEASE_SECONDS = 2
-
 
 def check(settings: Settings) -> None:
     """Raise StartupError if the tokenizer, the template or a parser's name is wrong."""
@@ -35,7 +32,6 @@ def check(settings: Settings) -> None:
 
 async def serve(settings: Settings, drain: Drain) -> None:
     """Serve until drained or cancelled."""
-    keep_heaps_short()
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(network.listen(settings.host, settings.gateway_port))
         trust = Trust.of(settings)
@@ -67,13 +63,7 @@ async def serve(settings: Settings, drain: Drain) -> None:
             network.join_address(settings.host, listener.getsockname()[1]),
             network.join_address(settings.host, rpc.port),
         )
-        await first_of(drain.begun(), asyncio.shield(http.serving), _release_memory())
+        await first_of(drain.begun(), asyncio.shield(http.serving), gateway.reclaimer.run())
         await rpc.set_serving(False)
         await drain.finish(lambda: not (gateway.visits or http.has_unsent_bytes))
         await rpc.stop(grace=1)
-
-
-async def _release_memory() -> None:
-    while True:
-        await asyncio.sleep(_RELEASE_SECONDS)
-        await asyncio.to_thread(release_heap)

@@ -74,12 +74,12 @@ class GatewayServicer:
         visit.session = message.session_id
         if self._gateway.settings.log_requests:
             visit.body = MessageToString(message).encode()
-        return _request(message)
+        return _request(message, self._gateway.model.vocab_size)
 
 
-def _request(message: GenerateRequest) -> Request:
+def _request(message: GenerateRequest, vocab_size: int) -> Request:
     _check_count("tokens", len(message.tokens.ids), limits.VALUES)
-    _check_count("logit_bias", len(message.sampling.logit_bias), limits.VALUES)
+    _check_count("logit_bias", len(message.sampling.logit_bias), vocab_size)
     _check_count("messages", len(message.chat.messages), limits.MESSAGES)
     if len(message.stop) > limits.STOP_STRINGS or any(
         len(stop) > limits.STOP_LENGTH for stop in message.stop
