@@ -77,6 +77,7 @@ def test_a_missing_tensor(folder):
         ({"compression_config": {"format": "int-quantized"}}, "compression_config"),
         ({"quantization": {"bits": 4}}, "declares quantization"),
         ({"num_hidden_layers": 2}, "hold model.layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 4}, "hold model.layers.3.eh_proj.weight"),
         ({"n_group": 5}, "n_group"),
         ({"vocab_size": 10**10}, "too large for memory"),
     ],

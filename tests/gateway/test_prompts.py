@@ -116,6 +116,16 @@ def test_a_result_without_a_call_is_refused(history):
         render(*HELLO, *history, result("a"))
 
 
+def test_an_allowed_tool_must_be_declared():
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "other"}}]}
+    with pytest.raises(RequestError, match="names 'other', which is no tool"):
+        render(
+            *HELLO,
+            tools=[READ_FILE],
+            tool_choice={"type": "allowed_tools", "allowed_tools": allowed},
+        )
+
+
 def test_a_second_or_late_result_is_told_to_the_model_by_the_user():
     told = f"{USER}Result of the earlier call to read_file:\nA{ASSISTANT}</think>"
     assert render(*HELLO, calling("a"), result("a"), result("a")).endswith(results("A") + told)

@@ -164,6 +164,17 @@ def test_every_way_to_search_finds_the_tag_and_what_is_kept_stays_text(odd, expr
     assert set(tokens_of(model, *messages)).isdisjoint(model.tokenizer.control_tokens.values())
 
 
+@pytest.mark.parametrize("condition", ["", "and messages[-1].role == 'user'"])
+def test_a_new_turn_follows_an_assistant_message_also_where_a_template_opens_none(odd, condition):
+    opening = f"{{% if add_generation_prompt {condition} %}}[assistant{{{{ mood }}}}:{{% endif %}}"
+    model, messages = with_template(odd, EACH + opening), [*HELLO, say("assistant", "Hi.")]
+    closed = "[user: Hello][assistant: Hi.]"
+    assert (
+        prompt_of(model, *messages, chat_template_kwargs={"mood": "!"}) == closed + "[assistant!:"
+    )
+    assert prompt_of(model, *messages, add_generation_prompt=False) == closed
+
+
 def test_a_template_that_lists_the_tools_is_left_alone(odd):
     model = with_template(odd, "{{ tools | tojson }}" + CHATML, tool_call_parser="hermes")
     assert prompt_of(model, *HELLO, tools=[READ_FILE]) == (

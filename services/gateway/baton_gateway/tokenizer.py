@@ -120,14 +120,7 @@ class _AliasedTokenizer:
         self._tokenizer.normalizer = full.normalizer
         self._tokenizer.pre_tokenizer = full.pre_tokenizer
         renamed = {
-            token: tokenizers.AddedToken(
-                self._aliases.get(each.content, each.content),
-                single_word=each.single_word,
-                lstrip=each.lstrip,
-                rstrip=each.rstrip,
-                normalized=each.normalized and each.content not in control_tokens,
-            )
-            for token, each in full.get_added_tokens_decoder().items()
+            token: self._renamed(added) for token, added in full.get_added_tokens_decoder().items()
         }
         self._tokenizer.add_tokens(list(renamed.values()))
         self._real_ids = {
@@ -140,3 +133,10 @@ class _AliasedTokenizer:
     def encode(self, text: str) -> list[int]:
         [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return [self._real_ids.get(token, token) for token in encoding.ids]
+
+    def _renamed(self, added: tokenizers.AddedToken) -> tokenizers.AddedToken:
+        if alias := self._aliases.get(added.content):
+            return tokenizers.AddedToken(
+                alias, lstrip=added.lstrip, rstrip=added.rstrip, normalized=False
+            )
+        return added

@@ -26,4 +26,4 @@ def refuse_other_formats(folder: Path, config: dict[str, Any]) -> None:
         raise StartupError(f"{path} declares {algorithm} quantisation; {_SERVED}")
 
     if (path := folder / "adapter_config.json").exists():
-        raise StartupError(f"{path} declares a PEFT adapter; merge it into the weights first")
+        raise StartupError(f"{path} declares a PEFT adapter; merge it, and remove that file")

@@ -1,33 +1,26 @@
 """Accounts for the stored tensors that the model has no place for."""
 
 import re
+from collections.abc import Iterator
 
 from baton_core.errors import StartupError
 from baton_engine.weights.files import WeightFiles
 
 # A part of the decoder, or a low-rank update to one.
-_CHANGES_ANSWERS = re.compile(
+_IN_DECODER = re.compile(
     r"^(model\.layers\.|lm_head\.|model\.[^.]*(norm|bias|scale|embed))|\blora_"
 )
 # Rotations are computed from config.json, and Transformer Engine's state is for training.
 _DERIVED = re.compile(r"\brotary_emb\.(inv_freq|cos_cached|sin_cached)$|\._extra_state$")
-_DRAFT_MARK = "eh_proj.weight"  # only an MTP layer has it
+_DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
 _LISTED = 8
 
 
 def check_unread(files: WeightFiles, used: set[str]) -> list[str]:
     """Raises `StartupError` if an answer might depend on one. Returns warnings about the rest."""
-    drafts = [name.removesuffix(_DRAFT_MARK) for name in files if name.endswith(_DRAFT_MARK)]
-    # An MTP layer is read only for speculation, and even then not its copies of the model's tables.
-    spare = tuple(
-        f"{layer}{part}"
-        for layer in drafts
-        for part in (
-            ("embed_tokens.", "shared_head.head.") if layer + _DRAFT_MARK in used else [""]
-        )
-    )
+    spare = tuple(_spare_prefixes(files, used))
     unread = [name for name in files if name not in used and not name.startswith(spare)]
-    if decisive := [n for n in unread if _CHANGES_ANSWERS.search(n) and not _DERIVED.search(n)]:
+    if decisive := list(filter(_changes_answers, unread)):
         raise StartupError(
             f"the weights in {files.folder} hold {_some(decisive)}, which the model of config.json "
             "has no place for, and which would change its answers; correct config.json, or remove "
@@ -37,6 +30,21 @@ def check_unread(files: WeightFiles, used: set[str]) -> list[str]:
     if files.unread_files:
         warnings.append(f"these weight files are not read: {_some(files.unread_files)}")
     return warnings
+
+
+def _spare_prefixes(files: WeightFiles, used: set[str]) -> Iterator[str]:
+    """An MTP layer is read only for speculation, and then without its copies of the tables."""
+    for found in filter(None, map(_DRAFT_LAYER.fullmatch, files)):
+        layer = found[1]
+        if f"{layer}input_layernorm.weight" in used:
+            yield f"{layer}embed_tokens."
+            yield f"{layer}shared_head.head."
+        else:
+            yield layer
+
+
+def _changes_answers(name: str) -> bool:
+    return bool(_IN_DECODER.search(name)) and not _DERIVED.search(name)
 
 
 def _some(names: list[str]) -> str:

@@ -10,7 +10,7 @@ import transformers
 from baton_cli.client.reply import Position
 from baton_cli.verify.checks.computing import needs_the_indexer
 from baton_cli.verify.checks.prompts import compare_prompts, rendered
-from baton_cli.verify.conversations import CONVERSATIONS
+from baton_cli.verify.conversations import CONVERSATIONS, TOOL
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.mistakes import mistakes
 from baton_cli.verify.probe import Probe
@@ -55,6 +55,8 @@ class Reference:
                         **request["chat_template_kwargs"],
                     )
                 )
+        if TOOL["function"]["description"] not in expected.get("tools", ""):
+            expected.pop("tools", None)  # the template ignores them, so Baton describes them
         if not expected:
             raise Unchecked("the reference has no chat template")
         return compare_prompts(await rendered(probe), expected, "transformers")

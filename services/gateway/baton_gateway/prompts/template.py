@@ -1,5 +1,8 @@
 """Renders a Jinja chat template as transformers does."""
 
+from contextlib import suppress
+from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 import jinja2
@@ -46,27 +49,38 @@ class Template:
         self._reserved = {*tokens, *sandbox.globals}
 
     def render(self, conversation: Conversation) -> str:
+        text = self._text(conversation)
+        if conversation.ending == "continue":
+            return _up_to_the_cut(text)
+        if conversation.ending == "reply" and conversation.messages[-1].role == "assistant":
+            # V3.1's template opens a turn only after a user, so take the opening from there.
+            with suppress(RequestError):
+                if not self._opening(conversation):
+                    asked = [*conversation.messages, Message("user", "Hello")]
+                    text += self._opening(replace(conversation, messages=asked))
+        return text
+
+    def _opening(self, conversation: Conversation) -> str:
+        """What `add_generation_prompt` adds."""
+        opened = self._text(conversation)
+        closed = self._text(replace(conversation, ending="closed"))
+        return opened[len(commonprefix([opened, closed])) :]  # noqa: RUF071 (these are not paths)
+
+    def _text(self, conversation: Conversation) -> str:
         try:
             try:
-                text = self._render(conversation, arguments_as_text=False)
+                return self._render(conversation, arguments_as_text=False)
             except TypeError:  # DeepSeek's templates add the arguments to a string
-                text = self._render(conversation, arguments_as_text=True)
+                return self._render(conversation, arguments_as_text=True)
         except Exception as error:  # a template can raise anything
             raise RequestError(
                 f"The chat template cannot render this conversation: {error}", "messages"
             ) from None
-        if conversation.ending != "continue":
-            return text
-        before, cut, after = text.partition(_CUT)
-        if not cut:
-            raise RequestError("The chat template drops the message to continue.", "messages")
-        trims_messages = not after.startswith("\t")
-        return before.rstrip() if trims_messages else before
 
     def _render(self, conversation: Conversation, *, arguments_as_text: bool) -> str:
         messages = [_as_dict(each, arguments_as_text) for each in conversation.messages]
         if conversation.ending == "continue":
-            messages[-1]["content"] += _CUT + "\t"
+            messages[-1]["content"] += _CUT + "\t"  # the tab shows whether the template trims
         given = conversation.template_variables
         variables = {name: given[name] for name in given.keys() - self._reserved}
         if conversation.thinking is not None:
@@ -77,6 +91,13 @@ class Template:
             tools=[as_declared(tool) for tool in conversation.tools] or None,
             add_generation_prompt=conversation.ending == "reply",
         )
+
+
+def _up_to_the_cut(text: str) -> str:
+    before, cut, after = text.partition(_CUT)
+    if not cut:
+        raise RequestError("The chat template drops the message to continue.", "messages")
+    return before if after.startswith("\t") else before.rstrip()
 
 
 def _as_dict(message: Message, arguments_as_text: bool) -> dict[str, Any]:
