@@ -10,7 +10,7 @@ from torch import Tensor
 from baton_core.errors import StartupError
 from baton_engine.cache.description import Buffer, Portion
 from baton_engine.topology import Topology
-from baton_engine.weights.sources import SCALES, Source
+from baton_engine.weights.sources import SCALES, Checkpoint, Source
 from baton_kernels import Matrix, Ops, fp8
 
 
@@ -60,7 +60,8 @@ class Loader:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.source
+        """Whether a checkpoint stores it. Other sources have only the published names."""
+        return isinstance(self.source, Checkpoint) and self.prefix + name in self.source.files
 
     def vector(self, name: str, size: int) -> Tensor:
         """Norm weights and biases stay float32: bf16 would merge a router's close biases."""

@@ -23,9 +23,6 @@ _DTYPES = {
 
 
 class Source(Protocol):
-    def __contains__(self, name: str) -> bool:
-        """Asked only of names that stand in for the published ones."""
-
     def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
         """Those rows of each named tensor, stacked. Each must have the given shape."""
 
@@ -41,9 +38,6 @@ class Checkpoint:
         self.hashes = Hashes(self.files)
         self.warnings: list[str] = []
         self._shapes_only = False
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.files
 
     def outline(self) -> Self:
         """The same checkpoint as meta tensors, to find any fault before the long load."""
@@ -62,9 +56,9 @@ class Checkpoint:
 
     def tied(self, first: str, second: str) -> tuple[str, str]:
         """As in transformers: either may stand for both, and two that differ are both used."""
-        if second not in self:
+        if second not in self.files:
             return first, first
-        if first not in self:
+        if first not in self.files:
             return second, second
         are_equal = self.hashes.of(first) == self.hashes.of(second)
         return (first, first) if are_equal else (first, second)
@@ -73,7 +67,7 @@ class Checkpoint:
         return self.hashes.digest()
 
     def _check(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
-        if name not in self:
+        if name not in self.files:
             raise StartupError(f"the weights in {self.files.folder} lack {name}")
         stored = self.files.slice(name)
         if tuple(stored.get_shape()) != shape:
@@ -94,9 +88,6 @@ class PublishedLayout:
         self._dtype = dtype
         self._quantised = quantised
         self.shapes: dict[str, tuple[int, ...]] = {}  # of every tensor asked for
-
-    def __contains__(self, name: str) -> bool:
-        return False
 
     def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
         self.shapes.update(dict.fromkeys(names, shape))

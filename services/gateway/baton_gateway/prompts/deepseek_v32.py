@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from baton_gateway import jsontext
-from baton_gateway.calls.dsml import MARK, Dsml
+from baton_gateway.calls.dsml import Dsml
+from baton_gateway.calls.dsml_tags import MARK
 from baton_gateway.output.parser import END_THINK, THINK
 from baton_gateway.request import Conversation, Message
 
