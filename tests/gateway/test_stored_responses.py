@@ -14,7 +14,7 @@ from openai import NotFoundError
 
 from baton_gateway import limits
 from baton_gateway.dialects.responses import reader, store
-from tests.gateway.harness import HELLO, READ_FILE, dsml, gateway
+from tests.gateway.harness import HELLO, READ_FILE, dsml, gateway, running
 from tests.support.waiting import eventually
 
 PATH = "/v1/responses"
@@ -286,6 +286,26 @@ async def test_what_a_request_reads_is_limited(http, record_per_turn, monkeypatc
     monkeypatch.setattr(reader, limit, 2)
     reply = await http.post(PATH, json={"input": "d", "previous_response_id": last["id"]})
     assert reply.status_code == 400 and f"2 {limit[5:].lower()}" in reply.text
+
+
+async def test_large_histories_share_a_budget_that_small_ones_pass(http, worker, monkeypatch):
+    monkeypatch.setattr(reader, "LARGE_BYTES", 10_000)
+    monkeypatch.setattr(reader, "SHARED_BYTES", 30_000)
+    thought = {"type": "reasoning", "content": [{"text": "x" * 20_000}]}
+    large = await create(http, [*HELLO, thought, *HELLO])
+    small = await create(http, "a")
+    worker.hang_after = 0
+    async with running(create(http, "b", large, store=False)):
+        await eventually(lambda: worker.running)
+        refused = await http.get(f"{PATH}/{large['id']}")
+        assert refused.status_code == 503 and "30000 bytes" in refused.text
+        assert (await http.get(f"{PATH}/{small['id']}")).is_success
+    await eventually(lambda: not worker.running)
+
+    async def is_served():
+        return (await http.get(f"{PATH}/{large['id']}")).is_success
+
+    await eventually(is_served)
 
 
 async def test_references_cannot_multiply_a_large_item(http):

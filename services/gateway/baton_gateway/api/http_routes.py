@@ -163,7 +163,7 @@ def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
         if stream:
             raise RequestError("stream is not supported.", "stream", "unsupported_parameter")
         with visiting(request) as visit:
-            response = await ResponseReader(gateway.store, visit).get(response_id)
+            response = await ResponseReader(gateway, visit).get(response_id)
             return await visit.offload(lambda: json_response(response.json()))
 
     @app.get(f"{path}/input_items", summary="A page of a stored response's input.")
@@ -171,13 +171,13 @@ def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
         response_id: str, request: Request, paging: Annotated[Paging, Query()]
     ) -> Response:
         with visiting(request) as visit:
-            response = await ResponseReader(gateway.store, visit).get(response_id)
+            response = await ResponseReader(gateway, visit).get(response_id)
             return await visit.offload(lambda: json_response(response.input_page(paging)))
 
     @app.delete(path, summary="Delete a stored response.")
     async def delete_response(response_id: str, request: Request) -> Response:
         with visiting(request) as visit:
-            await ResponseStore(gateway.store, visit).delete(response_id)
+            await ResponseStore(gateway, visit).delete(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
 

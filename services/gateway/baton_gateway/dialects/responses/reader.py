@@ -12,18 +12,22 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton_core.errors import RequestError
-from baton_core.records import RecordStore
+from baton_core.records import StoreError
 from baton_gateway.dialects.responses import records
 from baton_gateway.dialects.responses.items import Item, response_id_of
 from baton_gateway.dialects.responses.records import Record, Turn
 from baton_gateway.dialects.responses.stored import StoredResponse
 from baton_gateway.errors import NotFoundError
+from baton_gateway.gateway import Gateway
 from baton_gateway.visit import Visit
 
 # What one request may read from the store.
 READ_BYTES = 128 << 20
 READ_ITEMS = 200_000
 READ_RECORDS = 2048
+# A tiny request can name a large history, so large ones also share a budget with all in flight.
+LARGE_BYTES = 2 << 20
+SHARED_BYTES = 256 << 20
 
 _ID = re.compile(r"resp_(?P<record>[0-9a-f]{24})(?P<request>[0-9a-f]{24})")
 
@@ -66,8 +70,9 @@ class Chain:
 class ResponseReader:
     """Reads for one request, and sees only what its key may."""
 
-    def __init__(self, store: RecordStore, visit: Visit) -> None:
-        self._store = store
+    def __init__(self, gateway: Gateway, visit: Visit) -> None:
+        self._store = gateway.store
+        self._visits = gateway.visits
         self._visit = visit
         self._bytes_read = 0
         self._items_read = 0
@@ -115,9 +120,8 @@ class ResponseReader:
         for name, stored in zip(names, await self._store.read(records.KIND, names), strict=True):
             if stored is None:
                 continue
-            decode = partial(records.decode, name, stored)
             try:
-                record = await self._visit.threads.run(len(stored), decode)
+                record = await self._decode(name, stored)
             except records.UnknownFormatError:
                 reason = "is stored in an unknown format, perhaps by a newer gateway"
                 raise _not_found(response_id, reason) from None
@@ -129,9 +133,25 @@ class ResponseReader:
                     return Place(name, stored, record, position)
         raise _not_found(response_id, "was not stored, or has expired")
 
+    async def _decode(self, name: str, stored: bytes) -> Record:
+        self._hold(len(stored))
+        record = await self._visit.threads.run(len(stored), partial(records.decode, name, stored))
+        self._hold(max(record.size - len(stored), 0))
+        return record
+
+    def _hold(self, size: int) -> None:
+        self._visit.size += size
+        self._bytes_read += size
+        if self._bytes_read <= LARGE_BYTES:
+            return
+        others = sum(visit.size for visit in self._visits if visit is not self._visit)
+        if others and others + self._visit.size > SHARED_BYTES:
+            raise StoreError(
+                f"The requests in flight hold more than the limit of {SHARED_BYTES} bytes of "
+                "history. Try again shortly."
+            )
+
     def _count(self, record: Record) -> None:
-        self._visit.size += record.size
-        self._bytes_read += record.size
         self._items_read += sum(len(turn.input) + len(turn.output) for turn in record.turns)
         self._records_read += 1
         for read, limit, unit in [

@@ -80,7 +80,7 @@ class ResponseRequest(Generating):
         return given
 
     async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
-        store = ResponseStore(gateway.store, visit)
+        store = ResponseStore(gateway, visit)
         history = await self._history(store, visit)
         configuration = await visit.offload(self._configuration, history.items)
         callees = await visit.offload(configuration.callees)

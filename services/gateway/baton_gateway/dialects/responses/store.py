@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from baton_core.errors import RequestError
-from baton_core.records import RecordStore, StoreError
+from baton_core.records import StoreError
 from baton_gateway.dialects.base import Json
 from baton_gateway.dialects.responses import records
 from baton_gateway.dialects.responses.items import Item
@@ -25,6 +25,7 @@ from baton_gateway.dialects.responses.reader import (
 from baton_gateway.dialects.responses.records import KIND, POINTER_KIND, Record, Turn
 from baton_gateway.dialects.responses.stored import StoredResponse, as_history
 from baton_gateway.errors import NotFoundError
+from baton_gateway.gateway import Gateway
 from baton_gateway.visit import Visit
 
 _RECORD_BYTES = 256 << 10  # a record is rewritten to add a turn, so a larger one takes no more
@@ -44,9 +45,9 @@ class History:
 class ResponseStore:
     """Writes for one request."""
 
-    def __init__(self, store: RecordStore, visit: Visit) -> None:
-        self.reader = ResponseReader(store, visit)
-        self._store = store
+    def __init__(self, gateway: Gateway, visit: Visit) -> None:
+        self.reader = ResponseReader(gateway, visit)
+        self._store = gateway.store
         self._visit = visit
 
     async def continued(self, response_id: str, items: list[Item]) -> History:
