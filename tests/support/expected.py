@@ -16,7 +16,16 @@ from tests.support.oracle import Judge, oracle
 
 def pytest_addoption(parser):
     parser.addoption("--expected", type=Path, help="read checkpoints and expected values here")
-    parser.addoption("--record-expected", action="store_true", help="write them there first")
+    parser.addoption(
+        "--record-expected",
+        action="store_true",
+        help="run only the tests that need them, and write them there",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--record-expected"):
+        items[:] = [item for item in items if "with_oracle" in item.fixturenames]
 
 
 @pytest.fixture

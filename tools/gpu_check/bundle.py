@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tomllib
 
-from tools.gpu_check.paths import BUNDLE, EXPECTED, ROOT, wheels_for
+from tools.gpu_check.paths import BUNDLE, EXPECTED, KERNEL_TESTS, ROOT, wheels_for
 
 _MOST_BYTES = 55 * 2**20
 _LEFT_OUT = ("torch", "nkeys")  # nkeys has no wheel, and only --nats-creds needs it
@@ -23,7 +23,6 @@ _TEST_TOOLS = [
 _NUMPY = "numpy<2.4"  # Triton 3.6's interpreter needs a conversion that 2.4 removed
 # pip takes no older glibc's wheels than those that are named. 2.31 is Ubuntu 20.04's.
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 32))]
-_TESTS_WITH_AN_ORACLE = ["tests/engine/test_gpu.py", "tests/kernels/triton/test_models.py"]
 
 
 def download_wheels(python_version: str) -> None:
@@ -48,8 +47,7 @@ def download_wheels(python_version: str) -> None:
 
 
 def record_expected_values() -> None:
-    options = ["-q", "-m", "not slow and not gpu", f"--expected={EXPECTED}", "--record-expected"]
-    _run("pytest", *options, *_TESTS_WITH_AN_ORACLE)
+    _run("pytest", "-q", f"--expected={EXPECTED}", "--record-expected", *KERNEL_TESTS)
 
 
 def _run(module: str, *arguments: str) -> None:

@@ -1,4 +1,4 @@
-"""Where the bundle and the results lie."""
+"""Where the bundle, the tests and the results lie."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ BUNDLE = ROOT / "gpu-bundle"
 EXPECTED = BUNDLE / "expected"
 REPORT = ROOT / "gpu-report.txt"
 TUNED_TILES = ROOT / "gpu-tiles.json"
+KERNEL_TESTS = ["tests/engine/test_gpu.py", "tests/kernels/triton"]
 
 
 def wheels_for(python_version: str) -> Path:

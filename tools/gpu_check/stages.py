@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tools.gpu_check.paths import EXPECTED, ROOT
+from tools.gpu_check.paths import EXPECTED, KERNEL_TESTS, ROOT
 
 STAGE_SECONDS = 470
 _LAST_WORDS_SECONDS = 5
@@ -40,7 +40,7 @@ def stages(device: str) -> dict[int, Stage]:
     if EXPECTED.exists():
         pytest.append(f"--expected={EXPECTED}")
     lanes = min(len(os.sched_getaffinity(0)), _MOST_LANES)  # compiling takes most of the time
-    kernels = [f"-n{lanes}", "-m", "not slow", "tests/engine/test_gpu.py", "tests/kernels/triton"]
+    kernels = [f"-n{lanes}", "-m", "not slow", *KERNEL_TESTS]
     if device == "cpu":
         kernels.append("--compile-launches")
     serving = ["-m", "slow", "tests/engine/test_gpu.py"]

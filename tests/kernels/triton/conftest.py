@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.checkpoints import write_v32
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -42,6 +44,11 @@ def _compile_launches(request, monkeypatch):
     yield
     for future in compiler.submit(recorded.launches, 90):
         assert not future.result().excesses, future.result()
+
+
+@pytest.fixture(scope="session")
+def small_v32(tmp_path_factory):
+    return write_v32(tmp_path_factory.mktemp("small_v32"), num_hidden_layers=2, index_topk=6)
 
 
 @pytest.fixture

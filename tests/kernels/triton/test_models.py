@@ -1,6 +1,5 @@
 """Whole models through the Triton ops, against transformers."""
 
-import pytest
 import torch
 
 from baton_engine.batch import Batch
@@ -12,7 +11,7 @@ from baton_engine.topology import Topology
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import TokenMap
 from baton_kernels.gpu import TritonOps
-from tests.support.checkpoints import random_prompt, write_v32
+from tests.support.checkpoints import random_prompt
 from tests.support.oracle import TOLERANCE
 from tests.support.workers import settings_for
 
@@ -48,11 +47,6 @@ class Served:
 
 def assert_matches(logits, expected):
     assert (logits.cpu() - expected).abs().max() < TOLERANCE
-
-
-@pytest.fixture
-def small_v32(tmp_path):
-    return write_v32(tmp_path, num_hidden_layers=2, index_topk=6)
 
 
 def test_v32_and_its_draft_layer(with_oracle, device):

@@ -11,21 +11,16 @@ from baton_engine.plan import Draw, Plan, ReplicaPlan, Segment
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.topology import Topology
 from baton_kernels.gpu import TritonOps
-from tests.support.checkpoints import VOCAB, write_v32, write_with_transformers
+from tests.support.checkpoints import VOCAB
 from tests.support.damage import BAD, damaged
-from tests.support.oracle import TOLERANCE, oracle
+from tests.support.oracle import TOLERANCE
 from tests.support.workers import settings_for
-
-WRITERS = {
-    "v32": lambda folder: write_v32(folder, num_hidden_layers=2, index_topk=4),
-    "llama": lambda folder: write_with_transformers(folder, "llama"),
-}
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
-@pytest.mark.parametrize("model", WRITERS)
-def test_only_the_segments_with_nan_are_marked(model, tmp_path, device):
-    sound = WRITERS[model](tmp_path / "sound")
+@pytest.mark.parametrize("model", ["small_v32", "llama"])
+def test_only_the_segments_with_nan_are_marked(model, with_oracle, tmp_path, device):
+    sound, oracle = with_oracle(model)
     flags = {"device": device.type, "speculative_algorithm": "NGRAM", "context_length": 16}
     settings = settings_for(damaged(sound, tmp_path / "damaged"), **flags)
     blueprint = replace(preflight(settings, "decode")[0], fixed_batch_sizes=(2,))
@@ -49,5 +44,5 @@ def test_only_the_segments_with_nan_are_marked(model, tmp_path, device):
     # Both are padded past the end of their pages.
     failed, innocent = step(Segment([7], 3, [0], draw=greedy), Segment([8], 3, [2], draw=greedy))
     assert innocent.is_finite and not failed.is_finite
-    wanted, _ = oracle(sound).logprobs([5, 6, 7, 8, *innocent.tokens])
+    wanted, _ = oracle.logprobs([5, 6, 7, 8, *innocent.tokens])
     assert abs(innocent.logprobs[0].logprob - wanted[-1]) < TOLERANCE
