@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from tests.support.waiting import eventually
 
 MIB = 1 << 20
 PAUSE_SECONDS, REFUSAL_SECONDS, KEPT_MIB, PEAK_MIB = 1, 2, 100, 2048
+_CONTEXTS_CACHED = 2
 
 
 @dataclass
@@ -78,6 +80,11 @@ class Mesh:
         self._streams = 0
 
     async def warm_up(self):
+        """Fills the KV caches too, which take their memory as they fill, and would seem to leak."""
+        rng = random.Random(0)
+        for _ in range(_CONTEXTS_CACHED * self.context // 256):
+            body = {"prompt": rng.choices(range(self.vocabulary), k=256), "max_tokens": 1}
+            (await self.http.post("/v1/completions", json=body)).raise_for_status()
         await self._two_more_streams()
         self._services = await self._find_services()
         self._memory = self.memory()
@@ -194,10 +201,9 @@ async def watched(model, context_length=None, settling_seconds=15):
     config = read_json(locate(str(model), weights=False) / "config.json")
     context = context_length or min(config["max_position_embeddings"], 32768)
     grpc_port = free_port()
-    # A KV cache takes its memory as it fills, so a large one would pass for a leak.
-    flags = "--context-length", context, "--max-total-tokens", 2 * context, "--grpc-port", grpc_port
+    flags = "--context-length", context, "--max-total-tokens", _CONTEXTS_CACHED * context
     options = {"timeout": None, "trust_env": False, "limits": httpx.Limits(max_connections=None)}
-    with serve(model, *flags) as served:
+    with serve(model, *flags, "--grpc-port", grpc_port) as served:
         async with (
             httpx.AsyncClient(base_url=served.url, **options) as http,
             asyncio.TaskGroup() as tasks,

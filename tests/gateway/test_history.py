@@ -135,6 +135,12 @@ def test_truncation_drops_no_more_than_it_must_and_keeps_the_task():
     with pytest.raises(ContextOverflowError):
         prompt(whole, len(prompts[-1]) + 4)
 
+    call, answer = step(9)
+    interrupted = [system, *turn(0), call, Message("user", "Hurry."), answer, task]
+    assert prompt(interrupted, len(prompt([system, task], 9999)) + 5) == prompt(
+        [system, task], 9999
+    )
+
     full = len(prompts[0])
     assert prompt(whole, full + 1, max_tokens=None) == prompts[0]
     assert len(prompt(whole, full, max_tokens=None)) <= full - full // 8

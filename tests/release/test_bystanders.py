@@ -9,7 +9,10 @@ from tests.support.checkpoints import RECALL, SMOLLM
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--model", RECALL, "--seconds", "300"], ["--model", SMOLLM, "--only", "bias"]],
+    [
+        ["--model", RECALL, "--seconds", "300"],
+        ["--model", SMOLLM, "--context-length", "1024", "--only", "bias"],
+    ],
     ids=["recall", "real-vocabulary"],
 )
 def test_no_request_holds_up_a_bystander(arguments):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
+from baton_gateway.prompts import history
 from baton_gateway.request import Conversation
 
 
@@ -14,7 +15,7 @@ def truncate(conversation: Conversation, fits: Callable[[Conversation], bool]) -
     The opening system messages and the last user message always stay. Whole turns go first, and
     then the oldest steps of the last turn, each a call with its results.
     """
-    messages = conversation.messages
+    messages = history.tidy(conversation).messages  # where each result follows its call
     system = list(takewhile(lambda message: message.role == "system", messages))
     turns = [index for index, message in enumerate(messages) if message.role == "user"]
     last_turn = turns[-1] if turns else len(system) - 1
