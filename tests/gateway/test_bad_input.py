@@ -33,7 +33,6 @@ BAD_FIELDS = [
     (CHAT, {"stop": ["a"] * (limits.STOP_STRINGS + 1)}, "stop"),
     (CHAT, {"functions": [{"name": "a"}]}, "functions"),
     (CHAT, {"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
-    (CHAT, {"messages": [HELLO[0] | {"prefix": True}]}, "messages[0]"),
     (CHAT, {"prompt_logprobs": 1}, "prompt_logprobs"),
     (CHAT, {"logit_bias": {str(2**61): 1}}, f"logit_bias.{2**61}"),
     (CHAT, {"regex": "a", "guided_choice": ["a"]}, "guided_choice"),

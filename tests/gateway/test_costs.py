@@ -1,4 +1,4 @@
-"""What one request can cost the gateway, judged by counts. tests/mesh/abuse.py has the clock."""
+"""What one request can cost the gateway, judged by counts. tests/abuse has the clock."""
 
 import asyncio
 import json
@@ -158,6 +158,9 @@ async def test_a_reply_that_would_be_too_large_is_refused_by_its_limit(http, wor
     body = {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}
     error = (await http.post(TEXT, json=body)).json()["error"]
     assert str(limits.ECHOED_VALUES) in error["message"] and not worker.requests
+    monkeypatch.setattr(limits, "ECHOED_BYTES", 99)
+    body = {"prompt": "a" * 50, "n": 2, "echo": True}
+    assert "limit of 99" in (await http.post(TEXT, json=body)).json()["error"]["message"]
     monkeypatch.setattr(limits, "HELD_LOGPROBS", 50)
     body = {"prompt": "a", "logprobs": 20}
     assert "limit of 50" in (await http.post(TEXT, json=body)).json()["error"]["message"]

@@ -98,6 +98,7 @@ async def test_only_a_final_prefix_is_continued(prompt_of):
     begun = {"role": "assistant", "content": "def sort(", "prefix": True}
     assert (await prompt_of(begun)).endswith("def sort(")
     assert "def sort(<｜end▁of▁sentence｜>" in await prompt_of(begun, *HELLO)
+    assert await prompt_of(HELLO[0] | {"prefix": True}) == await prompt_of(*HELLO)
 
 
 async def test_a_hosted_tool_is_left_out(prompt_of):

@@ -15,6 +15,7 @@ CHOICES = 128  # `n`
 SEQUENCES = 1024  # prompts times `n`
 RUNNING_WEIGHT = 1 << 21  # of a request's choices at workers, in token ids; the others wait
 ECHOED_VALUES = 1 << 22  # prompt tokens and their log-probabilities, over all of a reply's choices
+ECHOED_BYTES = 128 << 20  # the prompts' text, likewise
 HELD_LOGPROBS = 1 << 22  # of generated tokens and their alternatives, in a reply that is no stream
 STOP_STRINGS = 64
 STOP_LENGTH = 1024

@@ -17,7 +17,7 @@ from baton_core.generation import FinishReason
 from baton_core.rpc import Context, metadata_of
 from baton_gateway import limits
 from baton_gateway.api.access import tenant_of
-from baton_gateway.dialects.base import run_writer
+from baton_gateway.dialects.writers import run_writer
 from baton_gateway.events import Event, Reply
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Conversation, Message, Prompt, Request, Role

@@ -19,7 +19,6 @@ from baton_gateway.dialects.anthropic_input import (
     tools_in_effect,
 )
 from baton_gateway.dialects.base import (
-    BlockWriter,
     Body,
     Fields,
     Frames,
@@ -30,6 +29,7 @@ from baton_gateway.dialects.base import (
     join_parts,
 )
 from baton_gateway.dialects.tokens import tokenize
+from baton_gateway.dialects.writers import BlockWriter
 from baton_gateway.errors import Failure
 from baton_gateway.events import Block, Usage
 from baton_gateway.gateway import Gateway

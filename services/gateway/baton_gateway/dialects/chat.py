@@ -78,7 +78,8 @@ class ChatFields(FormatFields):
         )
 
     def _ending(self) -> Literal["reply", "continue", "closed"]:
-        if self.continue_final_message or (self.messages and self.messages[-1].prefix):
+        is_prefix = any(last.prefix and last.role == "assistant" for last in self.messages[-1:])
+        if self.continue_final_message or is_prefix:
             return "continue"
         return "reply" if self.add_generation_prompt else "closed"
 

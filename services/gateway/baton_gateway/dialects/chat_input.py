@@ -83,11 +83,9 @@ class ChatMessage(Fields):
         return reasoning if isinstance(reasoning, str) else ""
 
     @model_validator(mode="after")
-    def _suits_role(self) -> Self:
+    def _has_content(self) -> Self:
         if self.role == "user" and "content" not in self.model_fields_set:
             raise ValueError("a user message needs content")
-        if self.prefix and self.role != "assistant":
-            raise ValueError("only an assistant message can be a prefix")
         return self
 
     def typed(self) -> Message:

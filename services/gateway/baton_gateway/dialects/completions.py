@@ -8,7 +8,9 @@ from typing import Annotated
 
 from pydantic import Field, StrictInt
 
+from baton_core.errors import RequestError
 from baton_core.generation import TokenLogprobs
+from baton_gateway import limits
 from baton_gateway.dialects.base import Json, Stream
 from baton_gateway.dialects.logprobs import Encoded, Offsets
 from baton_gateway.dialects.openai import (
@@ -64,7 +66,18 @@ class CompletionRequest(GenerationBody):
         writer = _CompletionWriter(gateway, await gateway.plan(request, visit), self)
         scores = sum(map(scores_per_token, wanted))
         writer.check_echo(self.n * (self.echo + self.return_token_ids + scores))
+        if self.echo and self.n > 1:
+            await visit.offload(_check_echoed_text, writer.plan, gateway.model.tokenizer)
         return await writer.respond(visit, stream=self.stream)
+
+
+def _check_echoed_text(plan: Plan, tokenizer: Tokenizer) -> None:
+    """A token may stand for over a hundred bytes."""
+    size = plan.n * sum(len(tokenizer.piece(token)) for task in plan.tasks for token in task.prompt)
+    if size > limits.ECHOED_BYTES:
+        raise RequestError(
+            f"The choices would echo {size} bytes, above the limit of {limits.ECHOED_BYTES}.", "n"
+        )
 
 
 @dataclass(frozen=True, slots=True)

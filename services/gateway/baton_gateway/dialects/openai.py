@@ -19,10 +19,10 @@ from baton_gateway.dialects.base import (
     Json,
     StopString,
     StopStrings,
-    Writer,
 )
 from baton_gateway.dialects.formats import FormatFields
 from baton_gateway.dialects.logprobs import Encoded, LogprobWriter
+from baton_gateway.dialects.writers import Writer
 from baton_gateway.errors import Failure
 from baton_gateway.events import Event, Finish, PromptLogprobs, Reply, Usage
 from baton_gateway.gateway import Gateway

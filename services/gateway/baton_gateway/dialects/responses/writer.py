@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from baton_core.records import StoreError
 from baton_gateway import jsontext
-from baton_gateway.dialects.base import BlockWriter, Frames, Json, Stream
+from baton_gateway.dialects.base import Frames, Json, Stream
 from baton_gateway.dialects.responses.items import Item, Status, item_id
 from baton_gateway.dialects.responses.store import History, ResponseStore
 from baton_gateway.dialects.responses.stored import StoredResponse
 from baton_gateway.dialects.responses.tools import Callee
+from baton_gateway.dialects.writers import BlockWriter
 from baton_gateway.errors import Failure
 from baton_gateway.events import Block, Usage
 from baton_gateway.gateway import Gateway
