@@ -9,6 +9,7 @@ from tests.support.mesh import Gateway
 
 # These ask a server, or need none. The others start servers, or need hardware or data sets.
 SHELL_EXAMPLES = ("curl ", "echo ")
+OWN_TESTS = {"agents.md"}  # test_agents.py runs its examples, with the real clients
 
 
 def test_make_serve_answers_the_examples(clone):
@@ -24,7 +25,7 @@ def test_make_serve_answers_the_examples(clone):
     with running("make", "serve", flags, cwd=clone) as make:
         wait_until_healthy(Gateway(ports[":8000"]), make)
         run("pip", "install", "anthropic", "openai", env=env)
-        for page in PAGES:
+        for page in (page for page in PAGES if page.name not in OWN_TESTS):
             for example in examples(page, "python"):
                 try_out(["python", "-c"], example)
             for example in examples(page, "sh"):
