@@ -5,34 +5,30 @@ processes that it can lose.
 """
 
 import re
-from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from baton_core.checkpoint.tokenizer import TokenizerFiles
 from baton_core.errors import RequestError, StartupError
 
-T = TypeVar("T")
-
 # These count work, so they pass or fail a grammar the same way on every machine. They come to some
-# tens of milliseconds for a mask. The states must hold a string of 100,000 three-byte characters.
+# tens of milliseconds for a mask. A bounded string adds several states for each character, so
+# those are left to the process's limit on memory.
 _LIMITS = LLParserLimits(
-    step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=400_000, verbose_errors=False
+    step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=10**7, verbose_errors=False
 )
-TOKENS_PER_MASK = 256  # that may be consumed at once: only a mask refills the lexer's fuel
+_CONTROL_MARK = b"\xff"  # before a control token, among llguidance's bytes
 _SCHEMA_ERROR = re.compile(r"at (\d+)\(\d+\): failed to compile JSON schema: ")
 
 
 class Constraint:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._start = matcher
-        self._matcher = matcher.deep_copy()
-        self._tokens: list[int] = []
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._tokenizer = tokenizer
         self._mask_bytes = (vocab_size + 31) // 32 * 4
 
     @property
@@ -43,47 +39,49 @@ class Constraint:
     def masks(self, drafts: list[int]) -> list[bytes]:
         """A bitmask for the next token, then one after each draft that the grammar goes on from."""
         masks = [self._mask()]
-        kept = len(self._tokens)
+        consumed = 0
         for draft in drafts:
             if self.finished or not masks[-1][draft >> 3] >> (draft & 7) & 1:
                 break
             self.advance(draft)
+            consumed += 1
             if not self.finished:
                 masks.append(self._mask())
-        if consumed := len(self._tokens) - kept:
-            self._attempt(lambda matcher: matcher.rollback(consumed))
-            del self._tokens[kept:]
+        if consumed:
+            self._matcher.rollback(consumed)
+            self._raise_if_failed()
         return masks
 
     def advance(self, *tokens: int) -> None:
-        self._attempt(lambda matcher: all(map(matcher.consume_token, tokens)))
-        self._tokens += tokens
+        for token in tokens:
+            self._matcher.consume_token(token)
+        self._raise_if_failed()
 
     def _mask(self) -> bytes:
-        mask = self._attempt(LLMatcher.compute_bitmask)
+        mask = self._matcher.compute_bitmask()
+        self._raise_if_failed()
+        if (token := self._first_of_spelling()) is not None:
+            return (1 << token).to_bytes(self._mask_bytes, "little")
         return mask[: self._mask_bytes]  # llguidance may add a spare word
 
-    def _attempt(self, action: Callable[[LLMatcher], T]) -> T:
-        """The lexer keeps every state that a mask has tried, and a long string with a bound fills
-        it. A matcher that only retraces the tokens has room again."""
-        result = action(self._matcher)
-        if self._matcher.is_error() and self._tokens:
-            self._matcher = self._start.deep_copy()
-            _retrace(self._matcher, self._tokens)
-            result = action(self._matcher)
+    def _first_of_spelling(self) -> int | None:
+        """Where the grammar forces the text of a control token, llguidance allows only that token,
+        and then refuses it. The text has to be begun with an ordinary one."""
+        forced = self._matcher.compute_ff_bytes()
+        if not forced or forced.startswith(_CONTROL_MARK):
+            return None
+        tokens = self._matcher.compute_ff_tokens()
+        if not tokens or not self._tokenizer.is_special_token(tokens[0]):
+            return None
+        return self._tokenizer.tokenize_bytes(forced[:1])[0]
+
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             raise refusal(_cause(self._matcher))
-        return result
 
 
 def refusal(cause: str) -> RequestError:
     return RequestError(f"The output cannot be constrained as asked: {cause}")
-
-
-def _retrace(matcher: LLMatcher, tokens: Sequence[int]) -> None:
-    for start in range(0, len(tokens), TOKENS_PER_MASK):
-        matcher.consume_tokens(list(tokens[start : start + TOKENS_PER_MASK]))
-        matcher.compute_bitmask()
 
 
 def _cause(matcher: LLMatcher) -> str:
@@ -113,7 +111,7 @@ class Grammars:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise refusal(_with_subject(_cause(matcher), grammar))
-        constraint = Constraint(matcher, self._vocab_size)
+        constraint = Constraint(matcher, self.tokenizer, self._vocab_size)
         constraint.masks([])  # the first mask is the dearest, and the likeliest to fail
         return constraint
 

@@ -13,11 +13,13 @@ import pytest
 from baton_core.errors import RequestError
 from baton_core.generation import Sampling
 from baton_core.tasks import all_of
+from baton_decode.grammars import cache, matchers, processes
 from baton_decode.grammars import compiler as compiling
-from baton_decode.grammars import matchers, processes
 from baton_decode.grammars.compiler import BusyError, Compiler
+from baton_decode.grammars.slots import Slots
 from baton_engine.grammar import Grammars
 from tests.gateway.harness import EOS, TOKENIZER, V32, encode
+from tests.gateway.samples import chain, linked, many_patterns
 from tests.support.waiting import eventually
 from tests.support.workers import generation, workers
 
@@ -27,19 +29,6 @@ DIGITS = "start: /[0-9]{40}/"
 
 def as_grammar(schema):
     return f"start: %json {json.dumps(schema)}"
-
-
-def linked(count, link, last):
-    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(count)}
-    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{count}": last}}
-
-
-def chain(count):
-    return linked(count, lambda to: {"type": "object", "properties": {"p": to}}, {})
-
-
-def many_patterns(count, start="k"):
-    return {"type": "object", "patternProperties": {f"^{start}{i}_": {} for i in range(count)}}
 
 
 def slow(name="k"):
@@ -123,15 +112,22 @@ async def test_a_slow_grammar_is_refused_once_for_all_and_remembered(compiler, m
 
 
 async def test_a_dear_grammar_is_compiled_once_until_it_expires(compiler, monkeypatch):
-    dear = as_grammar(chain(1000))
+    dear = as_grammar(chain(2000))
     (await compiler.matcher(dear)).close()
     await eventually(lambda: len(forks()) == 1)
     [kept] = forks()
-    monkeypatch.setattr(compiling, "_KEPT_SECONDS", 0.01)
+    monkeypatch.setattr(cache, "_KEPT_SECONDS", 0.01)
     with closing(await compiler.matcher(dear)) as matcher:
         assert len(kept.children()) == 1
         await eventually(lambda: not kept.is_running())
         assert matcher.masks([])
+
+
+async def test_of_grammars_that_came_once_only_the_latest_is_kept(compiler, monkeypatch):
+    monkeypatch.setattr(cache, "_WORTH_KEEPING_SECONDS", 0)
+    for letter in "abacde":
+        (await compiler.matcher(f'start: "{letter}"')).close()
+    await eventually(lambda: len(forks()) == 2)  # a and e
 
 
 async def test_slow_grammars_hold_up_no_other_and_stop_when_their_callers_leave(compiler):
@@ -146,7 +142,6 @@ async def test_slow_grammars_hold_up_no_other_and_stop_when_their_callers_leave(
         each.cancel()
     await asyncio.gather(*flood, return_exceptions=True)
     await eventually(lambda: not forks())
-    assert not compiler._users and not any(not task.done() for task in compiler._results.values())
 
 
 async def test_slow_grammars_beyond_their_queue_are_told_to_come_back(compiler, monkeypatch):
@@ -184,17 +179,29 @@ async def test_a_lost_server_is_started_again_and_running_requests_go_on(compile
             assert later.masks([]) == running.masks([])
 
 
+async def test_slots_go_to_the_smallest_the_newest_and_the_oldest_in_turn():
+    slots, served = Slots(1), []
+
+    async def job(name, size):
+        async with slots.taken(size):
+            served.append(name)
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(job(name, 1 if name == "d" else 9) for name in "abcdefg"))
+    assert "".join(served) == "agbdfce"
+
+
 async def test_dear_masks_take_turns_and_cheap_ones_do_not_wait_for_them():
     mask_time, steps = matchers.MaskTime(), []
     costs = {**dict.fromkeys("abcde", matchers.STEP_SECONDS * 0.6), "z": 0.0001}
-    for _ in range(4):
+    for _ in range(5):
         steps.append("")
         for request, cost in costs.items():
             if mask_time.admits(request, cost):
                 mask_time.spend(cost)
                 steps[-1] += request
         await asyncio.sleep(0)
-    assert steps == ["abz", "cdz", "ez", "abz"]
+    assert steps == ["abz", "acz", "adz", "aez", "abz"]
 
 
 def constrained(grammar, seed=0, **options):

@@ -1,8 +1,21 @@
-"""Schemas of the kinds that real tools have."""
+"""Schemas of the kinds that real tools have, and of some that are dear to compile."""
 
 
 def function(name, parameters, **fields):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def linked(count, link, last):
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{count}": last}}
+
+
+def chain(count):
+    return linked(count, lambda to: {"type": "object", "properties": {"p": to}}, {})
+
+
+def many_patterns(count, start="k"):
+    return {"type": "object", "patternProperties": {f"^{start}{i}_": {} for i in range(count)}}
 
 
 def _object(optional=(), **properties):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from baton_decode.grammars.messages import Advance, Masks
 from baton_decode.grammars.processes import GrammarProcess, OverrunError
-from baton_engine.grammar import TOKENS_PER_MASK, refusal
+from baton_engine.grammar import refusal
 
 # Of CPU time, for one request.
 MASK_SECONDS = 0.6
@@ -16,12 +16,13 @@ MASK_SECONDS_PER_TOKEN = 0.025
 # Of waiting, in one step.
 STEP_SECONDS = 0.15
 _CHEAP_SECONDS = 0.0005
+_RESUMED_AT_ONCE = 128  # tokens; only a mask refills the fuel of llguidance's lexer
 
 
 class MaskTime:
     """Says which masks a step waits for. Once its time is spent, the other requests sit it out.
 
-    They go first in the next. Cheap masks need not take turns, and have as much time again.
+    They come before the rest in the next. Cheap masks take no turns, and have as much time again.
     """
 
     def __init__(self) -> None:
@@ -34,6 +35,7 @@ class MaskTime:
         if not self._has_begun:  # a step is planned without a return to the event loop
             self._has_begun = True
             asyncio.get_running_loop().call_soon(self._end_step)
+            return True  # or the step might be empty, and the engine would sleep
         if expected_seconds < _CHEAP_SECONDS:
             return self._spent < 2 * STEP_SECONDS
         if self._owed and request not in self._owed:
@@ -81,8 +83,8 @@ class Matcher:
 
     async def resume(self, output: tuple[int, ...]) -> None:
         """Go on from what another worker generated, without holding up the event loop."""
-        for start in range(0, len(output), TOKENS_PER_MASK):
-            tokens = list(output[start : start + TOKENS_PER_MASK])
+        for start in range(0, len(output), _RESUMED_AT_ONCE):
+            tokens = list(output[start : start + _RESUMED_AT_ONCE])
             with self._rationed(len(tokens)):
                 reply = await self._process.call_async(Advance(tokens), self._allowance)
                 await self._process.call_async(Masks([]), self._allowance)

@@ -17,7 +17,7 @@ from msgspec import msgpack
 
 from baton_core.errors import RequestError
 from baton_decode.grammars.messages import Command, Fork, Reply
-from baton_decode.grammars.server import MEMORY_BYTES, STACK_BYTES
+from baton_decode.grammars.server import COMPILING_BYTES, MATCHING_BYTES, STACK_BYTES
 from baton_engine.grammar import refusal
 
 _STALL_SECONDS = 5  # of waiting on the event loop, for a process that is stopped
@@ -119,8 +119,9 @@ class GrammarProcess:
         except (EOFError, OSError, psutil.NoSuchProcess):
             self.close()
             raise refusal(
-                f"its grammar crashed, most likely at the limit of {MEMORY_BYTES >> 20} MiB of "
-                f"memory or {STACK_BYTES >> 20} MiB of stack."
+                f"its grammar crashed, most likely at the limit of {STACK_BYTES >> 20} MiB of "
+                f"stack, {COMPILING_BYTES >> 20} MiB of memory to compile, or "
+                f"{MATCHING_BYTES >> 20} MiB to run."
             ) from None
         except BaseException:
             self.close()

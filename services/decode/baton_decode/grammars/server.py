@@ -18,7 +18,8 @@ from baton_core.errors import RequestError
 from baton_decode.grammars.messages import Advance, Command, Compile, Fork, Masks, Reply
 from baton_engine.grammar import Constraint, Grammars
 
-MEMORY_BYTES = 512 << 20  # beyond the vocabulary's
+COMPILING_BYTES = 512 << 20
+MATCHING_BYTES = 2 << 30  # it grows by kilobytes for each character of a bounded string
 STACK_BYTES = 64 << 20
 _ORPHAN_SECONDS = 10  # of CPU for a command; the worker enforces less, for as long as it lives
 _PR_SET_CHILD_SUBREAPER = 36
@@ -48,26 +49,37 @@ class Server:
     def _run(self, command: Command) -> Reply | None:
         match command:
             case Fork():
-                connection = Connection(recv_handle(self._connection))
-                if os.fork():
-                    connection.close()
-                    return None
-                self._connection.close()
-                self._connection = connection
-                return Reply(pid=os.getpid())
+                return self._fork()
             case Compile(grammar):
                 self._constraint = self._grammars.compile(grammar)
+                _limit_growth(MATCHING_BYTES)
             case Masks(drafts):
                 return Reply(masks=self._constraint.masks(drafts))
             case Advance(tokens):
                 self._constraint.advance(*tokens)
         return Reply(finished=self._constraint.finished)
 
+    def _fork(self) -> Reply | None:
+        """Only the new process replies."""
+        connection = Connection(recv_handle(self._connection))
+        try:
+            is_parent = os.fork() != 0
+        except OSError as error:
+            is_parent = True
+            with suppress(ConnectionError):
+                cause = f"The worker cannot start a process for the grammar: {error.strerror}."
+                connection.send_bytes(msgpack.encode(Reply(error=cause)))
+        if is_parent:
+            connection.close()
+            return None
+        self._connection.close()
+        self._connection = connection
+        return Reply(pid=os.getpid())
+
 
 def _confine() -> None:
     """Forks inherit all of this."""
-    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-    _set_limit(resource.RLIMIT_DATA, data_pages * resource.getpagesize() + MEMORY_BYTES)
+    _limit_growth(COMPILING_BYTES)
     _set_limit(resource.RLIMIT_STACK, STACK_BYTES)
     _set_limit(resource.RLIMIT_CORE, 0)
     with suppress(OSError):  # if the machine runs out of memory, these go before a worker does
@@ -75,6 +87,11 @@ def _confine() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a draining worker still needs its masks
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # and those that outlive their parent
+
+
+def _limit_growth(most_bytes: int) -> None:
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    _set_limit(resource.RLIMIT_DATA, data_pages * resource.getpagesize() + most_bytes)
 
 
 def _set_limit(kind: int, value: int) -> None:
