@@ -108,9 +108,10 @@ class Vocabulary:
             constraint.advance(token)
         return constraint.finished or allows(constraint.masks([])[0], self.eos)
 
-    def walk(self, task, seed, most=2000):
+    def walk(self, task, seed, most=2000, constraint=None):
         """The reply that a model with no knowledge at all would give. None if it is too long."""
-        rng, constraint, tokens = random.Random(seed), self.compile(task), []
+        rng, tokens = random.Random(seed), []
+        constraint = constraint or self.compile(task)
         closing_tag = self.encode("</｜DSML｜")
         while not constraint.finished:
             if len(tokens) >= most:
@@ -122,7 +123,8 @@ class Vocabulary:
                 steps = closing_tag if len(constraint.masks(closing_tag)) > len(closing_tag) else []
             else:
                 steps = [int(rng.choice(closers if closers and rng.random() < 0.3 else options))]
-            constraint.advance(*steps)
+            for token in steps:
+                constraint.advance(token)
             tokens += steps
         choice = Choice(task.choices[0], task.reading, self.model.tokenizer)
         return Reply(choice.feed(Delta(tokens, finish_reason=FinishReason.STOP)))

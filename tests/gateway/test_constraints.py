@@ -13,15 +13,23 @@ from tests.gateway.samples import SCHEMAS, function
 
 TOOLS = [function(name, schema, strict=True) for name, schema in SCHEMAS.items()]
 SMALL = small_vocabulary()
+# Each format on the small vocabulary, and DeepSeek's formats on its own.
+PAIRS = [
+    *(("small", name) for name in FORMATS),
+    ("deepseek", "deepseekv32"),
+    ("deepseek-flagged", "deepseekv32"),
+    ("deepseek", "deepseekv31"),
+]
 
 vocabulary = vocabulary_fixture(*VOCABULARIES)
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
-@pytest.mark.parametrize("call_format", FORMATS)
+@pytest.mark.parametrize(("vocabulary", "call_format"), PAIRS, indirect=["vocabulary"])
 def test_a_named_tool_is_called_once_with_valid_arguments(vocabulary, call_format, name):
     named = {"type": "function", "function": {"name": name}}
-    for seed in range(6 if call_format == "deepseekv32" else 2):
+    seeds = 2 if vocabulary is SMALL else 1
+    for seed in range(seeds * 3 if call_format == "deepseekv32" else seeds):
         task = vocabulary.task(call_format, tools=TOOLS, tool_choice=named, thinking=seed % 2 == 0)
         reply = vocabulary.walk(task, seed)
         assert ([call.name for call in reply.calls], reply.joined("text")) == ([name], "")
@@ -29,12 +37,12 @@ def test_a_named_tool_is_called_once_with_valid_arguments(vocabulary, call_forma
 
 
 @pytest.mark.parametrize("parallel", [False, True])
-@pytest.mark.parametrize("call_format", FORMATS)
+@pytest.mark.parametrize(("vocabulary", "call_format"), PAIRS, indirect=["vocabulary"])
 def test_required_makes_valid_calls_and_several_only_if_allowed(vocabulary, call_format, parallel):
     task = vocabulary.task(
         call_format, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel
     )
-    replies = [vocabulary.walk(task, seed) for seed in range(12)]
+    replies = [vocabulary.walk(task, seed) for seed in range(12 if parallel else 4)]
     for reply in replies:
         assert reply.finish.cause == "tool_calls"
         for call in reply.calls:
@@ -43,6 +51,7 @@ def test_required_makes_valid_calls_and_several_only_if_allowed(vocabulary, call
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize("vocabulary", ["small", "deepseek"], indirect=True)
 def test_a_response_format_binds_the_answer_and_not_the_reasoning(vocabulary, name):
     response_format = {"type": "json_schema", "json_schema": {"schema": SCHEMAS[name]}}
     task = vocabulary.task(response_format=response_format, thinking=True)

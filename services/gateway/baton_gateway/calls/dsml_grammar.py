@@ -77,7 +77,7 @@ def _tags(lark: Lark, schema: Schema, document: Schema, origin: Origin) -> str:
 def _values(lark: Lark, schema: Any, document: Schema, origin: Origin) -> Iterator[str]:
     """The ways to go on from `string="`, up to the closing tag."""
     as_json = []
-    for branch in schemas.branches(schema, document):
+    for branch in schemas.branches(schema, document, lark.budget):
         if branch is False:
             continue
         branch = {} if branch is True else branch

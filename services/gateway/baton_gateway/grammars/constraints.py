@@ -7,7 +7,8 @@ from baton_core.errors import RequestError
 from baton_gateway import jsontext, limits
 from baton_gateway.calls.base import CallFormat
 from baton_gateway.grammars import ebnf, patterns
-from baton_gateway.grammars.lark import GrammarTooLargeError, Lark, Origin, either, regex, string
+from baton_gateway.grammars.budget import OverBudgetError
+from baton_gateway.grammars.lark import Lark, Origin, either, regex, string
 from baton_gateway.output.parser import END_THINK, THINK
 from baton_gateway.request import Conversation, OutputFormat, Tool
 
@@ -55,7 +56,7 @@ def build_grammar(
     lark = Lark(control_tokens)
     try:
         answer, after_reasoning = _answers(lark, conversation, call_format)
-    except GrammarTooLargeError as error:
+    except OverBudgetError as error:
         if (loose := loosened(conversation)) is None:
             raise RequestError(str(error), constraining_field(conversation)) from None
         return build_grammar(
@@ -130,6 +131,6 @@ def _formatted(lark: Lark, output_format: OutputFormat) -> str:
             case "choice":
                 return lark.text(either(map(string, value)))
             case "ebnf":
-                return lark.nested(ebnf.to_lark(value))
+                return lark.nested(ebnf.to_lark(value, lark.budget))
     except (patterns.PatternError, ebnf.EbnfError) as error:
         raise RequestError(f"{field} cannot be enforced: {error}.", field) from None

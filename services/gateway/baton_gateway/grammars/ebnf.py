@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 from baton_gateway.grammars import patterns
+from baton_gateway.grammars.budget import Budget
 from baton_gateway.grammars.lark import regex
 
 _MOST_NESTING = 64
@@ -46,22 +47,22 @@ class _Expression:
     uses: set[str] = field(default_factory=set)
 
 
-def to_lark(source: str) -> str:
+def to_lark(source: str, budget: Budget) -> str:
     """A grammar that is not GBNF is taken to be Lark already, as in vLLM."""
     if not _GBNF_RULE.search(source):
         return source
-    rules = _read_rules(source)
+    rules = _read_rules(source, budget)
     if "root" not in rules:
         raise EbnfError("it has no rule named root")
-    for rule in rules.values():
-        if undefined := rule.uses - rules.keys():
-            raise EbnfError(f"it uses the rule {min(undefined)}, which it does not define")
+    if undefined := {name for rule in rules.values() for name in rule.uses if name not in rules}:
+        raise EbnfError(f"it uses the rule {min(undefined)}, which it does not define")
     return _Writer(rules).grammar()
 
 
-def _read_rules(source: str) -> dict[str, _Expression]:
+def _read_rules(source: str, budget: Budget) -> dict[str, _Expression]:
     tokens: deque[re.Match[str]] = deque()
     for token in _TOKEN.finditer(source):
+        budget.spend(0.5)
         if token.lastgroup == "stray":
             raise _unexpected(token)
         if token.lastgroup != "blank":

@@ -10,7 +10,8 @@ from baton_gateway.grammars.formats import FORMATS
 from baton_gateway.request import Schema
 
 # llguidance counts a string's characters in its lexer's states, which take memory.
-LONGEST_STRING = 100_000
+_LONGEST_STRICT_STRING = 100_000
+_LONGEST_STRING = 10_000
 _LARGEST_COUNT = 2**31
 # It holds a bound as a float, and turns that into a 64-bit integer.
 _LARGEST_NUMBER = 9 * 10**18
@@ -56,7 +57,8 @@ def count(keyword: str, value: Any, *, strict: bool) -> Schema:
     """A bound on a length. One that is too far off to count to is narrowed, or else left out."""
     if not is_number(value) or value < 0 or value_type(value) != "integer":
         raise Unenforceable
-    largest = LONGEST_STRING if keyword.endswith("Length") else _LARGEST_COUNT
+    longest = _LONGEST_STRICT_STRING if strict else _LONGEST_STRING
+    largest = longest if keyword.endswith("Length") else _LARGEST_COUNT
     if value > largest and (keyword.startswith("min") or not strict):
         raise Unenforceable(f"it is above the limit of {largest}")
     return {keyword: min(int(value), largest)}

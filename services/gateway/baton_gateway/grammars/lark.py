@@ -9,11 +9,11 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from baton_core.errors import RequestError
-from baton_gateway.grammars.rewriting import Budget, SchemaError, TooLargeError, rewrite
+from baton_gateway.grammars.budget import Budget
+from baton_gateway.grammars.rewriting import SchemaError, rewrite
 from baton_gateway.output.scanner import Markers
 from baton_gateway.request import Schema
 
-MOST_CHARACTERS = 4 << 20  # in a grammar
 ANY_TEXT = "/(?s:.*)/"
 # Room to indent, but not to write blanks until the token limit.
 _JSON_SPACE = r"[\x20\x0A\x09]{1,40}"
@@ -26,10 +26,6 @@ class Origin:
     subject: str  # to begin an error's sentence
     field: str
     strict: bool
-
-
-class GrammarTooLargeError(RequestError):
-    pass
 
 
 def string(text: str) -> str:
@@ -51,12 +47,11 @@ class Lark:
 
     def __init__(self, control_tokens: Mapping[str, int]) -> None:
         """llguidance matches `control_tokens` only by id, and never within a terminal."""
+        self.budget = Budget()
         self._ids = control_tokens
         self._control = re.compile(f"({Markers(*control_tokens).pattern.pattern})")
         self._names: dict[str, str] = {}  # by definition
         self._lines: list[str] = []
-        self._size = 0
-        self._budget = Budget()
 
     def grammar(self, start: str) -> str:
         return "\n".join([*self._lines, f"start: {start}"])
@@ -83,10 +78,9 @@ class Lark:
     def enforceable(self, schema: Any, origin: Origin) -> Schema:
         """`schema` as `json` takes it."""
         try:
-            return rewrite(schema, self._budget, strict=origin.strict)
+            return rewrite(schema, self.budget, strict=origin.strict)
         except SchemaError as error:
-            kind = GrammarTooLargeError if isinstance(error, TooLargeError) else RequestError
-            raise kind(f"{origin.subject} {error}.", origin.field) from None
+            raise RequestError(f"{origin.subject} {error}.", origin.field) from None
 
     def json(self, schema: Schema, origin: Origin) -> str:
         """A JSON value. If a worker cannot compile it, its error quotes the comment."""
@@ -102,11 +96,7 @@ class Lark:
         return self._define("rule", body)
 
     def _define(self, prefix: str, body: str, comment: str = "") -> str:
-        self._size += len(body)
-        if self._size > MOST_CHARACTERS:
-            raise GrammarTooLargeError(
-                f"The request makes a grammar above the limit of {MOST_CHARACTERS} characters."
-            )
+        self.budget.write(len(body))
         if body not in self._names:
             name = self._names[body] = f"{prefix}_{len(self._names)}"
             self._lines.append(f"{name}: {body} // {comment}" if comment else f"{name}: {body}")

@@ -1,24 +1,23 @@
 """Finds what a `$ref` names within its own schema. Nothing is ever fetched."""
 
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from baton_gateway.grammars.budget import Budget
 from baton_gateway.request import Schema
-
-_LONGEST_URI = 2048  # a base is copied for each reference under it
 
 
 class References:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, budget: Budget) -> None:
         self._root = root
+        self._budget = budget
 
     def target(self, schema: Schema) -> Any:
         """What `schema["$ref"]` names, or None."""
         resources, bases = self._index
         location, _, fragment = str(schema["$ref"]).partition("#")
-        base = _join(bases.get(id(schema), ""), location)
+        base = self._join(bases.get(id(schema), ""), location)
         if fragment and not fragment.startswith("/"):
             return resources.get(f"{base}#{fragment}")
         return follow(resources.get(base), unquote(fragment))
@@ -30,11 +29,12 @@ class References:
         bases = {}
         pending = [(self._root, "")]
         while pending:
+            self._budget.spend(0.1)
             node, base = pending.pop()
             if isinstance(node, dict):
                 location, _, anchor = _text(node, "$id").partition("#")
                 if location:
-                    base = _join(base, location)
+                    base = self._join(base, location)
                     resources.setdefault(base, node)
                 if anchor := anchor or _text(node, "$anchor"):
                     resources.setdefault(f"{base}#{anchor}", node)
@@ -42,6 +42,15 @@ class References:
             members = node.values() if isinstance(node, dict) else node
             pending += [(each, base) for each in members if isinstance(each, dict | list)]
         return resources, bases
+
+    def _join(self, base: str, location: str) -> str:
+        if not location:
+            return base
+        self._budget.spend(1 + len(base + location) / 64)
+        try:
+            return urljoin(base, location)
+        except ValueError:
+            return location
 
 
 def follow(root: Any, pointer: str) -> Any:
@@ -57,9 +66,3 @@ def follow(root: Any, pointer: str) -> Any:
 
 def _text(schema: Schema, keyword: str) -> str:
     return value if isinstance(value := schema.get(keyword), str) else ""
-
-
-def _join(base: str, location: str) -> str:
-    with suppress(ValueError):
-        location = urljoin(base, location)
-    return location[:_LONGEST_URI]

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from baton_gateway.grammars import keywords, schemas
+from baton_gateway.grammars.budget import Budget
 from baton_gateway.grammars.formats import FORMATS
 from baton_gateway.grammars.keywords import Unenforceable
 from baton_gateway.grammars.references import References
 from baton_gateway.request import Schema
 
-MOST_STEPS = 100_000  # for all the schemas of a request
 _MOST_PATTERN_PROPERTIES = 200  # llguidance compares every pair, at a cost that grows with all
 _EAGER_DEPTH = 32  # below this, a reference is followed later, so that no chain fills the stack
 _MOST_ALIASES = 64
@@ -43,22 +43,6 @@ class SchemaError(Exception):
     """Completes a sentence about the schema."""
 
 
-class TooLargeError(SchemaError):
-    pass
-
-
-class Budget:
-    """Counts the work on one request's schemas."""
-
-    def __init__(self) -> None:
-        self._left: float = MOST_STEPS
-
-    def spend(self, steps: float) -> None:
-        self._left -= steps
-        if self._left < 0:
-            raise TooLargeError(f"takes the request's schemas past the limit of {MOST_STEPS} parts")
-
-
 def rewrite(schema: Any, budget: Budget, *, strict: bool) -> Schema:
     """What cannot be enforced raises `SchemaError` if `strict`, and is otherwise left out."""
     return _Rewriter(schema, budget, strict).document()
@@ -69,7 +53,7 @@ class _Rewriter:
         self._root = root
         self._budget = budget
         self._strict = strict
-        self._references = References(root)
+        self._references = References(root, budget)
         self._names: dict[int, str] = {}  # of the references' targets, by identity
         self._pending: dict[str, Any] = {}
         self._definitions: dict[str, Rewritten] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from baton_gateway.grammars.budget import Budget
 from baton_gateway.grammars.references import follow
 from baton_gateway.request import Schema
 
@@ -41,7 +42,7 @@ def type_of(value: Any) -> str:
     return _JSON_TYPES[type(value)]
 
 
-def branches(schema: Any, root: Schema) -> list[Any]:
+def branches(schema: Any, root: Schema, budget: Budget | None = None) -> list[Any]:
     """Schemas that together allow just what `schema` does, split by type where that is plain."""
     found: list[Any] = []
     pending = [schema]
@@ -53,6 +54,8 @@ def branches(schema: Any, root: Schema) -> list[Any]:
             room -= len(parts)
         else:
             found.append(current)
+    if budget:
+        budget.spend((_MOST_BRANCHES - room) / 2)
     return [schema] if pending else found  # with some left, it refers to itself or is huge
 
 
