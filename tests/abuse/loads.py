@@ -104,7 +104,7 @@ def _fields_of(route, rng, vocabulary, context):
         return [{"role": "user", "content": content}]
 
     def calls():
-        arguments = json.dumps({"a": [[]] * near(100_000)}, separators=(",", ":"))
+        arguments = json.dumps({"a": [[]] * near(6500)}, separators=(",", ":"))
         made = [{"function": {"name": "f", "arguments": arguments}}] * 40
         return [*HELLO, {"role": "assistant", "tool_calls": made}]
 

@@ -19,7 +19,7 @@ from tests.support.waiting import eventually
 
 MIB = 1 << 20
 PAUSE_SECONDS, REFUSAL_SECONDS, KEPT_MIB, PEAK_MIB = 1, 2, 100, 2048
-_CONTEXTS_CACHED = 2
+_CONTEXTS_CACHED = 4  # room for six clients' long prompts; in a full cache, anyone must queue
 
 
 @dataclass

@@ -154,6 +154,28 @@ async def test_heavy_choices_are_served_a_few_at_a_time(http, worker, monkeypatc
     assert all(len(request.sampling.logit_bias) == 1000 for request in worker.requests)
 
 
+async def test_the_prompts_that_run_at_once_take_half_of_the_kv_cache(worker):
+    worker.status.pages_total, worker.status.page_size = 40, 16
+    worker.hang_after = 1
+    async with gateway(worker) as http, running(http.post(TEXT, json={"prompt": [[5] * 100] * 9})):
+        await eventually(lambda: worker.running == 3)
+        await http.get("/workers")  # time for a fourth to start
+        assert len(worker.requests) == 3
+
+
+async def test_json_in_the_arguments_of_calls_has_a_limit_in_every_dialect(http):
+    text = json.dumps({"a": [[]] * 100_000})
+    made = {"name": "f", "arguments": text}
+    used = {"type": "tool_use", "id": "c", "name": "f", "input": text}
+    for path, body in {
+        "/v1/chat/completions": {"messages": [{"role": "assistant", "function_call": made}] * 6},
+        "/v1/responses": {"input": [{"type": "function_call", "call_id": "c", **made}] * 6},
+        "/v1/messages": {"messages": [{"role": "assistant", "content": [used] * 6}]},
+    }.items():
+        error = (await http.post(path, json=body)).json()["error"]
+        assert f"limit of {limits.ARGUMENT_BRACKETS}" in error["message"]
+
+
 async def test_a_reply_that_would_be_too_large_is_refused_by_its_limit(http, worker, monkeypatch):
     body = {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}
     error = (await http.post(TEXT, json=body)).json()["error"]

@@ -39,6 +39,11 @@ class SparePlaces:
         self._freed.set()
         self._freed = asyncio.Event()
 
+    def cache_tokens(self) -> float:
+        """How many tokens the workers' KV caches can hold."""
+        workers = self._router.workers("decode")
+        return sum(worker.pages_total * worker.page_size for worker in workers) or inf
+
     def _taken(self) -> int:
         return sum(max(len(visit.unfinished) - 1, 0) for visit in self.visits)
 
@@ -53,10 +58,9 @@ class Fanout:
         self._visit = visit
         self._places = places
         self._run = run
-        heaviest = max(_weight(task.choices[0]) for task in plan.tasks)
-        width = max(limits.RUNNING_WEIGHT // heaviest, 1)
+        width = _width(plan, places.cache_tokens())
         self._window = asyncio.Semaphore(width)
-        self._queue = asyncio.Queue[Update | Exception | None](min(width, plan.size))
+        self._queue = asyncio.Queue[Update | Exception | None](width)
         self._starting = asyncio.Lock()
         self._background = Background()
 
@@ -102,6 +106,14 @@ class Fanout:
             await self._queue.put(None)
         except Exception as error:
             await self._queue.put(error)
+
+
+def _width(plan: Plan, cache_tokens: float) -> int:
+    """How many choices may run at once. Those of one prompt share its pages."""
+    heaviest = max(_weight(task.choices[0]) for task in plan.tasks)
+    longest = max(len(task.prompt) for task in plan.tasks)
+    prompts = min(max(cache_tokens / 2 / longest, 1), len(plan.tasks))
+    return max(min(limits.RUNNING_WEIGHT // heaviest, int(prompts) * plan.n), 1)
 
 
 def _weight(choice: GenerationRequest) -> int:

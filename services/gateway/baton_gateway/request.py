@@ -1,11 +1,12 @@
 """The one typed request that every API is translated into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from baton_core.errors import RequestError
 from baton_core.generation import Switches
-from baton_gateway import jsontext
+from baton_gateway import jsontext, limits
 
 Role = Literal["system", "user", "assistant", "tool"]
 Schema = dict[str, Any]
@@ -42,6 +43,17 @@ class Call:
         """Broken arguments are kept as text: refusing them would fail every later turn too."""
         parsed = jsontext.load_object(arguments.strip() or "{}")
         return cls(id, name, {"arguments": arguments} if parsed is None else parsed)
+
+
+def check_arguments(texts: Iterable[str]) -> None:
+    """Before `Call.from_json`. A body's strings can hold far more JSON than the body itself may."""
+    brackets = sum(text.count("[") + text.count("{") for text in texts)
+    if brackets > limits.ARGUMENT_BRACKETS:
+        raise RequestError(
+            f"The arguments of the earlier calls hold {brackets} opening brackets, above the "
+            f"limit of {limits.ARGUMENT_BRACKETS}.",
+            "messages",
+        )
 
 
 @dataclass(frozen=True, slots=True)

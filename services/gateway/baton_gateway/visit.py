@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,4 +58,5 @@ class Visit:
         failure = describe(error)
         self.status, self.error_code = failure.status, failure.code
         self.unfinished.clear()
+        traceback.clear_frames(error.__traceback__)  # they hold the request, and are in a cycle
         return failure

@@ -17,7 +17,7 @@ from baton_gateway.dialects.content import (
     text_of,
     with_notes,
 )
-from baton_gateway.request import Call, Message, Schema, Tool
+from baton_gateway.request import Call, Message, Schema, Tool, check_arguments
 
 B = TypeVar("B")
 
@@ -163,6 +163,8 @@ def _readable(block: Any, is_reply: bool) -> Any:
 
 
 def as_messages(turns: Sequence[Turn]) -> list[Message]:
+    inputs = (call.input for turn in turns for call in turn.blocks(ToolUseBlock))
+    check_arguments(each for each in inputs if isinstance(each, str))
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
     messages: list[Message] = []
     for index, turn in enumerate(turns):

@@ -10,7 +10,13 @@ from pydantic import Field
 from baton_core.errors import RequestError
 from baton_gateway import limits
 from baton_gateway.dialects.base import Fields, Frames, Json, Stream
-from baton_gateway.dialects.chat_input import AnyTool, ChatMessage, ChatTool, ChatToolChoice
+from baton_gateway.dialects.chat_input import (
+    AnyTool,
+    ChatMessage,
+    ChatTool,
+    ChatToolChoice,
+    as_messages,
+)
 from baton_gateway.dialects.formats import FormatFields
 from baton_gateway.dialects.openai import (
     Alternatives,
@@ -68,7 +74,7 @@ class ChatFields(FormatFields):
         if effort := self.reasoning_effort or self.reasoning.effort:
             variables.setdefault("reasoning_effort", effort)
         return Conversation(
-            [message.typed() for message in self.messages],
+            as_messages(self.messages),
             [tool.function.typed() for tool in self.tools if isinstance(tool, ChatTool)],
             choice,
             output_format=self.output_format(),

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
@@ -9,7 +10,7 @@ from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_va
 from baton_gateway import jsontext, limits
 from baton_gateway.dialects.base import Fields, Json, ToolName
 from baton_gateway.dialects.content import Content, reasoning_of, text_of, with_notes
-from baton_gateway.request import Call, Message, Role, Schema, Tool, ToolChoice
+from baton_gateway.request import Call, Message, Role, Schema, Tool, ToolChoice, check_arguments
 
 # DeepSeek's own `developer` is a user turn for search agents, not OpenAI's role.
 _ROLES: dict[str, Role] = {
@@ -88,18 +89,27 @@ class ChatMessage(Fields):
             raise ValueError("a user message needs content")
         return self
 
+    @property
+    def calls(self) -> list[ChatCall]:
+        if self.function_call and not self.tool_calls:
+            return [ChatCall(function=self.function_call)]
+        return self.tool_calls
+
     def typed(self) -> Message:
-        calls = [call.function.typed(call.id) for call in self.tool_calls]
-        if self.function_call and not calls:
-            calls = [self.function_call.typed("")]
         return Message(
             _ROLES[self.role],
             text_of(self.content) or self.refusal,
             self.reasoning_content or self.reasoning or reasoning_of(self.content),
-            calls,
+            [call.function.typed(call.id) for call in self.calls],
             self.tool_call_id,
             self.name,
         )
+
+
+def as_messages(messages: Sequence[ChatMessage]) -> list[Message]:
+    arguments = (call.function.arguments for message in messages for call in message.calls)
+    check_arguments(each for each in arguments if isinstance(each, str))
+    return [message.typed() for message in messages]
 
 
 def _is_call(part: Any) -> bool:

@@ -1,13 +1,13 @@
 """The items of a conversation: as they are stored, as clients see them, and as messages."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal
 
 from msgspec import Struct
 
 from baton_gateway.dialects.base import Json, join_parts
-from baton_gateway.request import Call, Message
+from baton_gateway.request import Call, Message, check_arguments
 
 ItemType = Literal[
     "message",
@@ -74,8 +74,9 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def as_messages(items: Iterable[Item]) -> list[Message]:
+def as_messages(items: Sequence[Item]) -> list[Message]:
     """One assistant turn arrives as several items: its reasoning, its text, and each call."""
+    check_arguments(item.text for item in items if item.type == "function_call")
     parts = (_as_message(item) for item in items if item.settings is None)
     messages: list[Message] = []
     for role, run in groupby(parts, key=lambda part: part.role):
