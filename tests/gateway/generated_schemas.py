@@ -48,6 +48,27 @@ class Dog(BaseModel):
     breed: str
 
 
+class Leaf(BaseModel):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Oak(BaseModel):
+    kind: Literal["branch"] = "branch"
+    wood: Literal["oak"] = "oak"
+    parts: list["Part"] = []
+
+
+class Elm(BaseModel):
+    kind: Literal["branch"] = "branch"
+    wood: Literal["elm"] = "elm"
+
+
+Part = Annotated[
+    Leaf | Annotated[Oak | Elm, Field(discriminator="wood")], Field(discriminator="kind")
+]
+Oak.model_rebuild()
+
+
 class Tree(BaseModel):
     name: str
     children: list["Tree"]
@@ -132,6 +153,11 @@ PYDANTIC = {
         _with(Cat | Dog, discriminator="kind"),
         [{"kind": "cat", "lives": 9}, {"kind": "puppy", "breed": "pug"}],
         [{"kind": "cat", "breed": "pug"}],
+    ),
+    "default_tags": (
+        Part,
+        [{"kind": "leaf"}, {"kind": "branch", "wood": "oak", "parts": [{"kind": "leaf"}]}],
+        [{}, {"kind": "branch"}, {"kind": "branch", "wood": "oak", "parts": [{}]}],
     ),
     "tree": (
         Tree,

@@ -81,6 +81,14 @@ NOTHING_FITS = [
     {"allOf": [{"type": "string"}, {"type": "integer"}]},
     {"anyOf": [False, {"enum": []}]},
     {"type": "object", "minProperties": 2, "maxProperties": 1},
+    {"type": "integer", "minimum": 0.2, "maximum": 0.8},
+    {"type": "number", "exclusiveMinimum": 1, "maximum": 1},
+    {"const": "long", "maxLength": 3},
+    {"enum": [1, 2], "minimum": 3},
+    {"type": "array", "minItems": 2, "prefixItems": [{}, False]},
+    {"type": "object", "required": ["a", "b"], "maxProperties": 1},
+    {"type": "string", "anyOf": [{"const": 1}, {"type": "null"}]},
+    {"type": "string", "$ref": "#/properties/n"},
     {"$ref": "#/$defs/Never"},
 ]
 
@@ -103,6 +111,8 @@ ENFORCED = [
     ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, 1, 0),
     ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 2**60, -1),
     ({"type": "string", "maxLength": 2**53 - 1}, "a", 1),
+    ({"type": "number", "minimum": 0.2, "exclusiveMaximum": 0.8}, 0.5, 0.8),
+    ({"type": "number", "allOf": [{"enum": [1, 2.5, 3]}], "maximum": 2.5}, 2.5, 3),
     ({"type": "array", "uniqueItems": False, "maxItems": 1.0}, [1], [1, 1]),
     ({"propertyNames": {"type": "string"}, "additionalProperties": False}, {}, {"a": 1}),
     ({"type": "object", "propertyNames": {"pattern": "^x"}}, {"xy": 1}, {"yx": 1}),
@@ -189,6 +199,13 @@ def test_only_a_worker_finds_some_faults_and_then_names_the_tool_or_falls_back()
     for name, n, fits in (("f", 10, True), ("g", 9, True), ("g", 10, False)):
         call = written("deepseekv32", {"n": n}).replace('name="f"', f'name="{name}"')
         assert vocabulary.accepts(task, call) == fits
+
+
+@in_each_syntax
+def test_a_keyword_beside_a_recursive_reference_is_relaxed_alone(place):
+    schema = holding({"$ref": "#", "maxProperties": 5}, required=False)
+    assert admits(schema, place, False, v={"n": 1}, n=1)
+    assert not admits(schema, place, False, v={"n": 10}, n=1)
 
 
 def test_a_long_chain_of_references_is_followed_without_recursion():

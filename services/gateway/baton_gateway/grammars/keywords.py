@@ -142,22 +142,3 @@ def start_differently(searches: list[str]) -> bool:
 def _literal_start(search: str) -> str:
     found = _LITERAL_START.match(anchored(search), 1)
     return found[1] if found and "|" not in search else ""
-
-
-def possible_types(schema: Schema, types: frozenset[str]) -> frozenset[str]:
-    """`types`, without those whose bounds in the rewritten `schema` leave no value."""
-    impossible = {
-        name
-        for name, size in (("string", "Length"), ("array", "Items"), ("object", "Properties"))
-        if schema.get(f"min{size}", 0) > schema.get(f"max{size}", math.inf)
-    }
-    needs_items = schema.get("minItems", 0) > len(schema.get("prefixItems", ()))
-    if needs_items and schema.get("items") is False:
-        impossible.add("array")
-    above = schema.get("exclusiveMinimum", -math.inf)
-    below = schema.get("exclusiveMaximum", math.inf)
-    least = schema.get("minimum", -math.inf)
-    most = schema.get("maximum", math.inf)
-    if least > most or above >= min(below, most) or least >= below:
-        impossible |= {"integer", "number"}
-    return types - impossible

@@ -22,6 +22,12 @@ class References:
             return resources.get(f"{base}#{fragment}")
         return follow(resources.get(base), unquote(fragment))
 
+    def to(self, target: Schema) -> Schema:
+        """A reference to a schema that is no part of the root."""
+        resources, _ = self._index
+        resources[f"#{id(target)}"] = target
+        return {"$ref": f"#{id(target)}"}
+
     @cached_property
     def _index(self) -> tuple[dict[str, Any], dict[int, str]]:
         """Schemas by their `$id` or `$anchor`, and the base URI of each reference."""

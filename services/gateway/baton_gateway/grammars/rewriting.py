@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from baton_gateway.grammars import keywords, schemas
+from baton_gateway.grammars import contradictions, keywords, schemas
 from baton_gateway.grammars.budget import Budget
 from baton_gateway.grammars.formats import FORMATS
 from baton_gateway.grammars.keywords import Unenforceable
 from baton_gateway.grammars.references import References
+from baton_gateway.grammars.unions import Unions
 from baton_gateway.request import Schema
 
 _MOST_PATTERN_PROPERTIES = 200  # llguidance compares every pair, at a cost that grows with all
-_EAGER_DEPTH = 32  # below this, a reference is followed later, so that no chain fills the stack
+_EAGER_DEPTH = 32  # deeper, a reference is followed later, so that no chain fills the stack
 _MOST_ALIASES = 64
 
 _KEYWORDS_BY_TYPE = {
@@ -54,9 +55,11 @@ class _Rewriter:
         self._budget = budget
         self._strict = strict
         self._references = References(root, budget)
+        self._unions = Unions(self._references, budget)
         self._names: dict[int, str] = {}  # of the references' targets, by identity
         self._pending: dict[str, Any] = {}
         self._definitions: dict[str, Rewritten] = {}
+        self._possible_types: dict[int, tuple[Schema, frozenset[str]]] = {}  # by identity
         self._path: list[str] = []
         self._unfit_property: str | None = None
 
@@ -108,14 +111,16 @@ class _Rewriter:
                     _merge(result, self._keyword(keyword, value, schema, types))
         if "patternProperties" in schema and "patternProperties" not in result:
             result.pop("additionalProperties", None)  # it would bind what the patterns match
-        types = keywords.possible_types(result, types)
-        for name in _unfit_requirements(result):
+        if "$ref" in result and not self._strict and _name_in(result) not in self._definitions:
+            return {"$ref": result["$ref"]}  # it recurses, so it can have no keyword beside it
+        types = contradictions.types_within_bounds(result, types)
+        for name in contradictions.unfit_requirements(result):
             if self._strict:
                 types -= {"object"}
                 self._unfit_property = name
             else:
                 result.setdefault("properties", {})[name] = True
-        if self._allows_nothing(result, types):
+        if not (possible := types & self._types_of_parts(result)):
             return False
         is_implied = "enum" in result or ("$ref" in result and self._repeats_type(schema))
         if types != schemas.TYPES and not is_implied:
@@ -124,6 +129,7 @@ class _Rewriter:
         match result:
             case {"allOf": [dict(only)], **others} if not others:
                 return only
+        self._possible_types[id(result)] = (result, possible)
         return result or True
 
     def _keyword(self, keyword: str, value: Any, schema: Schema, types: frozenset[str]) -> Schema:
@@ -137,8 +143,10 @@ class _Rewriter:
                 return self._reference(schema)
             case "allOf", list():
                 return {"allOf": self._parts(value, keyword)}
-            case "anyOf" | "oneOf", list():
-                return self._union(keyword, value, is_alone="anyOf" not in schema)
+            case "anyOf", list():
+                return {"anyOf": self._options(value, keyword)}
+            case "oneOf", list():
+                return self._one_of(schema)
             case "not", True | dict() if value in (True, {}):
                 return {"allOf": [False]}
             case (("not" | "uniqueItems"), False) | ("unevaluatedProperties", True):
@@ -194,10 +202,7 @@ class _Rewriter:
             self._pending[name] = target
             if len(self._path) < _EAGER_DEPTH:
                 self._define(name)
-        name = self._names[id(target)]
-        if self._definitions.get(name) is False:
-            return {"allOf": [False]}
-        return {"$ref": schemas.DEFINITIONS + name}
+        return {"$ref": schemas.DEFINITIONS + self._names[id(target)]}
 
     def _repeats_type(self, schema: Schema) -> bool:
         """llguidance cannot follow a recursive reference that has any keyword beside it."""
@@ -210,45 +215,20 @@ class _Rewriter:
     def _resolved(self, schema: Rewritten) -> Schema:
         """What a plain reference stands for. Empty if that is not known yet."""
         if isinstance(schema, dict) and schema.keys() == {"$ref"}:
-            schema = self._definitions.get(schema["$ref"].removeprefix(schemas.DEFINITIONS), True)
+            schema = self._definitions.get(_name_in(schema), True)
         return schema if isinstance(schema, dict) else {}
 
-    def _union(self, keyword: str, given: list[Any], *, is_alone: bool) -> Schema:
-        options = [option for option in self._parts(given, keyword) if option is not False]
-        if keyword == "oneOf" and self._strict and options and not self._are_tagged(given):
-            return {"oneOf": options}  # llguidance takes it if it can tell the options apart
-        if keyword == "oneOf" and not is_alone:
-            return {"allOf": [{"anyOf": options} if options else False]}
-        return {"anyOf": options}
+    def _one_of(self, schema: Schema) -> Schema:
+        given = self._unions.options(schema)
+        options = self._options(given, "oneOf")
+        types = [self._types_of(option) for option in options]
+        differ_in_type = sum(map(len, types)) == len(frozenset().union(*types))
+        if self._strict and not (differ_in_type or self._unions.are_tagged(given)):
+            return {"oneOf": options}  # llguidance may see a difference that this does not
+        return {"allOf": [{"anyOf": options}]} if "anyOf" in schema else {"anyOf": options}
 
-    def _are_tagged(self, options: list[Any]) -> bool:
-        """Whether these are objects that a required property tells apart, as in pydantic's
-        discriminated unions. llguidance does not look behind a reference for that."""
-        tags = [self._tags(option) for option in options]
-        for name in set(tags[0]).intersection(*tags):
-            values = [value for each in tags for value in each[name]]
-            if len(set(values)) == len(values):
-                return True
-        return False
-
-    def _tags(self, option: Any) -> dict[str, list[Any]]:
-        """The values of each required property that lists plain ones."""
-        if isinstance(option, dict) and "$ref" in option:
-            option = self._references.target(option)
-        if not isinstance(option, dict) or option.get("type") != "object":
-            return {}
-        self._budget.spend(len(str(option)) / 256)
-        required = schemas.required(option)
-        listings = {
-            name: schemas.listed_values(part)
-            for name, part in schemas.properties(option).items()
-            if name in required and isinstance(part, dict)
-        }
-        return {
-            name: values
-            for name, values in listings.items()
-            if values and not any(isinstance(value, dict | list) for value in values)
-        }
+    def _options(self, given: list[Any], keyword: str) -> list[Rewritten]:
+        return [option for option in self._parts(given, keyword) if option is not False]
 
     def _pattern_properties(self, parts: dict[str, Any]) -> Schema:
         if len(parts) > _MOST_PATTERN_PROPERTIES:
@@ -275,12 +255,20 @@ class _Rewriter:
         self._budget.spend(len(allowed) / 16)
         return {"allOf": [{"patternProperties": {allowed: True}, "additionalProperties": False}]}
 
-    def _allows_nothing(self, schema: Schema, types: frozenset[str]) -> bool:
-        """llguidance passes over an optional property like that, but only within its object."""
-        parts = schema.get("allOf", [])
-        for part in map(self._resolved, parts):
-            types &= keywords.declared_types(part.get("type", list(types)))
-        return not types or False in parts or [] in (schema.get("enum"), schema.get("anyOf"))
+    def _types_of_parts(self, schema: Schema) -> frozenset[str]:
+        """The types that the values, references and subschemas of a rewritten schema all allow."""
+        types = contradictions.listed_types(schema) if "enum" in schema else schemas.TYPES
+        if "$ref" in schema:
+            types &= self._types_of(self._definitions.get(_name_in(schema), True))
+        for part in schema.get("allOf", ()):
+            types &= self._types_of(part)
+        for options in (schema[each] for each in ("anyOf", "oneOf") if each in schema):
+            types &= frozenset().union(*map(self._types_of, options))
+        return types
+
+    def _types_of(self, part: Rewritten) -> frozenset[str]:
+        _, types = self._possible_types.get(id(part), (part, schemas.TYPES))
+        return frozenset() if part is False else types
 
 
 def _applies(keyword: str, types: frozenset[str]) -> bool:
@@ -305,8 +293,5 @@ def _merge(schema: Schema, more: Schema) -> None:
     schema |= more
 
 
-def _unfit_requirements(schema: Schema) -> list[str]:
-    """The required properties that no value fits."""
-    declared = schemas.properties(schema)
-    others = "patternProperties" in schema or schema.get("additionalProperties", True)
-    return [name for name in schema.get("required", ()) if declared.get(name, others) is False]
+def _name_in(reference: Schema) -> str:
+    return str(reference["$ref"]).removeprefix(schemas.DEFINITIONS)
