@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from baton_core.network import LOOPBACK
@@ -144,7 +143,7 @@ def show_costliest_kernels(rank: Rank, plan: Plan) -> None:
     costs = [
         (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event)
         for event in profiler.key_averages()
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+        if event.device_type.name == ("CUDA" if on_gpu else "CPU")
     ]
     if not costs:
         sys.exit("the profiler saw no kernel")

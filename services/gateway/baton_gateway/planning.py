@@ -144,7 +144,7 @@ class _Planner:
             trims_first_space=model.tokenizer.pads_first_word and conversation.ending == "reply",
         )
         loose = loosened(chat.conversation) if grammar else None
-        fallback = loose and model.grammar(replace(chat, conversation=loose))
+        fallback = model.grammar(replace(chat, conversation=loose)) if loose else None
         return _Encoded(tokens, reading, grammar, fallback, constraining_field(chat.conversation))
 
     def _encode_text(self, prompt: str | list[int]) -> _Encoded:

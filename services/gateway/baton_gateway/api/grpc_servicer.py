@@ -40,6 +40,7 @@ class GatewayServicer:
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """With no deserializer, which gRPC would run on the event loop."""
+        generate: grpc.RpcMethodHandler[bytes, GenerateResponse]
         generate = grpc.unary_stream_rpc_method_handler(
             self._generate, response_serializer=GenerateResponse.SerializeToString
         )
