@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from baton_engine.memory import GIB
+from baton_engine.config.memory import GIB
 from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.target import Target
 from baton_kernels.gpu.tiles import TILES_FILE, Tile, tiles_file_with, tiles_for

@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tools.smollm2 import SMOLLM2
+
 COMMON: dict[str, Any] = {
     "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32",
     "vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "torch_dtype": "bfloat16",
@@ -191,7 +192,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> Path:
 
 def add_tokenizer(folder: Path) -> Path:
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / name)
+        shutil.copyfile(hf_hub_download(SMOLLM2, name), folder / name)
     return folder
 
 

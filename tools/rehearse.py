@@ -18,8 +18,8 @@ from rich.table import Column, Table
 
 from baton_core.layout import Role
 from baton_core.settings import Settings
-from baton_engine.blueprint import Blueprint
-from baton_engine.memory import GIB
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.config.memory import GIB
 from baton_engine.rehearsal.steps import Step
 from baton_engine.rehearsal.trace import RehearsalError
 from baton_engine.rehearsal.worker import Rehearsal, rehearse
@@ -105,12 +105,12 @@ class WorkerCost:
     steps: dict[Step, StepCost]
 
 
-def gpu_blueprint(config: dict[str, Any], role: Role, flags: dict[str, Any]) -> Blueprint:
+def gpu_config(config: dict[str, Any], role: Role, flags: dict[str, Any]) -> EngineConfig:
     """It names a CUDA device, and does not touch one."""
     with TemporaryDirectory() as folder:
         write_config(Path(folder), config)
         settings = Settings.load(model_path=folder, **flags)
-        return Blueprint.read(Path(folder), settings, role, torch.device("cuda"))
+        return EngineConfig.read(Path(folder), settings, role, torch.device("cuda"))
 
 
 def costs_of(worker: Worker) -> WorkerCost:
@@ -120,7 +120,7 @@ def costs_of(worker: Worker) -> WorkerCost:
     """
 
     def ranks(config: dict[str, Any], steps: Sequence[Step]) -> list[Rehearsal]:
-        return rehearse(gpu_blueprint(config, worker.role, worker.flags), steps, H200_BYTES)
+        return rehearse(gpu_config(config, worker.role, worker.flags), steps, H200_BYTES)
 
     full = ranks(PUBLISHED, worker.steps)
     shallow = ranks(_SHALLOW, [*worker.steps, *_ASSORTED_PROMPTS])

@@ -92,7 +92,7 @@ def _model(settings: Settings) -> str:
 
 
 def _kernels(settings: Settings) -> str:
-    from baton_engine.devices import using
+    from baton_engine.distributed.devices import using
     from baton_kernels import Ops
     from baton_kernels.selfcheck import TOLERANCE, disagreements
 
@@ -148,8 +148,8 @@ def _transfer(settings: Settings) -> str:
 
 def _ops(settings: Settings) -> list["Ops"]:
     """For the first device and the last."""
-    from baton_engine.blueprint import dtype_of
-    from baton_engine.devices import select_device
+    from baton_engine.config.engine_config import dtype_of
+    from baton_engine.distributed.devices import select_device
     from baton_kernels.backends import select_ops
 
     devices = max(gpus_in_use(settings), 1)

@@ -65,13 +65,13 @@ def _fetch_model(settings: Settings, gpus: int) -> Path:
         from baton_engine.ranks.loading import preflight
 
         for role, own in place(local, gpus):
-            blueprint, ops = preflight(own, role)
+            config, ops = preflight(own, role)
     check(local)
     folder = locate(settings.model_path, weights=True)
     if follows:
         from baton_engine.ranks.loading import open_checkpoint
 
-        blueprint.inventory(open_checkpoint(blueprint).outline(), ops)
+        config.inventory(open_checkpoint(config).outline(), ops)
     return folder
 
 

@@ -76,13 +76,13 @@ def _device_bytes(device: str) -> int:
 def _plan_worker(
     folder: Path, settings: Settings, role: Role, memory: int, prompt_tokens: int
 ) -> WorkerPlan:
-    from baton_engine.blueprint import Blueprint
-    from baton_engine.memory import Budget, context_length
+    from baton_engine.config.engine_config import EngineConfig
+    from baton_engine.config.memory import Budget, context_length
     from baton_kernels import Ops
 
-    blueprint = Blueprint.read(folder, settings, role)
-    inventory = blueprint.inventory(blueprint.published_layout(), Ops(blueprint.dtype))
-    budget = Budget(blueprint, inventory, memory, dedicated=True)
+    config = EngineConfig.read(folder, settings, role)
+    inventory = config.inventory(config.published_layout(), Ops(config.dtype))
+    budget = Budget(config, inventory, memory, dedicated=True)
     try:
         pages, problem = budget.pages(), None
     except StartupError as error:
@@ -92,13 +92,13 @@ def _plan_worker(
     return WorkerPlan(
         role,
         settings.roles.count(role),
-        **asdict(blueprint.layout),
+        **asdict(config.layout),
         weight_bytes=inventory.weight_bytes,
         cache_bytes=tokens * budget.token_bytes,
         bytes_per_token=budget.token_bytes,
         tokens=tokens,
-        context_length=max(context_length(blueprint, pages), 0),
-        handoff_bytes=sent_tokens * budget.token_bytes * blueprint.layout.replica_size,
+        context_length=max(context_length(config, pages), 0),
+        handoff_bytes=sent_tokens * budget.token_bytes * config.layout.replica_size,
         problem=problem,
     )
 

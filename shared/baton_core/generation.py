@@ -104,7 +104,7 @@ class TokenLogprobs:
 
 
 @dataclass(slots=True)
-class Account:
+class RequestStats:
     """What serving one request took."""
 
     dp_rank: int = 0
@@ -124,14 +124,15 @@ class Delta:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int = 0  # a total, not an increment
     finish_reason: FinishReason | None = None
-    account: Account | None = None  # beside the finish reason
+    stats: RequestStats | None = None  # beside the finish reason
 
     def extend(self, later: "Delta") -> None:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.cached_tokens = later.cached_tokens
-        self.finish_reason, self.account = later.finish_reason, later.account
+        self.finish_reason = later.finish_reason
+        self.stats = later.stats
 
 
 def check_size(token_ids: int, context_length: int) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 from google.protobuf.message import Message
 
 from baton_core.generation import (
-    Account,
     Delta,
     FinishReason,
     GenerationRequest,
+    RequestStats,
     Sampling,
     Switches,
     TokenLogprobs,
@@ -111,7 +111,7 @@ def delta_to_wire(delta: Delta) -> decode_pb2.DecodeResponse:
         prompt_logprobs=logprobs_to_wire(delta.prompt_logprobs),
         cached_tokens=delta.cached_tokens,
         finish_reason=FINISH_REASON_TO_WIRE[delta.finish_reason],
-        account=decode_pb2.Account(**asdict(delta.account)) if delta.account else None,
+        account=decode_pb2.Account(**asdict(delta.stats)) if delta.stats else None,
     )
 
 
@@ -122,5 +122,5 @@ def delta_from_wire(message: decode_pb2.DecodeResponse) -> Delta:
         prompt_logprobs=logprobs_from_wire(message.prompt_logprobs),
         cached_tokens=message.cached_tokens,
         finish_reason=_FINISH_REASON_FROM_WIRE[message.finish_reason],
-        account=Account(**given_fields(message.account)) if message.finish_reason else None,
+        stats=RequestStats(**given_fields(message.account)) if message.finish_reason else None,
     )

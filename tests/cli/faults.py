@@ -6,17 +6,17 @@ from unittest.mock import patch
 import torch
 
 from baton_core.prefixes import page_keys
-from baton_engine.batch import Batch
-from baton_engine.cache.storage import Cache
+from baton_engine.cache.storage import KVCache
+from baton_engine.models.batch import Batch
 from baton_engine.scheduling.pages import PagePool
-from baton_gateway.prompts import deepseek_v32
+from baton_gateway.calls import dsml
 from baton_kernels.cpu import CpuOps
 from baton_kernels.reference import Ops
 
 
 def not_handed_over(name):
     """Buffers whose names contain `name` keep whatever their pages held before."""
-    restore = Cache.restore
+    restore = KVCache.restore
 
     def restore_the_rest(cache, pages, portion, data):
         skipped = {buffer: heads for buffer, heads in portion.items() if name in buffer.name}
@@ -25,7 +25,7 @@ def not_handed_over(name):
         restore(cache, pages, portion, data)
         restore(cache, pages, skipped, before)
 
-    return patch.object(Cache, "restore", restore_the_rest)
+    return patch.object(KVCache, "restore", restore_the_rest)
 
 
 def pages_keyed_by_their_own_tokens():
@@ -61,7 +61,7 @@ def wrong_positions(rank):
 
 
 def no_blank_lines():
-    return patch.object(deepseek_v32, "_TOOLS", deepseek_v32._TOOLS.replace("\n\n", "\n"))
+    return patch.object(dsml, "_DESCRIPTION", dsml._DESCRIPTION.replace("\n\n", "\n"))
 
 
 class MaskingWithZero(CpuOps):

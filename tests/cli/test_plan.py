@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from baton_cli.main import app
 from baton_core.errors import StartupError
-from baton_engine.blueprint import Blueprint
-from baton_engine.topology import Topology
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.topology import Topology
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
 from tests.support.checkpoints import random_prompt
@@ -52,9 +52,9 @@ async def test_the_figures_are_those_of_a_running_worker(fp8_v32):
 
 def test_planned_weights_are_the_bytes_that_loading_counts(fp8_v32):
     planned = json.loads(plan(fp8_v32, "--tp=2", "--json").stdout)[0]["weight_bytes"]
-    blueprint = Blueprint.read(
+    config = EngineConfig.read(
         fp8_v32, settings_for(fp8_v32, tp_size=2, dtype="bfloat16"), "decode"
     )
-    topology, loaded = Topology.build(blueprint.layout, 0), []
-    blueprint.load(Checkpoint(fp8_v32), Ops(blueprint.dtype), topology, loaded.append)
+    topology, loaded = Topology.build(config.layout, 0), []
+    config.load(Checkpoint(fp8_v32), Ops(config.dtype), topology, loaded.append)
     assert sum(loaded) == planned

@@ -8,7 +8,7 @@ import pytest
 
 from baton_core.generation import Delta, Sampling
 from baton_core.wire import delta_from_wire, request_to_wire
-from baton_engine.pacing import Pacer
+from baton_engine.worker.pacing import Pacer
 from baton_proto.v1.decode_pb2_grpc import DecodeStub
 from tests.support.checkpoints import random_prompt, write_with_transformers
 from tests.support.oracle import oracle
@@ -67,7 +67,7 @@ async def test_a_short_prompt_passes_a_long_one_within_three_of_its_steps(
         assert await pair.generate(long) == shared_reply
         steps_alone = steps.begun - shared_steps
     assert shared_steps <= 1.1 * steps_alone
-    assert (await short_reply).account.handed_off_tokens == 299 * prefill_workers
+    assert (await short_reply).stats.handed_off_tokens == 299 * prefill_workers
     oracle(one_layer).check(short.prompt, await short_reply)
 
 

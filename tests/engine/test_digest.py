@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from baton_engine.blueprint import Blueprint
+from baton_engine.config.engine_config import EngineConfig
 from baton_engine.weights import digest
 from baton_engine.weights.sources import Checkpoint
 from tests.support.checkpoints import RECALL, random_prompt
@@ -99,5 +99,5 @@ async def test_a_decode_worker_that_sends_no_digest_is_accepted_as_a_peer(v32):
 def test_the_fingerprint_is_still_the_one_that_the_released_workers_compare(case, tmp_path):
     """The file holds what release 0.1.0 gave for each config and the recall model's weights."""
     (tmp_path / "config.json").write_text(json.dumps(case["config"]))
-    blueprint = Blueprint.read(tmp_path, settings_for(tmp_path), "decode")
-    assert blueprint.fingerprint(Checkpoint(RECALL).digest()).entries == case["fingerprint"]
+    config = EngineConfig.read(tmp_path, settings_for(tmp_path), "decode")
+    assert config.fingerprint(Checkpoint(RECALL).digest()).entries == case["fingerprint"]

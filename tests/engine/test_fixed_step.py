@@ -8,12 +8,12 @@ import torch
 
 from baton_core.generation import Sampling
 from baton_core.network import LOOPBACK
-from baton_engine.blueprint import Blueprint
-from baton_engine.cache.storage import Cache
-from baton_engine.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.cache.storage import KVCache
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.topology import Group, Topology
 from baton_engine.ranks.rank import Rank
-from baton_engine.step.fixed import FixedStep, batch_sizes
-from baton_engine.topology import Group, Topology
+from baton_engine.scheduling.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.step.graphs import FixedStep, batch_sizes
 from tests.support.checkpoints import random_prompt
 from tests.support.workers import generation, settings_for, workers
 
@@ -78,16 +78,19 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
     )
     monkeypatch.setattr("baton_engine.step.runner.download", lambda tensor: tensor)
     settings = settings_for(fp8_v32, dtype="bfloat16", context_length=64, **EAGLE, **flags)
-    blueprint = replace(Blueprint.read(fp8_v32, settings, "decode"), fixed_batch_sizes=(4,))
-    ops, outline = TritonOps(torch.bfloat16, "meta", Target(90, 132)), blueprint.published_layout()
-    topology = Topology.build(blueprint.layout, 0, lambda members: ShapeGroup(0, len(members)))
-    model = blueprint.load(outline, ops, topology, lambda nbytes: None)
-    cache = Cache(blueprint.inventory(outline, ops).cache, 32, 4, ops)
-    runner = Rank(blueprint, topology, model, cache, LOOPBACK).runner
+    config = replace(EngineConfig.read(fp8_v32, settings, "decode"), fixed_batch_sizes=(4,))
+    ops, outline = (
+        TritonOps(torch.bfloat16, "meta", Target(90, 132)),
+        config.published_layout(),
+    )
+    topology = Topology.build(config.layout, 0, lambda members: ShapeGroup(0, len(members)))
+    model = config.load(outline, ops, topology, lambda nbytes: None)
+    cache = KVCache(config.inventory(outline, ops).cache, 32, 4, ops)
+    runner = Rank(config, topology, model, cache, LOOPBACK).runner
 
     def start(*segments):
         launches.clear()
-        plan = Plan([ReplicaPlan(list(segments))] * blueprint.layout.dp_size)
+        plan = Plan([ReplicaPlan(list(segments))] * config.layout.dp_size)
         with torch.inference_mode():
             return runner.start(plan, list(segments)), list(launches)
 

@@ -10,7 +10,7 @@ import shlex
 import pytest
 
 from baton_core.settings import flag
-from baton_engine.memory import GIB
+from baton_engine.config.memory import GIB
 from tests.support.manual import ROOT, examples
 from tools.random_checkpoint import PUBLISHED
 from tools.rehearse import CP, DP, WORKERS, costs_of, show

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton_core.generation import Sampling
-from baton_engine.step.fixed import FixedStep
+from baton_engine.step.graphs import FixedStep
 from tests.support.checkpoints import RECALL, TOPK, random_prompt
 from tests.support.deployments import DEPLOYMENTS, flags_of
 from tests.support.drafts import draft_error, record_drafts

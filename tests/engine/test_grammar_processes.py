@@ -16,8 +16,8 @@ from baton_core.tasks import all_of
 from baton_decode.grammars import cache, matchers, processes
 from baton_decode.grammars import compiler as compiling
 from baton_decode.grammars.compiler import BusyError, Compiler
+from baton_decode.grammars.constraint import Grammars
 from baton_decode.grammars.slots import Slots
-from baton_engine.grammar import Grammars
 from tests.gateway.harness import EOS, TOKENIZER, V32, encode
 from tests.gateway.samples import chain, linked, many_patterns
 from tests.support.waiting import eventually

@@ -256,7 +256,7 @@ async def test_a_decode_worker_keeps_no_more_than_max_pairs(v32, monkeypatch):
 
 
 async def test_copies_wait_in_a_bounded_queue_for_a_slow_peer(v32, monkeypatch):
-    monkeypatch.setattr("baton_engine.engine._UNSENT_BYTES", 0)  # leaves one chunk
+    monkeypatch.setattr("baton_engine.worker.engine._UNSENT_BYTES", 0)  # leaves one chunk
     flowing, work = threading.Event(), SendingEnd._work
     monkeypatch.setattr(SendingEnd, "_work", lambda *args: flowing.wait() and work(*args))
     prompt = random_prompt(100)

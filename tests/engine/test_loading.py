@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from baton_core.errors import StartupError
 from baton_core.settings import Settings
-from baton_engine.blueprint import Blueprint
+from baton_engine.config.engine_config import EngineConfig
 from baton_kernels import Ops
 from tests.support.checkpoints import OTHER_SHAPE, write_v32
 from tests.support.odd_checkpoints import edit_config, edit_weights
@@ -220,10 +220,10 @@ def test_fp8_weights_stay_fp8_in_memory(fp8_v32, tmp_path):
 )
 def test_every_tensor_of_the_real_checkpoint_is_accounted_for(public_data, role, flags):
     settings = Settings.load(tp_size=8, speculative_algorithm="EAGLE", **flags)
-    blueprint = Blueprint.read(public_data / "deepseek-v3.2", settings, role)
-    layout = blueprint.published_layout()
+    config = EngineConfig.read(public_data / "deepseek-v3.2", settings, role)
+    layout = config.published_layout()
     for rank in range(8):
-        blueprint.inventory(layout, Ops(blueprint.dtype), rank)
+        config.inventory(layout, Ops(config.dtype), rank)
     copies = {f"model.layers.61.{name}.weight" for name in ("embed_tokens", "shared_head.head")}
     assert len(layout.shapes.keys() | copies) == len(layout.shapes) + 2 == 92_425
     elements = sum(torch.Size(shape).numel() for shape in layout.shapes.values())
@@ -231,6 +231,6 @@ def test_every_tensor_of_the_real_checkpoint_is_accounted_for(public_data, role,
 
 
 def test_the_softmax_scale_of_the_real_config_includes_yarn(public_data):
-    config = Blueprint.read(public_data / "deepseek-v3.2", Settings.load(), "decode").config
+    config = EngineConfig.read(public_data / "deepseek-v3.2", Settings.load(), "decode").model
     assert config.rope_parameters.softmax_gain / 192**0.5 == pytest.approx(0.1352338, abs=1e-7)
     assert config.rope_parameters.amplitude == 1

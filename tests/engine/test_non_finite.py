@@ -97,10 +97,10 @@ async def test_cached_pages_that_have_gone_bad_leave_the_cache(v32, where, cache
             await assert_fails(pair, request)
         else:
             reply = await generate_on_an_empty_decode_cache()
-            assert (reply.logprobs, reply.account.handed_off_tokens) == (expected.logprobs, 0)
+            assert (reply.logprobs, reply.stats.handed_off_tokens) == (expected.logprobs, 0)
         again = pair.generate(request) if where == "decode" else generate_on_an_empty_decode_cache()
         reply = await again
-    assert (reply.logprobs, reply.account.handed_off_tokens) == (expected.logprobs, 21)
+    assert (reply.logprobs, reply.stats.handed_off_tokens) == (expected.logprobs, 21)
 
 
 @pytest.mark.parametrize("as_on_gpu", [False, True])
@@ -133,4 +133,4 @@ async def test_a_gateway_answers_500_and_asks_no_second_worker(tmp_path, caplog)
         served = await http.post("/v1/completions", json={"prompt": [5, 6], "max_tokens": 1})
     assert (failed.status_code, served.status_code) == (500, 200)
     assert "NaN or infinity" in failed.json()["error"]["message"]
-    assert [record.name for record in caplog.records].count("baton_engine.engine") == 1
+    assert [record.name for record in caplog.records].count("baton_engine.worker.engine") == 1

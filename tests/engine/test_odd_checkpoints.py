@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_core.errors import StartupError
-from baton_engine.blueprint import Blueprint
+from baton_engine.config.engine_config import EngineConfig
 from baton_engine.ranks.loading import open_checkpoint, preflight
 from tests.support import odd_checkpoints
 from tests.support.checkpoints import random_prompt, write_v32
@@ -27,7 +27,7 @@ async def check(folder, length=70, **flags):
 
 
 def blueprint_of(folder, **flags):
-    return Blueprint.read(folder, settings_for(folder, **flags), "decode")
+    return EngineConfig.read(folder, settings_for(folder, **flags), "decode")
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
@@ -40,10 +40,10 @@ async def test_a_tied_flag(odd, form, tp_size):
 def test_a_stored_copy_of_a_tied_head_takes_no_memory(odd, caplog):
     edit_config(odd, tie_word_embeddings=True)
     edit_weights(odd, lambda tensors: tensors.update({HEAD: tensors[EMBEDDINGS].clone()}))
-    blueprint, ops = preflight(settings_for(odd), "decode")
-    checkpoint = open_checkpoint(blueprint)
-    planned = blueprint.inventory(blueprint.published_layout(), ops)
-    assert blueprint.inventory(checkpoint.outline(), ops).weight_bytes == planned.weight_bytes
+    config, ops = preflight(settings_for(odd), "decode")
+    checkpoint = open_checkpoint(config)
+    planned = config.inventory(config.published_layout(), ops)
+    assert config.inventory(checkpoint.outline(), ops).weight_bytes == planned.weight_bytes
     assert not checkpoint.warnings
 
 

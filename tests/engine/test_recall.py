@@ -5,7 +5,7 @@ import torch
 from tokenizers import Tokenizer
 
 from baton_engine.cache.description import bytes_per_token
-from baton_engine.cache.storage import Cache
+from baton_engine.cache.storage import KVCache
 from tests.support.checkpoints import RECALL
 from tests.support.workers import generation, workers
 from tools.recall_model.task import draw_case
@@ -29,7 +29,7 @@ async def recall(**flags):
 
 def withhold(monkeypatch, name):
     """Buffers whose names contain `name` arrive as zeros."""
-    restore = Cache.restore
+    restore = KVCache.restore
 
     def lossy(cache, pages, portion, data):
         restore(cache, pages, portion, data)
@@ -37,7 +37,7 @@ def withhold(monkeypatch, name):
         size = len(pages) * cache.page_size * bytes_per_token(lost)
         restore(cache, pages, lost, torch.zeros(size, dtype=torch.uint8))
 
-    monkeypatch.setattr(Cache, "restore", lossy)
+    monkeypatch.setattr(KVCache, "restore", lossy)
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from baton_engine.distributed.topology import Group
 from baton_engine.models.experts import Experts
 from baton_engine.models.layers import RMSNorm
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
@@ -12,18 +13,17 @@ from baton_engine.rehearsal.device import META, MetaDevice
 from baton_engine.rehearsal.steps import Step
 from baton_engine.rehearsal.trace import RehearsalError
 from baton_engine.rehearsal.worker import rehearse
-from baton_engine.topology import Group
 from baton_kernels.gpu import TritonOps
 from tools.random_checkpoint import PUBLISHED
-from tools.rehearse import CP, DP, H200_BYTES, gpu_blueprint
+from tools.rehearse import CP, DP, H200_BYTES, gpu_config
 
 TWO_LAYERS = PUBLISHED | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
 DECODE, PROMPT = Step(decoding=1, context=100), Step(prompts=1, prompt_tokens=3001)
 
 
 def rehearse_small(flags, role="decode", steps=(DECODE, PROMPT)):
-    blueprint = gpu_blueprint(TWO_LAYERS, role, flags | {"cuda_graph_max_bs": 1})
-    return rehearse(blueprint, steps, H200_BYTES)
+    config = gpu_config(TWO_LAYERS, role, flags | {"cuda_graph_max_bs": 1})
+    return rehearse(config, steps, H200_BYTES)
 
 
 def plant(monkeypatch, owner, name, fault):

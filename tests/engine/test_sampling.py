@@ -8,8 +8,8 @@ from transformers import (
 )
 
 from baton_core.generation import FinishReason, Sampling
-from baton_engine.devices import CPU
-from baton_engine.plan import Draw, Segment
+from baton_engine.distributed.devices import CPU
+from baton_engine.scheduling.plan import Draw, Segment
 from baton_engine.step.inputs import Inputs
 from baton_engine.step.steering import Steering
 from baton_kernels.backends import select_ops

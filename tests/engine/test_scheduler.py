@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from baton_core.generation import FinishReason, GenerationRequest, Sampling
-from baton_engine.plan import Outcome
 from baton_engine.scheduling.ngram import NgramDrafter
 from baton_engine.scheduling.pages import PagePool
+from baton_engine.scheduling.plan import Outcome
 from baton_engine.scheduling.scheduler import Policy, Scheduler, Totals
 from baton_engine.scheduling.sequence import Phase, Sequence
 

@@ -12,7 +12,7 @@ import pytest
 
 from baton_core.generation import Delta, FinishReason
 from baton_core.settings import Settings
-from baton_engine.grammar import Grammars
+from baton_decode.grammars.constraint import Grammars
 from baton_gateway import planning
 from baton_gateway.calls import FORMATS
 from baton_gateway.dialects.chat import ChatRequest

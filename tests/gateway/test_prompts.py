@@ -25,8 +25,9 @@ from tests.gateway.prompting import (
     tokens_of,
     with_real_tokenizer,
 )
-from tests.support.checkpoints import GRANITE, SMOLLM
+from tests.support.checkpoints import GRANITE
 from tools.recall_model.task import draw_case
+from tools.smollm2 import smollm2_folder
 
 
 def results(*texts):
@@ -211,10 +212,11 @@ def test_control_token_text_stays_text_wherever_it_stands(template, vocabulary, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "tools"), [(GRANITE, [READ_FILE]), (SMOLLM, [])])
+@pytest.mark.parametrize(("name", "tools"), [(GRANITE, [READ_FILE]), (None, [])])
 def test_templates_give_the_tokens_that_transformers_gives(name, tools):
     from transformers import AutoTokenizer
 
+    name = name or smollm2_folder()
     model, oracle = load(name), AutoTokenizer.from_pretrained(name)
     turns = [say("user", " größe <b> & 1234\n"), say("assistant", "'Yes'"), say("user", "a <")]
     for messages in (turns, [say("system", "Rules"), *turns]):

@@ -6,10 +6,12 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.checkpoints import GRANITE, SMOLLM
+from baton_core.checkpoint import locate
+from tests.support.checkpoints import GRANITE
 from tests.support.mesh import serve
 from tests.support.oracle import Oracle
 from tests.support.waiting import wait_for
+from tools.smollm2 import smollm2_folder
 
 pytestmark = pytest.mark.slow
 
@@ -46,11 +48,13 @@ def test_granite_answers_from_a_cache_that_crossed_between_the_workers():
 
 @pytest.mark.parametrize(
     ("model", "flags"),
-    [(SMOLLM, []), (GRANITE, ["--prefill-tp-size", 2])],
+    [(None, []), (GRANITE, ["--prefill-tp-size", 2])],
     ids=["smollm", "granite-unequal-widths"],
 )
 def test_float32_logprobs_are_those_of_transformers(model, flags):
-    tokens = Tokenizer.from_pretrained(model).encode(harbour_log()).ids
+    model = model or smollm2_folder()
+    tokenizer = Tokenizer.from_file(str(locate(model, weights=False) / "tokenizer.json"))
+    tokens = tokenizer.encode(harbour_log()).ids
     with serve(model, "--dtype", "float32", *flags) as mesh:
         cold, cached = mesh.score(tokens[:270]), mesh.score(tokens[:280], echo=False)
         assert cached.cached_tokens >= 256 and mesh.total("kv_bytes_received") > 0

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECALL = Path(__file__).parents[1] / "data" / "recall-v32"
 
 VOCAB = 509  # a prime, so that no width divides it

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from baton_engine.plan import Draw, Segment
+from baton_engine.scheduling.plan import Draw, Segment
 from baton_engine.step.inputs import Inputs
 
 

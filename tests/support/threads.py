@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from baton_engine.topology import Group
+from baton_engine.distributed.topology import Group
 
 
 class ThreadFabric:

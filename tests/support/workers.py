@@ -17,9 +17,9 @@ from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_core.wire import delta_from_wire, request_to_wire
 from baton_decode import service as decode_service
-from baton_engine.engine import Engine
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
-from baton_engine.topology import Topology
+from baton_engine.worker.engine import Engine
 from baton_prefill import service as prefill_service
 from baton_proto.v1.decode_pb2 import PrefillPeer
 from baton_proto.v1.decode_pb2_grpc import DecodeStub
@@ -52,24 +52,24 @@ class Worker:
         `as_on_gpu` pads decode steps to fixed shapes and plans each before the last has finished.
         """
         self.role, self._fabric = role, ThreadFabric()
-        blueprint, _ = preflight(settings, role)
+        config, _ = preflight(settings, role)
         if as_on_gpu and role == "decode":
             overlaps = settings.speculative_algorithm != "NGRAM"
-            blueprint = replace(blueprint, fixed_batch_sizes=(1, 4), overlaps=overlaps)
-        checkpoint = open_checkpoint(blueprint)
+            config = replace(config, fixed_batch_sizes=(1, 4), overlaps=overlaps)
+        checkpoint = open_checkpoint(config)
 
         def load(index):
-            topology = Topology.build(blueprint.layout, index, self._fabric.connect(index))
+            topology = Topology.build(config.layout, index, self._fabric.connect(index))
             own_ops = ops or preflight(settings, role)[1]
-            return load_rank(blueprint, checkpoint, own_ops, topology, LOOPBACK)
+            return load_rank(config, checkpoint, own_ops, topology, LOOPBACK)
 
-        with ThreadPoolExecutor(blueprint.layout.ranks) as pool:
-            self.ranks = list(pool.map(load, range(blueprint.layout.ranks)))
+        with ThreadPoolExecutor(config.layout.ranks) as pool:
+            self.ranks = list(pool.map(load, range(config.layout.ranks)))
         for rank in self.ranks:
             for buffer in rank.cache.held:
                 for part in filter(torch.is_tensor, _parts(rank.cache[buffer])):
                     part.view(torch.uint8).fill_(0xFF)
-        self.engine = Engine(self.ranks[0], blueprint.fingerprint(checkpoint.digest()))
+        self.engine = Engine(self.ranks[0], config.fingerprint(checkpoint.digest()))
 
     async def __aenter__(self):
         self.drain = Drain(self.engine.settings.drain_timeout)

@@ -13,6 +13,7 @@ import sys
 import psutil
 
 from tools.bench.services import serving
+from tools.smollm2 import smollm2_folder
 
 REQUESTS, PROMPT, OUTPUT, ROUNDS = 16, 128, 64, 2
 
@@ -40,5 +41,5 @@ async def measure(model: str) -> float:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["HuggingFaceTB/SmolLM2-135M-Instruct"]:
+    for name in sys.argv[1:] or [smollm2_folder()]:
         print(json.dumps({"model": name, "share": round(asyncio.run(measure(name)), 4)}))

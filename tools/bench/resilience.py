@@ -15,6 +15,7 @@ import uvloop
 from baton_cli.client.reply import Json
 from baton_cli.client.server import Server
 from tools.bench.services import address_of, raw_post, serving, shared_once_bytes
+from tools.smollm2 import smollm2_folder
 
 STREAMS, PLACES = 4, 16
 ROUNDS, SECONDS = 6, 8  # the two loads take turns, since a machine's speed drifts
@@ -111,7 +112,8 @@ class Load:
         }
 
 
-async def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+async def main(model: str | None = None) -> None:
+    model = model or smollm2_folder()
     two = ("--prefill-workers", 0, "--decode-workers", 2, "--cpu-threads", 1)
     async with serving("serve", model, *two) as (server, _):
         for blow in (signal.SIGSTOP, signal.SIGKILL):

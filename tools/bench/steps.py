@@ -10,9 +10,9 @@ import torch
 from baton_core.generation import Sampling
 from baton_core.network import LOOPBACK
 from baton_core.settings import Settings
-from baton_engine.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
-from baton_engine.topology import Topology
+from baton_engine.scheduling.plan import Draw, Plan, ReplicaPlan, Segment
 from tools.bench.workloads import model_path, random_tokens, report
 
 _ROUNDS = 60
@@ -24,9 +24,9 @@ class Stepper:
 
     def __init__(self, model: str, tokens: int, **flags: Any) -> None:
         settings = Settings.load(model_path=model, device="cpu", max_total_tokens=tokens, **flags)
-        blueprint, ops = preflight(settings, "decode")
-        topology = Topology.build(blueprint.layout, 0)
-        self.rank = load_rank(blueprint, open_checkpoint(blueprint), ops, topology, LOOPBACK)
+        config, ops = preflight(settings, "decode")
+        topology = Topology.build(config.layout, 0)
+        self.rank = load_rank(config, open_checkpoint(config), ops, topology, LOOPBACK)
         for buffer in self.rank.cache.held:
             paged = self.rank.cache[buffer]
             paged.values.copy_(torch.randn(paged.values.shape))

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from baton_cli.client.reply import Json, Reply
 from baton_cli.client.server import Server
+from tools.smollm2 import smollm2_folder
 
 ROOT = Path(__file__).parents[2]
 _PUBLISHED = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "recall": str(ROOT / "tests/data/recall-v32"),
 }
 _RANDOM = {"mini": [], "mini-fp8": ["--fp8"]}
@@ -19,6 +19,8 @@ _RANDOM = {"mini": [], "mini-fp8": ["--fp8"]}
 
 def model_path(name: str) -> str:
     """A random checkpoint is written the first time that it is asked for."""
+    if name == "smollm2":
+        return smollm2_folder()
     if name in _PUBLISHED:
         return _PUBLISHED[name]
     folder = ROOT / "build/bench" / name

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.multiprocessing import spawn  # type: ignore[attr-defined]
 
 from baton_core.network import LOOPBACK, join_address
-from baton_engine.devices import CPU, Marker, using
-from baton_engine.fabric import Interface, ProcessGroup, host_store, join_store
+from baton_engine.distributed.devices import CPU, Marker, using
+from baton_engine.distributed.process_groups import Interface, ProcessGroup, host_store, join_store
 from baton_engine.handoff.trial import trial_transfer
-from baton_engine.step.fixed import Recorder
+from baton_engine.step.graphs import Recorder
 from baton_kernels.backends import select_ops
 
 _PATIENCE = timedelta(seconds=90)

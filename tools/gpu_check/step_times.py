@@ -12,21 +12,21 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from baton_core.network import LOOPBACK
-from baton_engine.blueprint import Blueprint
-from baton_engine.cache.storage import Cache
-from baton_engine.memory import GIB
-from baton_engine.plan import Outcome, Plan
+from baton_engine.cache.storage import KVCache
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.config.memory import GIB
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.steps import Step
 from baton_engine.rehearsal.worker import Rehearsal, rehearse
-from baton_engine.topology import Topology
+from baton_engine.scheduling.plan import Outcome, Plan
 from baton_engine.weights.sources import SCALES, Source
 from baton_kernels import fp8
 from baton_kernels.backends import select_ops
 from baton_kernels.gpu.compilation import compile_ahead
 from baton_kernels.gpu.target import Target
 from tools.random_checkpoint import PUBLISHED, SIZES
-from tools.rehearse import gpu_blueprint
+from tools.rehearse import gpu_config
 
 H100_BYTES = 81_559 * 2**20
 _COSTLIEST = 10
@@ -34,7 +34,7 @@ _COSTLIEST = 10
 
 @dataclass(frozen=True)
 class Trial:
-    config: dict[str, Any]
+    config_json: dict[str, Any]
     batches: Sequence[int]
     context: int
     prompt_tokens: int
@@ -46,7 +46,7 @@ class Trial:
         return [*decodes, Step(prompts=1, prompt_tokens=self.prompt_tokens)]
 
     @property
-    def blueprint(self) -> Blueprint:
+    def config(self) -> EngineConfig:
         flags = {
             "speculative_algorithm": "EAGLE",
             "kv_cache_dtype": "fp8_e4m3",
@@ -54,11 +54,11 @@ class Trial:
             "context_length": 2 * self.prompt_tokens,
             "max_total_tokens": max(self.batches) * (self.context + 64),
         }
-        blueprint = gpu_blueprint(self.config, "decode", flags)
-        return replace(blueprint, fixed_batch_sizes=tuple(self.batches))
+        config = gpu_config(self.config_json, "decode", flags)
+        return replace(config, fixed_batch_sizes=tuple(self.batches))
 
     def rehearsal(self, arch: int) -> Rehearsal:
-        (rank,) = rehearse(self.blueprint, self.steps, H100_BYTES, arch)
+        (rank,) = rehearse(self.config, self.steps, H100_BYTES, arch)
         return rank
 
 
@@ -91,18 +91,18 @@ class RandomWeights:
         return self.outline.tied(first, second)
 
 
-def load(blueprint: Blueprint) -> Rank:
-    ops = select_ops(blueprint.dtype, blueprint.device, threads=1)
-    outline, settings = blueprint.published_layout(), blueprint.settings
-    topology = Topology.build(blueprint.layout, 0)
-    model = blueprint.load(RandomWeights(outline, ops.device), ops, topology, lambda nbytes: None)
+def load(config: EngineConfig) -> Rank:
+    ops = select_ops(config.dtype, config.device, threads=1)
+    outline, settings = config.published_layout(), config.settings
+    topology = Topology.build(config.layout, 0)
+    model = config.load(RandomWeights(outline, ops.device), ops, topology, lambda nbytes: None)
     pages = -(-(settings.max_total_tokens or 0) // settings.page_size)
-    cache = Cache(blueprint.inventory(outline, ops).cache, pages, settings.page_size, ops)
+    cache = KVCache(config.inventory(outline, ops).cache, pages, settings.page_size, ops)
     for paged in (cache[buffer] for buffer in cache.held):  # zeros would flatter every kernel
         paged.values.copy_(torch.randn(paged.values.shape, device=ops.device))
         if paged.scales is not None:
             paged.scales.fill_(1)
-    return Rank(blueprint, topology, model, cache, LOOPBACK)
+    return Rank(config, topology, model, cache, LOOPBACK)
 
 
 @torch.inference_mode()
@@ -126,7 +126,7 @@ def show_time(rank: Rank, step: Step, plan: Plan, repeats: int) -> None:
 def show_memory(rank: Rank, plan: Plan, rehearsed_bytes: int) -> None:
     """A graph's memory was set aside when it was captured, so it is in the total alone."""
     print(f"  activations in the rehearsal: {rehearsed_bytes / GIB:.2f} GiB")
-    if rank.blueprint.device.type == "cuda":
+    if rank.config.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run(rank, plan)
@@ -136,7 +136,7 @@ def show_memory(rank: Rank, plan: Plan, rehearsed_bytes: int) -> None:
 
 
 def show_costliest_kernels(rank: Rank, plan: Plan) -> None:
-    on_gpu = rank.blueprint.device.type == "cuda"
+    on_gpu = rank.config.device.type == "cuda"
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
     with profile(activities=[activity], acc_events=True) as profiler:
         run(rank, plan)
@@ -159,9 +159,9 @@ def main(device: torch.device) -> None:
     rehearsal = trial.rehearsal(arch)
     if on_gpu:
         compile_ahead(rehearsal.ready_variants | rehearsal.late_variants, arch)
-    rank = load(replace(trial.blueprint, device=device))
+    rank = load(replace(trial.config, device=device))
     print(f"{rehearsal.weight_bytes / GIB:.2f} GiB of weights; each request has three drafts")
-    plans = {step: step.plan(rank.blueprint, rank.cache.pages) for step in trial.steps}
+    plans = {step: step.plan(rank.config, rank.cache.pages) for step in trial.steps}
     for step, plan in plans.items():
         show_time(rank, step, plan, trial.repeats)
         show_memory(rank, plan, rehearsal.steps[step].peak_bytes)

@@ -133,6 +133,7 @@ class PrefillRequest(_message.Message):
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SKIP_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    PREFILL_DP_RANK_FIELD_NUMBER: _builtins.int
     link: _builtins.str
     transfer: _builtins.int
     """new for each attempt, and rising for each dp_rank"""
@@ -142,6 +143,8 @@ class PrefillRequest(_message.Message):
     """the decode worker already holds the pages before this one"""
     prompt_logprobs: _builtins.int
     skip_prefix_cache: _builtins.bool
+    prefill_dp_rank: _builtins.int
+    """without one, the prefill worker picks a replica"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -154,13 +157,19 @@ class PrefillRequest(_message.Message):
         first_page: _builtins.int = ...,
         prompt_logprobs: _builtins.int | None = ...,
         skip_prefix_cache: _builtins.bool = ...,
+        prefill_dp_rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank", "_prompt_logprobs", b"_prompt_logprobs", "prefill_dp_rank", b"prefill_dp_rank", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "first_page", b"first_page", "link", b"link", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "skip_prefix_cache", b"skip_prefix_cache", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank", "_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "first_page", b"first_page", "link", b"link", "prefill_dp_rank", b"prefill_dp_rank", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "skip_prefix_cache", b"skip_prefix_cache", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prefill_dp_rank: _TypeAlias = _typing.Literal["prefill_dp_rank"]  # noqa: Y015
+    _WhichOneofArgType__prefill_dp_rank: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_dp_rank) -> _WhichOneofReturnType__prefill_dp_rank | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
@@ -173,7 +182,7 @@ class PrefillResponse(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     pages_sent: _builtins.int
-    """so far, counted from first_page"""
+    """so far, in all cache groups together"""
     cached_tokens: _builtins.int
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprobs]:

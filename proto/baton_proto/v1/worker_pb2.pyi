@@ -185,7 +185,9 @@ class WorkerStatus(_message.Message):
     """of every byte of the weights; empty from release 0.1.0"""
     @_builtins.property
     def refused_peers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """prefill worker id -> how it differs from this worker"""
+        """Prefill worker id -> why this worker takes no pages from it. One that differs from this worker
+        stays listed. One whose hand-off failed is listed until a probe reaches it.
+        """
 
     @_builtins.property
     def replica_loads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

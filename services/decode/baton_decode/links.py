@@ -17,9 +17,9 @@ from baton_core.layout import Layout
 from baton_core.network import join_address
 from baton_core.rpc import cause_of, open_channel
 from baton_core.tasks import first_of
-from baton_engine.engine import Engine
-from baton_engine.fabric import host_store
-from baton_engine.plan import LinkSpec
+from baton_engine.distributed.process_groups import host_store
+from baton_engine.scheduling.plan import LinkSpec
+from baton_engine.worker.engine import Engine
 from baton_proto.v1 import prefill_pb2, prefill_pb2_grpc
 from baton_proto.v1.decode_pb2 import PrefillPeer
 

@@ -37,7 +37,7 @@ class Cursor:
         self._tokens += len(tokens)
         delta = Delta(tokens, logprobs, cached_tokens=sequence.cached_tokens)
         if sequence.finish_reason and not self.has_news:
-            delta.finish_reason, delta.account = sequence.finish_reason, sequence.account
+            delta.finish_reason, delta.stats = sequence.finish_reason, sequence.stats
         return delta
 
 

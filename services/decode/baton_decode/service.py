@@ -23,10 +23,10 @@ from baton_decode.grammars.matchers import Matcher
 from baton_decode.links import Links
 from baton_decode.outlets import Cursor, Outlet
 from baton_decode.transfers import Importer, Want
-from baton_engine.engine import Engine
 from baton_engine.scheduling.ngram import NgramDrafter
 from baton_engine.scheduling.sequence import Sequence
-from baton_engine.worker import run_worker
+from baton_engine.worker.engine import Engine
+from baton_engine.worker.lifecycle import run_worker
 from baton_proto.v1 import decode_pb2_grpc
 from baton_proto.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
 from baton_proto.v1.worker_pb2 import WorkerStatus
@@ -161,7 +161,7 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
             self._calls -= 1
             importing.cancel()
             sequence.on_change = lambda: None  # or the cycle would keep it until a collection
-            figures = asdict(sequence.account) | {"output_tokens": sequence.drawn}
+            figures = asdict(sequence.stats) | {"output_tokens": sequence.drawn}
             span.set_attributes({f"baton.{name}": value for name, value in figures.items()})
 
 

@@ -15,8 +15,8 @@ from baton_core.tasks import first_of
 from baton_core.tracing import Tracing, mark_failed, trace_metadata
 from baton_core.wire import logprobs_from_wire
 from baton_decode.links import HandoffError, Link, Links
-from baton_engine.engine import Engine
 from baton_engine.scheduling.sequence import Import, Sequence
+from baton_engine.worker.engine import Engine
 from baton_proto.v1.decode_pb2 import PrefillPeer
 from baton_proto.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
@@ -106,7 +106,7 @@ class Importer:
         request = PrefillRequest(
             link=link.id,
             transfer=incoming.id,
-            dp_rank=sequence.account.dp_rank,
+            dp_rank=sequence.stats.dp_rank,
             prompt=sequence.tokens,
             first_page=incoming.first_page,
             prompt_logprobs=sequence.prompt_logprobs_wanted,

@@ -155,6 +155,6 @@ class Gateway:
         assert isinstance(finish, Finish)
         visit.finish_reasons[index] = finish.cause
         self.metrics.finished.labels(finish.cause).inc()
-        account = asdict(delta.account) if delta.account else {}  # none if a stop string ended it
+        account = asdict(delta.stats) if delta.stats else {}  # none if a stop string ended it
         account |= {"worker": relay.worker, "dp_rank": relay.dp_rank, "failovers": relay.failovers}
         yield index, [*events, replace(finish, account=account)]

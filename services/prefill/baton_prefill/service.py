@@ -15,10 +15,10 @@ from baton_core.process import Drain
 from baton_core.rpc import Context, metadata_of
 from baton_core.settings import Settings
 from baton_core.wire import logprobs_to_wire
-from baton_engine.engine import Engine
-from baton_engine.plan import Destination, LinkSpec
+from baton_engine.scheduling.plan import Destination, LinkSpec
 from baton_engine.scheduling.sequence import Export, Phase, Sequence
-from baton_engine.worker import run_worker
+from baton_engine.worker.engine import Engine
+from baton_engine.worker.lifecycle import run_worker
 from baton_proto.v1 import prefill_pb2, prefill_pb2_grpc
 from baton_proto.v1.worker_pb2 import WorkerStatus
 

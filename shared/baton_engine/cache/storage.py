@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from baton_engine.cache.description import Buffer, Portion, bytes_per_token
-from baton_engine.devices import upload
+from baton_engine.distributed.devices import upload
 from baton_kernels import Ops, Paged
 
 
-class Cache:
+class KVCache:
     def __init__(self, held: Portion, pages: int, page_size: int, ops: Ops) -> None:
         self.held = held
         self.pages = pages

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from baton_engine.cache.description import Portion
-from baton_engine.devices import CPU, Marker
-from baton_engine.fabric import FOREVER, Interface, ProcessGroup, join_store
-from baton_engine.plan import LinkSpec
+from baton_engine.distributed.devices import CPU, Marker
+from baton_engine.distributed.process_groups import FOREVER, Interface, ProcessGroup, join_store
+from baton_engine.scheduling.plan import LinkSpec
 
 _SENDER, _RECEIVER = 0, 1
 # gloo does not notice a peer that dies in the middle of a message, so each gets a deadline.

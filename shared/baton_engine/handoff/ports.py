@@ -7,11 +7,11 @@ from datetime import timedelta
 from typing import Generic, TypeVar
 
 from baton_engine.cache.description import Portion, bytes_per_token
-from baton_engine.cache.storage import Cache
-from baton_engine.fabric import Interface
+from baton_engine.cache.storage import KVCache
+from baton_engine.distributed.process_groups import Interface
 from baton_engine.handoff.pairs import PairSpec, Parcel, ReceivingEnd, SendingEnd
 from baton_engine.handoff.routes import route
-from baton_engine.plan import LinkSpec, ReplicaPlan
+from baton_engine.scheduling.plan import LinkSpec, ReplicaPlan
 
 _PARCEL_BYTES = 128 << 20
 _LANDING_WAIT = 0.05  # seconds that an otherwise idle step waits for pages on their way
@@ -20,7 +20,7 @@ End = TypeVar("End", SendingEnd, ReceivingEnd)
 
 
 class Port(ABC, Generic[End]):
-    def __init__(self, cache: Cache, rank: int, host: str, patience: timedelta) -> None:
+    def __init__(self, cache: KVCache, rank: int, host: str, patience: timedelta) -> None:
         self.kv_bytes = 0
         self._cache, self._rank, self._host, self._patience = cache, rank, host, patience
         self._links: dict[str, tuple[LinkSpec, dict[tuple[int, int], End]]] = {}
@@ -102,7 +102,7 @@ class SendingPort(Port[SendingEnd]):
 
 
 class ReceivingPort(Port[ReceivingEnd]):
-    def __init__(self, cache: Cache, rank: int, host: str, patience: timedelta) -> None:
+    def __init__(self, cache: KVCache, rank: int, host: str, patience: timedelta) -> None:
         super().__init__(cache, rank, host, patience)
         self._arrival = threading.Condition()
         self._inbox: defaultdict[int, list[Parcel]] = defaultdict(list)  # by transfer

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from baton_engine.cache.description import Buffer, Portion
-from baton_engine.plan import LinkSpec
+from baton_engine.scheduling.plan import LinkSpec
 
 
 def route(link: LinkSpec, source: int, target: int, buffers: Iterable[Buffer]) -> Portion:

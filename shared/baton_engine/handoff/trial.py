@@ -9,11 +9,11 @@ import torch
 from baton_core.layout import Layout
 from baton_core.network import join_address
 from baton_engine.cache.description import Buffer
-from baton_engine.cache.storage import Cache
-from baton_engine.devices import using
-from baton_engine.fabric import host_store
+from baton_engine.cache.storage import KVCache
+from baton_engine.distributed.devices import using
+from baton_engine.distributed.process_groups import host_store
 from baton_engine.handoff.ports import ReceivingPort, SendingPort
-from baton_engine.plan import Destination, Landing, LinkSpec, ReplicaPlan, Shipment
+from baton_engine.scheduling.plan import Destination, Landing, LinkSpec, ReplicaPlan, Shipment
 from baton_kernels import Ops
 
 _HELD = {Buffer("trial", 1, 512, torch.bfloat16): range(1)}
@@ -23,7 +23,7 @@ _PATIENCE = timedelta(seconds=60)
 
 def trial_transfer(source: Ops, target: Ops, host: str) -> float:
     """Bytes per second, from cache to cache. Raises `RuntimeError` if they do not arrive intact."""
-    sent, received = (Cache(_HELD, len(_PAGES), _PAGE_SIZE, ops) for ops in (source, target))
+    sent, received = (KVCache(_HELD, len(_PAGES), _PAGE_SIZE, ops) for ops in (source, target))
     sender = SendingPort(sent, 0, host, _PATIENCE)
     receiver = ReceivingPort(received, 0, host, _PATIENCE)
     store = host_store(host)

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from baton_engine.batch import Batch
+from baton_engine.models.batch import Batch
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.layers import Linear, RMSNorm
 from baton_engine.weights.loader import Loader

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton_engine.batch import Batch
+from baton_engine.models.batch import Batch
 from baton_engine.weights.loader import Loader, Weight
 
 # [T, hidden] → the chosen experts and their weights, both [T, count]

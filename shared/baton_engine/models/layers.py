@@ -7,8 +7,8 @@ input columns would save a collective, but its sum over ranks would round differ
 import torch
 from torch import Tensor
 
-from baton_engine.batch import Batch
-from baton_engine.topology import Group
+from baton_engine.distributed.topology import Group
+from baton_engine.models.batch import Batch
 from baton_engine.weights.loader import Loader
 
 

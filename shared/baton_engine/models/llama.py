@@ -4,7 +4,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from baton_core.layout import Layout
-from baton_engine.batch import Batch, Rotary
+from baton_engine.models.batch import Batch, Rotary
 from baton_engine.models.config import DecoderConfig, check_divides
 from baton_engine.models.decoder import Block, Decoder, Options
 from baton_engine.models.layers import MLP, Linear, head_rows

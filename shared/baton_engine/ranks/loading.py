@@ -15,12 +15,12 @@ from baton_core.heap import release_heap
 from baton_core.layout import Role
 from baton_core.settings import Settings
 from baton_core.weight_files import weight_file
-from baton_engine.blueprint import Blueprint
-from baton_engine.cache.storage import Cache
-from baton_engine.devices import select_device, using
-from baton_engine.memory import GIB, local_budget
+from baton_engine.cache.storage import KVCache
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.config.memory import GIB, local_budget
+from baton_engine.distributed.devices import select_device, using
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
-from baton_engine.topology import Topology
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
 from baton_kernels.backends import select_ops
@@ -30,54 +30,54 @@ log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 2
 
 
-def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[Blueprint, Ops]:
+def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConfig, Ops]:
     """Check from config.json alone that the worker can run here, before any weight is fetched."""
     local_ranks = settings.layout(role).ranks // settings.nnodes
     device = select_device(settings, local_ranks, rank % local_ranks)
-    blueprint = Blueprint.read(locate(settings.model_path, weights=False), settings, role, device)
+    config = EngineConfig.read(locate(settings.model_path, weights=False), settings, role, device)
     threads = settings.cpu_threads or max(_cores() // local_ranks, 1)
-    ops = select_ops(blueprint.dtype, device, threads)
+    ops = select_ops(config.dtype, device, threads)
     if settings.deterministic and not ops.batch_invariant:
         raise StartupError(f"--deterministic cannot be honoured by the {ops.name} ops")
-    local_budget(blueprint, blueprint.inventory(blueprint.published_layout(), ops)).pages()
-    return blueprint, ops
+    local_budget(config, config.inventory(config.published_layout(), ops)).pages()
+    return config, ops
 
 
-def open_checkpoint(blueprint: Blueprint) -> Checkpoint:
+def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Refuses a checkpoint that lacks a tensor, or holds one too many, before any is loaded."""
-    checkpoint = Checkpoint(locate(blueprint.settings.model_path, weights=True))
-    checkpoint.warnings = blueprint.check(checkpoint)
+    checkpoint = Checkpoint(locate(config.settings.model_path, weights=True))
+    checkpoint.warnings = config.check(checkpoint)
     return checkpoint
 
 
 def load_rank(
-    blueprint: Blueprint, checkpoint: Checkpoint, ops: Ops, topology: Topology, host: str
+    config: EngineConfig, checkpoint: Checkpoint, ops: Ops, topology: Topology, host: str
 ) -> Rank:
     """Returns when every rank of the worker has loaded."""
-    inventory = blueprint.inventory(checkpoint.outline(), ops, topology.rank)
-    pages = local_budget(blueprint, inventory).pages()
+    inventory = config.inventory(checkpoint.outline(), ops, topology.rank)
+    pages = local_budget(config, inventory).pages()
     if topology.rank == 0:
-        for warning in (*blueprint.config.warnings, *checkpoint.warnings):
+        for warning in (*config.model.warnings, *checkpoint.warnings):
             log.warning("%s", warning)
-    with using(blueprint.device):
+    with using(config.device):
         progress = _progress(inventory.weight_bytes) if topology.rank == 0 else lambda nbytes: None
         with (
             checkpoint.hashes.while_loading(inventory.tensors, topology.world) as on_read,
-            _sharing(blueprint, checkpoint, ops, topology.rank, inventory.weight_bytes),
+            _sharing(config, checkpoint, ops, topology.rank, inventory.weight_bytes),
         ):
-            model = blueprint.load(checkpoint, ops, topology, progress, on_read)
+            model = config.load(checkpoint, ops, topology, progress, on_read)
         release_heap()
         if topology.world.size > 1:
             pages = int(topology.world.all_gather(torch.tensor([pages])).min())
-        cache = Cache(inventory.cache, pages, blueprint.settings.page_size, ops)
-        return Rank(blueprint, topology, model, cache, host)
+        cache = KVCache(inventory.cache, pages, config.settings.page_size, ops)
+        return Rank(config, topology, model, cache, host)
 
 
 def _sharing(
-    blueprint: Blueprint, checkpoint: Checkpoint, ops: Ops, rank: int, size: int
+    config: EngineConfig, checkpoint: Checkpoint, ops: Ops, rank: int, size: int
 ) -> AbstractContextManager[None]:
-    if path := weight_file(blueprint.layout, rank):
-        contents = f"{checkpoint.files.stamp()} {blueprint.page_meaning()}"
+    if path := weight_file(config.layout, rank):
+        contents = f"{checkpoint.files.stamp()} {config.page_meaning()}"
         return ops.sharing_weights(path, size, contents)
     return nullcontext()
 

@@ -14,8 +14,8 @@ from baton_core.network import join_address, local_host_towards, split_address, 
 from baton_core.process import Drain
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
-from baton_engine.blueprint import Blueprint
-from baton_engine.fabric import Store, host_store, join_store
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.process_groups import Store, host_store, join_store
 
 _LOADED = "loaded"  # the leader's key at the ranks' meeting point
 _DRAINING = "draining"  # a key in a machine's own store
@@ -62,9 +62,9 @@ class Machines:
         await first_of(*(_watch(rank, store, drain) for rank, store in self._others.items()))
 
 
-async def outlast_leader(drain: Drain, blueprint: Blueprint, *_: object) -> None:
+async def outlast_leader(drain: Drain, config: EngineConfig, *_: object) -> None:
     """On the other machines, whose ranks the leader needs until it has drained."""
-    machines = await first_of(Machines.meet(blueprint.settings), drain.begun())
+    machines = await first_of(Machines.meet(config.settings), drain.begun())
     if machines is None:
         return  # the leader is absent or still loading, and so has nothing to finish
 

@@ -14,10 +14,16 @@ from baton_core.layout import Role
 from baton_core.network import LOOPBACK, local_host_towards, split_address
 from baton_core.process import exit_with
 from baton_core.settings import Settings
-from baton_engine.blueprint import Blueprint
-from baton_engine.fabric import Interface, ProcessGroup, Store, host_store, join_store
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.process_groups import (
+    Interface,
+    ProcessGroup,
+    Store,
+    host_store,
+    join_store,
+)
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
-from baton_engine.topology import Topology
 
 _ASSEMBLY_PATIENCE = timedelta(hours=1)  # other machines may still be starting, or downloading
 
@@ -44,28 +50,28 @@ def start_followers(settings: Settings, role: Role, meeting_point: str) -> list[
     ]
 
 
-def connect(store: Store, blueprint: Blueprint, rank: int) -> Topology:
+def connect(store: Store, config: EngineConfig, rank: int) -> Topology:
     interface = Interface(local_host_towards(store.host))
 
     def join(members: range) -> ProcessGroup:
         name = ",".join(map(str, members))
         group = ProcessGroup(store, name, members.index(rank), len(members), interface)
-        if blueprint.device.type == "cuda":
+        if config.device.type == "cuda":
             group.add_nccl()
         return group
 
-    return Topology.build(blueprint.layout, rank, join)
+    return Topology.build(config.layout, rank, join)
 
 
 def _follow(role: Role, index: int, meeting_point: str) -> NoReturn:
     settings = Settings.load()
-    blueprint, ops = preflight(settings, role, index)
-    checkpoint = open_checkpoint(blueprint)
+    config, ops = preflight(settings, role, index)
+    checkpoint = open_checkpoint(config)
     store = join_store(meeting_point, _ASSEMBLY_PATIENCE)
     if store.add(f"rank {index}", 1) > 1:  # the addresses in the store are stale, so it would hang
         raise StartupError("the leader has met this rank before, and has to restart too")
     host = settings.peer_host if settings.node_rank == 0 else local_host_towards(store.host)
-    rank = load_rank(blueprint, checkpoint, ops, connect(store, blueprint, index), host)
+    rank = load_rank(config, checkpoint, ops, connect(store, config, index), host)
     del checkpoint  # unmaps the files
     while True:
         # The leader's watchdog comes first. This one is for a leader that is itself frozen or cut

@@ -9,16 +9,16 @@ import torch
 from msgspec import msgpack
 
 from baton_core.heap import release_heap
-from baton_engine.blueprint import Blueprint
-from baton_engine.cache.storage import Cache
-from baton_engine.devices import CPU, using
+from baton_engine.cache.storage import KVCache
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.devices import CPU, using
+from baton_engine.distributed.topology import Topology
 from baton_engine.handoff.ports import ReceivingPort, SendingPort
 from baton_engine.models.decoder import Decoder
-from baton_engine.plan import Plan, ReplicaPlan, Report
-from baton_engine.step.fixed import FixedStep, Recorder
+from baton_engine.scheduling.plan import Plan, ReplicaPlan, Report
+from baton_engine.step.graphs import FixedStep, Recorder
 from baton_engine.step.passes import Passes
 from baton_engine.step.runner import Runner
-from baton_engine.topology import Topology
 
 log = logging.getLogger(__name__)
 
@@ -32,27 +32,32 @@ class Rank:
     @torch.inference_mode()
     def __init__(
         self,
-        blueprint: Blueprint,
+        config: EngineConfig,
         topology: Topology,
         model: Decoder,
-        cache: Cache,
+        cache: KVCache,
         host: str,
         recorder: Recorder | None = None,
     ) -> None:
-        settings = blueprint.settings
-        self.blueprint, self.topology, self.model, self.cache = blueprint, topology, model, cache
-        passes = Passes(model, cache, topology, blueprint.draft_steps, blueprint.most_running)
-        recorder = recorder or Recorder(blueprint.device)
+        settings = config.settings
+        self.config, self.topology, self.model, self.cache = (
+            config,
+            topology,
+            model,
+            cache,
+        )
+        passes = Passes(model, cache, topology, config.draft_steps, config.most_running)
+        recorder = recorder or Recorder(config.device)
         width = settings.draft_length + 1
         fixed_steps = [  # largest first, so that the others fit in the memory that it leaves
-            FixedStep(passes, size, width, blueprint.positions, recorder)
-            for size in reversed(blueprint.fixed_batch_sizes)
+            FixedStep(passes, size, width, config.positions, recorder)
+            for size in reversed(config.fixed_batch_sizes)
         ]
         self.runner = Runner(passes, fixed_steps[::-1])
         if fixed_steps and topology.rank == _LEADER:
-            overlap = "on" if blueprint.overlaps else "off"
+            overlap = "on" if config.overlaps else "off"
             log.info("captured graphs up to batch %d; overlap is %s", fixed_steps[0].size, overlap)
-        port = SendingPort if blueprint.role == "prefill" else ReceivingPort
+        port = SendingPort if config.role == "prefill" else ReceivingPort
         self.port = port(cache, topology.rank, host, timedelta(seconds=settings.watchdog_timeout))
         self._unfinished: deque[Callable[[], Report]] = deque()
 
@@ -80,7 +85,7 @@ class Rank:
 
     @torch.inference_mode()
     def _step(self, plan: Plan) -> list[Report]:
-        with using(self.blueprint.device):
+        with using(self.config.device):
             self._unfinished.append(self._start(plan))
             finishing = len(self._unfinished) - plan.runs_ahead
             return [self._unfinished.popleft()() for _ in range(finishing)]
@@ -93,7 +98,7 @@ class Rank:
             port.close(name)
         outcomes = self.runner.start(plan, own.segments)
         landed = port.move_pages(own, idle=not plan.computes)
-        if self.blueprint.device == CPU and _is_bulky(own):
+        if self.config.device == CPU and _is_bulky(own):
             release_heap()
         return lambda: Report(
             outcomes(),

@@ -5,9 +5,9 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from baton_engine.distributed.topology import Group
 from baton_engine.rehearsal.device import MetaDevice
 from baton_engine.rehearsal.trace import Collective, RehearsalError
-from baton_engine.topology import Group
 
 _NCCL_TYPES = {torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32, torch.float64}
 

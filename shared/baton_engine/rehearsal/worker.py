@@ -8,17 +8,17 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from baton_core.network import LOOPBACK
-from baton_engine.blueprint import Blueprint
-from baton_engine.cache.storage import Cache
-from baton_engine.memory import Budget
-from baton_engine.plan import Plan
+from baton_engine.cache.storage import KVCache
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.config.memory import Budget
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
 from baton_engine.rehearsal.steps import Step
 from baton_engine.rehearsal.trace import RehearsalError, Trace
-from baton_engine.step.fixed import Recorder
-from baton_engine.topology import Topology
+from baton_engine.scheduling.plan import Plan
+from baton_engine.step.graphs import Recorder
 from baton_engine.weights.sources import Source
 from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.variants import Variant
@@ -46,16 +46,14 @@ class Rehearsal:
 
 
 def rehearse(
-    blueprint: Blueprint, steps: Sequence[Step], device_bytes: int, arch: int = 90
+    config: EngineConfig, steps: Sequence[Step], device_bytes: int, arch: int = 90
 ) -> list[Rehearsal]:
     """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs."""
-    ranks = [
-        MetaRank(blueprint, rank, device_bytes, arch) for rank in range(blueprint.layout.ranks)
-    ]
+    ranks = [MetaRank(config, rank, device_bytes, arch) for rank in range(config.layout.ranks)]
     _agree("starting", [rank.start_up for rank in ranks])
     traces = {}
     for step in steps:
-        plan = step.plan(blueprint, ranks[0].pages)
+        plan = step.plan(config, ranks[0].pages)
         traces[step] = [rank.run(plan) for rank in ranks]
         _agree(str(step), traces[step])
     return [
@@ -65,22 +63,22 @@ def rehearse(
 
 
 class MetaRank:
-    def __init__(self, blueprint: Blueprint, rank: int, device_bytes: int, arch: int) -> None:
-        blueprint = replace(blueprint, device=META)
+    def __init__(self, config: EngineConfig, rank: int, device_bytes: int, arch: int) -> None:
+        config = replace(config, device=META)
         self._device = device = MetaDevice(arch)
         self._device_bytes = device_bytes
-        ops = TritonOps(blueprint.dtype, META, device.target)
-        outline = blueprint.published_layout()
-        self._inventory = blueprint.inventory(outline, ops, rank)
-        self.pages = Budget(blueprint, self._inventory, device_bytes, dedicated=True).pages()
+        ops = TritonOps(config.dtype, META, device.target)
+        outline = config.published_layout()
+        self._inventory = config.inventory(outline, ops, rank)
+        self.pages = Budget(config, self._inventory, device_bytes, dedicated=True).pages()
         topology = Topology.build(
-            blueprint.layout, rank, lambda members: TracedGroup(device, members, rank)
+            config.layout, rank, lambda members: TracedGroup(device, members, rank)
         )
         with device:
-            model = blueprint.load(_OnHost(outline), ops, topology, lambda nbytes: None)
-            cache = Cache(self._inventory.cache, self.pages, blueprint.settings.page_size, ops)
+            model = config.load(_OnHost(outline), ops, topology, lambda nbytes: None)
+            cache = KVCache(self._inventory.cache, self.pages, config.settings.page_size, ops)
             with device.tracing() as self.start_up:
-                self._rank = Rank(blueprint, topology, model, cache, LOOPBACK, _Graphs(device))
+                self._rank = Rank(config, topology, model, cache, LOOPBACK, _Graphs(device))
         self._ready_bytes = device.allocated
 
     @torch.inference_mode()
@@ -107,7 +105,7 @@ class MetaRank:
         with self._device:
             arrived = torch.empty(cache.page_bytes, dtype=torch.uint8, device=META)
             with self._device.tracing() as trace:
-                if self._rank.blueprint.role == "prefill":
+                if self._rank.config.role == "prefill":
                     cache.export([0], cache.held)
                 else:
                     cache.restore([0], cache.held, arrived)

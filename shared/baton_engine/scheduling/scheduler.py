@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass, field
 
 from baton_core.errors import ModelError, RequestError
-from baton_engine.plan import Landing, Outcome, ReplicaPlan, Segment, Shipment
 from baton_engine.scheduling.chunks import Demand, divide_chunk
 from baton_engine.scheduling.pages import PagePool
+from baton_engine.scheduling.plan import Landing, Outcome, ReplicaPlan, Segment, Shipment
 from baton_engine.scheduling.segments import carried_segment, next_segment, next_shipment
 from baton_engine.scheduling.sequence import Import, Phase, Sequence, UnseenDraw
 
@@ -123,7 +123,7 @@ class Scheduler:
         for (sequence, incoming), pages in zip(ticket.imports, landed, strict=True):
             incoming.landed = min(pages, incoming.announced)
             if sequence.incoming is incoming and incoming.landed == incoming.pages:
-                sequence.account.handed_off_tokens += len(sequence.tokens) - 1 - sequence.computed
+                sequence.stats.handed_off_tokens += len(sequence.tokens) - 1 - sequence.computed
                 self._mark_computed(sequence, len(sequence.tokens) - 1)
                 self.stop_import(sequence)
 
@@ -246,7 +246,7 @@ class Scheduler:
     def _advance(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> None:
         sequence.prompt_logprobs += outcome.prompt_logprobs
         if segment.draw and segment.draw.drafts:
-            for tally in (self._totals, sequence.account):
+            for tally in (self._totals, sequence.stats):
                 tally.verify_steps += 1
                 tally.draft_tokens += segment.draw.drafts
                 tally.accepted_tokens += len(outcome.tokens) - 1

@@ -1,6 +1,6 @@
 """Turns the state of a sequence into its part of a plan."""
 
-from baton_engine.plan import Draw, Segment, Shipment
+from baton_engine.scheduling.plan import Draw, Segment, Shipment
 from baton_engine.scheduling.sequence import Sequence, UnseenDraw
 
 

@@ -7,8 +7,14 @@ from functools import cached_property
 from typing import Protocol
 
 from baton_core.errors import ModelError, RequestError
-from baton_core.generation import Account, FinishReason, GenerationRequest, Sampling, TokenLogprobs
-from baton_engine.plan import Destination, Draw
+from baton_core.generation import (
+    FinishReason,
+    GenerationRequest,
+    RequestStats,
+    Sampling,
+    TokenLogprobs,
+)
+from baton_engine.scheduling.plan import Destination, Draw
 
 
 class Phase(Enum):
@@ -86,7 +92,7 @@ class Sequence:
     previous_draw: int | None = None  # its place among the draws of the latest plan
 
     cached_tokens: int = 0
-    account: Account = field(default_factory=Account)
+    stats: RequestStats = field(default_factory=RequestStats)
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # of the tokens drawn here
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None

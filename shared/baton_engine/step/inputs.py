@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton_engine.plan import Segment
+from baton_engine.scheduling.plan import Segment
 from baton_kernels import SamplingRows
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15

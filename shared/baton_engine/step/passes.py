@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton_engine.batch import Batch
-from baton_engine.cache.storage import Cache
+from baton_engine.cache.storage import KVCache
+from baton_engine.distributed.topology import Topology
+from baton_engine.models.batch import Batch
 from baton_engine.models.decoder import Decoder
 from baton_engine.step.inputs import Inputs, Shape
 from baton_engine.step.replays import Replays
-from baton_engine.topology import Topology
 from baton_kernels import TokenMap
 
 
@@ -36,7 +36,7 @@ class Drawn:
 
 class Passes:
     def __init__(
-        self, model: Decoder, cache: Cache, topology: Topology, draft_steps: int, most_draws: int
+        self, model: Decoder, cache: KVCache, topology: Topology, draft_steps: int, most_draws: int
     ) -> None:
         self.model, self.cache, self.topology = model, cache, topology
         self._ops, self._draft_steps = model.ops, draft_steps

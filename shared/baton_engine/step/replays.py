@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from baton_engine.batch import Batch
+from baton_engine.models.batch import Batch
 from baton_engine.models.decoder import Decoder
 from baton_kernels import TokenMap
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from baton_core.generation import TokenLogprobs
-from baton_engine.devices import CPU, Marker, download, upload
-from baton_engine.plan import Draw, Outcome, Plan, Segment
-from baton_engine.step.fixed import FixedStep
+from baton_engine.distributed.devices import CPU, Marker, download, upload
+from baton_engine.scheduling.plan import Draw, Outcome, Plan, Segment
+from baton_engine.step.graphs import FixedStep
 from baton_engine.step.inputs import Inputs, Shape
 from baton_engine.step.passes import Drawn, Forward, Passes, row_sums
 from baton_engine.step.steering import Steering

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from baton_core.generation import Sampling
-from baton_engine.devices import upload
-from baton_engine.plan import Draw
+from baton_engine.distributed.devices import upload
+from baton_engine.scheduling.plan import Draw
 
 
 class Steering:

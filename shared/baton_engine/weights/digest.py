@@ -17,7 +17,7 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from baton_core.errors import StartupError
-from baton_engine.topology import Group
+from baton_engine.distributed.topology import Group
 from baton_engine.weights.files import WeightFiles
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton_core.errors import StartupError
 from baton_engine.cache.description import Buffer, Portion
-from baton_engine.topology import Topology
+from baton_engine.distributed.topology import Topology
 from baton_engine.weights.sources import SCALES, Checkpoint, Source
 from baton_kernels import Matrix, Ops, fp8
 

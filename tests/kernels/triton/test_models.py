@@ -2,12 +2,12 @@
 
 import torch
 
-from baton_engine.batch import Batch
-from baton_engine.blueprint import Blueprint
-from baton_engine.cache.storage import Cache
-from baton_engine.plan import Segment
+from baton_engine.cache.storage import KVCache
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.topology import Topology
+from baton_engine.models.batch import Batch
+from baton_engine.scheduling.plan import Segment
 from baton_engine.step.inputs import Inputs
-from baton_engine.topology import Topology
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import TokenMap
 from baton_kernels.gpu import TritonOps
@@ -22,11 +22,11 @@ class Served:
     """One sequence on scattered pages, in a cache that starts full of NaN."""
 
     def __init__(self, folder, device, **flags):
-        blueprint = Blueprint.read(folder, settings_for(folder, **flags), "decode")
+        config = EngineConfig.read(folder, settings_for(folder, **flags), "decode")
         ops, checkpoint = TritonOps(torch.float32, device), Checkpoint(folder)
-        self.topology = Topology.build(blueprint.layout, 0)
-        self.model = blueprint.load(checkpoint, ops, self.topology, lambda nbytes: None)
-        self.cache = Cache(blueprint.inventory(checkpoint.outline(), ops).cache, 8, 3, ops)
+        self.topology = Topology.build(config.layout, 0)
+        self.model = config.load(checkpoint, ops, self.topology, lambda nbytes: None)
+        self.cache = KVCache(config.inventory(checkpoint.outline(), ops).cache, 8, 3, ops)
         for buffer in self.cache.held:
             self.cache[buffer].values.fill_(torch.nan)
 

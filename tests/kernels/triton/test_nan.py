@@ -7,9 +7,9 @@ import torch
 
 from baton_core.generation import Sampling
 from baton_core.network import LOOPBACK
-from baton_engine.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
-from baton_engine.topology import Topology
+from baton_engine.scheduling.plan import Draw, Plan, ReplicaPlan, Segment
 from baton_kernels.gpu import TritonOps
 from tests.support.checkpoints import VOCAB
 from tests.support.damage import BAD, damaged
@@ -23,9 +23,9 @@ def test_only_the_segments_with_nan_are_marked(model, with_oracle, tmp_path, dev
     sound, oracle = with_oracle(model)
     flags = {"device": device.type, "speculative_algorithm": "NGRAM", "context_length": 16}
     settings = settings_for(damaged(sound, tmp_path / "damaged"), **flags)
-    blueprint = replace(preflight(settings, "decode")[0], fixed_batch_sizes=(2,))
-    ops, topology = TritonOps(torch.float32, device), Topology.build(blueprint.layout, 0)
-    rank = load_rank(blueprint, open_checkpoint(blueprint), ops, topology, LOOPBACK)
+    config = replace(preflight(settings, "decode")[0], fixed_batch_sizes=(2,))
+    ops, topology = TritonOps(torch.float32, device), Topology.build(config.layout, 0)
+    rank = load_rank(config, open_checkpoint(config), ops, topology, LOOPBACK)
 
     def step(*segments):
         [[report]] = rank.lead(Plan([ReplicaPlan(list(segments))]))

@@ -12,11 +12,11 @@ from pathlib import Path
 from baton_core.errors import RequestError
 from baton_decode.grammars import server
 from baton_decode.grammars.cache import GrammarCache, Result
+from baton_decode.grammars.constraint import refusal
 from baton_decode.grammars.matchers import MaskTime, Matcher
 from baton_decode.grammars.messages import Compile
 from baton_decode.grammars.processes import GrammarProcess, OverrunError
 from baton_decode.grammars.slots import Slots
-from baton_engine.grammar import refusal
 
 MOST_CHARACTERS = 16 << 20
 # Every grammar gets a short try. One that needs more starts again, in a queue of its like.

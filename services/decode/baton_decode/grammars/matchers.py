@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from baton_decode.grammars.constraint import refusal
 from baton_decode.grammars.messages import Advance, Masks
 from baton_decode.grammars.processes import GrammarProcess, OverrunError
-from baton_engine.grammar import refusal
 
 # Of CPU time, for one request.
 MASK_SECONDS = 0.6

@@ -16,9 +16,9 @@ import psutil
 from msgspec import msgpack
 
 from baton_core.errors import RequestError
+from baton_decode.grammars.constraint import refusal
 from baton_decode.grammars.messages import Command, Fork, Reply
 from baton_decode.grammars.server import COMPILING_BYTES, MATCHING_BYTES, STACK_BYTES
-from baton_engine.grammar import refusal
 
 _STALL_SECONDS = 5  # of waiting on the event loop, for a process that is stopped
 _START_SECONDS = 60  # of waiting off it; the server may still be indexing the vocabulary

@@ -15,8 +15,8 @@ from pathlib import Path
 from msgspec import msgpack
 
 from baton_core.errors import RequestError
+from baton_decode.grammars.constraint import Constraint, Grammars
 from baton_decode.grammars.messages import Advance, Command, Compile, Fork, Masks, Reply
-from baton_engine.grammar import Constraint, Grammars
 
 COMPILING_BYTES = 512 << 20
 MATCHING_BYTES = 2 << 30  # it grows by kilobytes for each character of a bounded string

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from baton_engine.batch import Batch, Rotary
+from baton_engine.models.batch import Batch, Rotary
 from baton_engine.models.decoder import Options
 from baton_engine.models.deepseek.config import V3Config, V32Config
 from baton_engine.models.deepseek.indexer import Indexer

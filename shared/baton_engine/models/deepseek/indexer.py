@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton_engine.batch import Batch, Rotary
+from baton_engine.models.batch import Batch, Rotary
 from baton_engine.models.decoder import Options
 from baton_engine.models.deepseek.config import V32Config
 from baton_engine.models.layers import Linear

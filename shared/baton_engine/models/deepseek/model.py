@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from baton_engine.batch import Batch
+from baton_engine.models.batch import Batch
 from baton_engine.models.decoder import Block, Decoder, Options, Sublayer
 from baton_engine.models.deepseek.attention import LatentAttention
 from baton_engine.models.deepseek.config import V3Config

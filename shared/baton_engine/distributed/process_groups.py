@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from baton_core.network import listen, split_address
-from baton_engine.topology import Group
+from baton_engine.distributed.topology import Group
 
 Store = c10d.TCPStore
 

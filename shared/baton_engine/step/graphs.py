@@ -8,8 +8,8 @@ import torch
 from msgspec import structs
 
 from baton_core.generation import Sampling
-from baton_engine.devices import upload
-from baton_engine.plan import Draw, Plan, Segment
+from baton_engine.distributed.devices import upload
+from baton_engine.scheduling.plan import Draw, Plan, Segment
 from baton_engine.step.inputs import Inputs, Shape
 from baton_engine.step.passes import Drawn, Forward, Passes
 

@@ -6,8 +6,8 @@ from typing import Self
 from torch import Tensor
 
 from baton_engine.cache.description import Buffer
-from baton_engine.cache.storage import Cache
-from baton_engine.topology import Group, Topology
+from baton_engine.cache.storage import KVCache
+from baton_engine.distributed.topology import Group, Topology
 from baton_kernels import Norm, Paged, Rotation, TokenMap
 
 
@@ -23,7 +23,7 @@ class Rotary:
 class Batch:
     """Context-parallel ranks each compute a share of the tokens, and each cache them all."""
 
-    cache: Cache
+    cache: KVCache
     context: Group
     own: TokenMap  # this rank's share
     positions: Tensor  # these two are for all the tokens of the replica
@@ -34,7 +34,7 @@ class Batch:
 
     @classmethod
     def of(
-        cls, tokens: TokenMap, cache: Cache, topology: Topology, longest: int, counts: list[int]
+        cls, tokens: TokenMap, cache: KVCache, topology: Topology, longest: int, counts: list[int]
     ) -> Self:
         """`counts` is the number of tokens in each replica."""
         context, positions, size = topology.context, tokens.positions, cache.page_size

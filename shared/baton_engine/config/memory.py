@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from baton_core.errors import StartupError
-from baton_engine.blueprint import Blueprint
 from baton_engine.cache.description import bytes_per_token
+from baton_engine.config.engine_config import EngineConfig
 from baton_engine.weights.loader import Inventory
 
 GIB = 2**30
@@ -23,14 +23,14 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 class Budget:
     """The memory of one rank."""
 
-    blueprint: Blueprint
+    config: EngineConfig
     inventory: Inventory
     device_bytes: int  # a GPU's memory, or the rank's part of the machine's
     dedicated: bool  # whether the cache should fill it
 
     @property
     def usable_bytes(self) -> int:
-        return int(self.device_bytes * self.blueprint.settings.mem_fraction_static)
+        return int(self.device_bytes * self.config.settings.mem_fraction_static)
 
     @property
     def token_bytes(self) -> int:
@@ -38,12 +38,12 @@ class Budget:
 
     def pages(self) -> int:
         """Raises `StartupError`, saying what to change, if the rank does not fit."""
-        settings, weights = self.blueprint.settings, self.inventory.weight_bytes
+        settings, weights = self.config.settings, self.inventory.weight_bytes
         room = (self.usable_bytes - weights) // (self.token_bytes * settings.page_size) - 1  # spare
-        least = self.pages_for((settings.context_length or 2) + self.blueprint.draft_steps)
+        least = self.pages_for((settings.context_length or 2) + self.config.draft_steps)
         if room < 1:
             raise StartupError(
-                f"the model is too large for memory: each {self.blueprint.role} rank needs "
+                f"the model is too large for memory: each {self.config.role} rank needs "
                 f"{weights / GIB:,.1f} GiB for weights and may use {self.usable_bytes / GIB:,.1f} "
                 f"GiB; {self._more_memory()}"
             )
@@ -63,7 +63,7 @@ class Budget:
         return pages
 
     def _pages_wanted(self, room: int, least: int) -> int:
-        if tokens := self.blueprint.settings.max_total_tokens:
+        if tokens := self.config.settings.max_total_tokens:
             return self.pages_for(tokens)
         if self.dedicated:
             return room
@@ -71,7 +71,7 @@ class Budget:
         return min(max(modest, least), room)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.blueprint.settings.page_size)
+        return -(-tokens // self.config.settings.page_size)
 
     def _more_memory(self) -> str:
         if self.dedicated:
@@ -79,21 +79,22 @@ class Budget:
         return "use --prefill-workers 0, a higher --mem-fraction-static or a larger machine"
 
 
-def local_budget(blueprint: Blueprint, inventory: Inventory) -> Budget:
+def local_budget(config: EngineConfig, inventory: Inventory) -> Budget:
     """A rank has its GPU to itself, but shares the memory of a machine or a container."""
-    if blueprint.device.type == "cuda":
-        total = torch.cuda.get_device_properties(blueprint.device).total_memory
-        return Budget(blueprint, inventory, total, dedicated=True)
+    if config.device.type == "cuda":
+        total = torch.cuda.get_device_properties(config.device).total_memory
+        return Budget(config, inventory, total, dedicated=True)
     total = psutil.virtual_memory().total
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             total = min(total, int(Path(path).read_text()))
-    local_ranks = blueprint.layout.ranks // blueprint.settings.nnodes
-    return Budget(blueprint, inventory, total // local_ranks, dedicated=False)
+    local_ranks = config.layout.ranks // config.settings.nnodes
+    return Budget(config, inventory, total // local_ranks, dedicated=False)
 
 
-def context_length(blueprint: Blueprint, pages: int) -> int:
+def context_length(config: EngineConfig, pages: int) -> int:
     """The longest request that the model allows and the cache holds."""
     return min(
-        blueprint.context_limit, pages * blueprint.settings.page_size - blueprint.draft_steps
+        config.context_limit,
+        pages * config.settings.page_size - config.draft_steps,
     )

@@ -15,13 +15,13 @@ from baton_core.network import join_address
 from baton_core.process import Drain, is_child
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
-from baton_engine.blueprint import Blueprint
-from baton_engine.engine import Engine
-from baton_engine.fabric import Store
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.process_groups import Store
+from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.ranks.machines import Machines, outlast_leader
 from baton_engine.ranks.processes import connect, open_meeting_point, start_followers
-from baton_engine.topology import Topology
+from baton_engine.worker.engine import Engine
 from baton_kernels import Ops
 
 log = logging.getLogger(__name__)
@@ -55,20 +55,22 @@ async def run_worker(
 
 
 async def _run_ranks(
-    settings: Settings, role: Role, job: Callable[[Blueprint, Ops, Store | None], Awaitable[None]]
+    settings: Settings,
+    role: Role,
+    job: Callable[[EngineConfig, Ops, Store | None], Awaitable[None]],
 ) -> None:
-    blueprint, ops = await asyncio.to_thread(preflight, settings, role)
-    for notice in [] if is_child() else settings.notices(on_gpu=blueprint.device.type == "cuda"):
+    config, ops = await asyncio.to_thread(preflight, settings, role)
+    for notice in [] if is_child() else settings.notices(on_gpu=config.device.type == "cuda"):
         log.info("%s", notice)
     leads = settings.node_rank == 0
-    store = open_meeting_point(settings) if leads and blueprint.layout.ranks > 1 else None
+    store = open_meeting_point(settings) if leads and config.layout.ranks > 1 else None
     meeting_point = join_address(store.host, store.port) if store else settings.dist_init_addr
     async with AsyncExitStack() as stack:
         followers = start_followers(settings, role, meeting_point or "")
         for follower in followers:
             stack.push_async_callback(follower.stop)
         try:
-            await first_of(*map(_fail_with, followers), job(blueprint, ops, store))
+            await first_of(*map(_fail_with, followers), job(config, ops, store))
         except (RuntimeError, WorkerFailure) as error:
             await _blame(followers, error)
 
@@ -76,28 +78,28 @@ async def _run_ranks(
 async def _lead(
     drain: Drain,
     serve: Callable[[Engine], Awaitable[None]],
-    blueprint: Blueprint,
+    config: EngineConfig,
     ops: Ops,
     store: Store | None,
 ) -> None:
-    engine = await asyncio.to_thread(_load, blueprint, ops, store)
+    engine = await asyncio.to_thread(_load, config, ops, store)
     if type(ops) is Ops:
         log.warning("the CPU kernels were not built, so this is slow; install a C++ compiler first")
-    if engine.context_length < blueprint.context_limit:
+    if engine.context_length < config.context_limit:
         log.info(
             "the cache holds %d tokens; --max-total-tokens changes that", engine.context_length
         )
     machines = await Machines.meet(engine.settings) if engine.settings.nnodes > 1 else None
-    log.info("ready on %d rank(s), with %s ops", blueprint.layout.ranks, ops.name)
+    log.info("ready on %d rank(s), with %s ops", config.layout.ranks, ops.name)
     watchers = [machines.watch(drain)] if machines else []
     await first_of(engine.run(), serve(engine), *watchers)
 
 
-def _load(blueprint: Blueprint, ops: Ops, store: Store | None) -> Engine:
-    checkpoint = open_checkpoint(blueprint)
-    topology = connect(store, blueprint, 0) if store else Topology.build(blueprint.layout, 0)
-    leader = load_rank(blueprint, checkpoint, ops, topology, blueprint.settings.peer_host)
-    return Engine(leader, blueprint.fingerprint(checkpoint.digest()))
+def _load(config: EngineConfig, ops: Ops, store: Store | None) -> Engine:
+    checkpoint = open_checkpoint(config)
+    topology = connect(store, config, 0) if store else Topology.build(config.layout, 0)
+    leader = load_rank(config, checkpoint, ops, topology, config.settings.peer_host)
+    return Engine(leader, config.fingerprint(checkpoint.digest()))
 
 
 async def _fail_with(follower: Child) -> NoReturn:

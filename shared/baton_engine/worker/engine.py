@@ -13,14 +13,14 @@ from functools import partial
 from baton_core.errors import ModelError, WorkerFailure
 from baton_core.generation import check_size
 from baton_core.prefixes import CacheJournal
-from baton_engine.blueprint import Fingerprint
-from baton_engine.memory import context_length
-from baton_engine.pacing import Pacer
-from baton_engine.plan import LinkSpec, Plan, Report
+from baton_engine.config.engine_config import Fingerprint
+from baton_engine.config.memory import context_length
 from baton_engine.ranks.rank import Rank
 from baton_engine.scheduling.pages import PagePool
+from baton_engine.scheduling.plan import LinkSpec, Plan, Report
 from baton_engine.scheduling.scheduler import Policy, Scheduler, Ticket, Totals
 from baton_engine.scheduling.sequence import Sequence
+from baton_engine.worker.pacing import Pacer
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -32,13 +32,13 @@ _UNSENT_BYTES = 1 << 30  # of copies waiting for a peer; a whole chunk is always
 
 class Engine:
     def __init__(self, leader: Rank, fingerprint: Fingerprint) -> None:
-        blueprint, pages = leader.blueprint, leader.cache.pages
-        self.settings, self.layout = settings, layout = blueprint.settings, blueprint.layout
+        config, pages = leader.config, leader.cache.pages
+        self.settings, self.layout = settings, layout = config.settings, config.layout
         self.fingerprint = fingerprint.entries
         self.weights_digest = fingerprint.weights_digest
-        self.on_gpu = blueprint.device.type == "cuda"
-        self.vocab_size = blueprint.config.vocab_size
-        self.context_length = context_length(blueprint, pages)
+        self.on_gpu = config.device.type == "cuda"
+        self.vocab_size = config.model.vocab_size
+        self.context_length = context_length(config, pages)
         self.pacer = Pacer()
         self._leader = leader
         self._totals = Totals()
@@ -47,9 +47,9 @@ class Engine:
         chunk = settings.chunked_prefill_size
         policy = Policy(
             chunk_size=chunk if chunk > 0 else sys.maxsize,
-            max_running=blueprint.most_running,
+            max_running=config.most_running,
             prefix_cache=not settings.disable_radix_cache,
-            draft_steps=blueprint.draft_steps,
+            draft_steps=config.draft_steps,
         )
         self.journal, key_lookahead = CacheJournal(), int(settings.uses_draft_layer)
         pools = [
@@ -65,7 +65,7 @@ class Engine:
             pages_total=pages * layout.dp_size,
             checkpoint=self.fingerprint["checkpoint"],
             weights_digest=self.weights_digest,
-            device=blueprint.device.type,
+            device=config.device.type,
             dtype=self.fingerprint["dtype"],
             kv_cache_dtype=settings.kv_cache_dtype,
             speculation=settings.speculative_algorithm or "",
@@ -73,7 +73,7 @@ class Engine:
             key_lookahead=key_lookahead,
             prefix_cache=policy.prefix_cache,
             chunk_size=chunk,
-            index_topk=getattr(blueprint.config, "index_topk", 0),
+            index_topk=getattr(config.model, "index_topk", 0),
             min_handoff_tokens=settings.min_handoff_tokens,
             max_running=settings.max_running_requests,
             max_queued=settings.max_queued_requests,
@@ -105,7 +105,7 @@ class Engine:
         """Schedule the sequence, on the given replica or the best, until the block is left."""
         candidates = self.schedulers if replica is None else [self.schedulers[replica]]
         scheduler = min(candidates, key=lambda scheduler: scheduler.cost_of(sequence))
-        sequence.account.dp_rank = self.schedulers.index(scheduler)
+        sequence.stats.dp_rank = self.schedulers.index(scheduler)
         scheduler.enqueue(sequence)
         self._has_work.set()
         try:
@@ -125,7 +125,7 @@ class Engine:
     def abandon_import(self, sequence: Sequence) -> None:
         """Compute the prompt here instead. Pages that still arrive for it are dropped."""
         sequence.import_threshold, sequence.prompt_logprobs = None, []
-        self.schedulers[sequence.account.dp_rank].stop_import(sequence)
+        self.schedulers[sequence.stats.dp_rank].stop_import(sequence)
         self._has_work.set()
 
     @contextmanager
@@ -147,7 +147,7 @@ class Engine:
 
     def status(self) -> WorkerStatus:
         """The fields of a status that describe the engine."""
-        sends = self._leader.blueprint.role == "prefill"
+        sends = self._leader.config.role == "prefill"
         status = WorkerStatus(
             **asdict(self._totals),
             replica_loads=[scheduler.load for scheduler in self.schedulers],
@@ -194,7 +194,7 @@ class Engine:
         room = max(allowed - self._unsent_bytes // page_bytes, 0)
         parts = [scheduler.plan(room) for scheduler in self.schedulers]
         plan = Plan([part for part, _ in parts], self._opening, self._closing)
-        plan.runs_ahead = self._leader.blueprint.overlaps and plan.can_be_continued_unseen
+        plan.runs_ahead = self._leader.config.overlaps and plan.can_be_continued_unseen
         self._opening, self._closing = [], []
         return plan, [ticket for _, ticket in parts]
 

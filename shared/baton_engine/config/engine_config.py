@@ -10,13 +10,13 @@ import torch
 from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
 from baton_core.settings import Settings
-from baton_engine.devices import CPU
+from baton_engine.distributed.devices import CPU
+from baton_engine.distributed.topology import Topology
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.decoder import Decoder, Options
 from baton_engine.models.deepseek.config import V3Config
 from baton_engine.models.registry import build_model, read_config
-from baton_engine.step.fixed import batch_sizes
-from baton_engine.topology import Topology
+from baton_engine.step.graphs import batch_sizes
 from baton_engine.weights.digest import Digest
 from baton_engine.weights.loader import Inventory, Loader
 from baton_engine.weights.sources import Checkpoint, PublishedLayout, Source
@@ -37,11 +37,11 @@ class Fingerprint:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     settings: Settings
     role: Role
     layout: Layout
-    config: DecoderConfig
+    model: DecoderConfig
     device: torch.device
     fixed_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
     overlaps: bool  # whether a step is planned and launched while the one before runs
@@ -85,7 +85,7 @@ class Blueprint:
 
     @property
     def context_limit(self) -> int:
-        return self.settings.context_length or self.config.context_limit
+        return self.settings.context_length or self.model.context_limit
 
     @property
     def positions(self) -> int:
@@ -101,8 +101,8 @@ class Blueprint:
         return _most_running(self.settings, self.layout)
 
     def published_layout(self) -> PublishedLayout:
-        quantised = self.config.quantization_config is not None
-        return PublishedLayout(self.config.stored_dtype, quantised=quantised)
+        quantised = self.model.quantization_config is not None
+        return PublishedLayout(self.model.stored_dtype, quantised=quantised)
 
     def load(
         self,
@@ -131,7 +131,7 @@ class Blueprint:
 
     def page_meaning(self) -> dict[str, str]:
         """Workers of two releases compare this in an upgrade, so its text must not change."""
-        config = self.config.model_dump(exclude={"dtype"})
+        config = self.model.model_dump(exclude={"dtype"})
         return {
             "page size": str(self.settings.page_size),
             "page format": str(_PAGE_FORMAT),
@@ -146,7 +146,7 @@ class Blueprint:
             fp8_cache=self.settings.kv_cache_dtype == "fp8_e4m3",
             draft_layer=self.settings.uses_draft_layer,
         )
-        return build_model(load, self.config, options)
+        return build_model(load, self.model, options)
 
 
 def dtype_of(settings: Settings) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""Devices, and the groups of ranks that exchange tensors."""

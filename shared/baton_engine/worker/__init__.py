@@ -1,0 +1,1 @@
+"""A worker process: its start-up and its step loop."""
