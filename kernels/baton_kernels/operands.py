@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -22,13 +23,24 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Paged:
-    """One layer's cache of one kind of vector, in the same layout on every back end.
+class PagedShape:
+    """What one KV buffer holds for each token."""
 
+    heads: int
+    width: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Paged:
+    """One layer's cache of one kind of vector, as `Ops.allocate_kv` laid it out.
+
+    The shapes are the same on every back end, and the last axis is dense. The other strides are
+    the back end's choice: `gather_pages` and `scatter_pages` convert to and from contiguous bytes.
     Slots that no query can see hold anything, NaN included.
     """
 
-    values: Tensor  # [pages, heads, page_size, width], contiguous
+    values: Tensor  # [pages, heads, page_size, width]
     scales: Tensor | None = None  # [pages, heads, page_size, ⌈width/128⌉] float32, for FP8 values
 
     @property
@@ -58,12 +70,20 @@ class Rotation:
 class TokenMap:
     """Where each query token stands. It sees its own sequence up to and including its position.
 
-    The tokens of a sequence are adjacent and ascending, but may skip positions.
+    The tokens of a sequence are adjacent and ascending, but may skip positions. Padding tokens may
+    share a sequence and repeat positions. The page table may have rows that no token names, and
+    may be a slice of a wider table. Entries that no token sees may name pages that hold NaN.
     """
 
     positions: Tensor  # [tokens] int32
-    sequences: Tensor  # [tokens] int32, rows of page_table
-    page_table: Tensor  # [sequences, pages] int32
+    sequences: Tensor  # [tokens] int32, rows of page_table, in any order
+    page_table: Tensor  # [rows, pages] int32
+    sequence_count: int | None = None  # no fewer than the runs of equal values in `sequences`
+
+    @property
+    def max_sequences(self) -> int:
+        """`sequence_count`, or else the rows of the page table."""
+        return len(self.page_table) if self.sequence_count is None else self.sequence_count
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ T is the number of tokens, and may be 0. Activations may be views, but their las
 Every top-k breaks ties towards the lowest index.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton_kernels import fp8, noise
-from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
+from baton_kernels.operands import Matrix, Norm, Paged, PagedShape, Rotation, SamplingRows, TokenMap
 
 _QUERY_BLOCK = 64  # bounds the score matrices, so that memory grows linearly with a prompt
 
@@ -92,9 +92,6 @@ class Ops:
         """x is [T, width]; the weight is float32."""
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
-
     def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
         """RoPE, in place, on the first R values of each head of x [T, heads, width].
 
@@ -111,13 +108,20 @@ class Ops:
 
     # The cache and attention
 
-    def store(self, cache: Paged, slots: Tensor, x: Tensor) -> None:
-        """Write x [T, heads, width] at int32 slots, page × page_size + offset. FP8 is scaled."""
-        where = slots // cache.page_size, slice(None), slots % cache.page_size
-        if cache.scales is None:
-            cache.values[where] = x.to(cache.values.dtype)
-        else:
-            cache.values[where], cache.scales[where] = fp8.quantise(x)
+    def allocate_kv(self, pages: int, page_size: int, shapes: Sequence[PagedShape]) -> list[Paged]:
+        """The uninitialised KV buffers of one attention layer. FP8 gets its scales.
+
+        They are allocated together so that a back end may interleave them.
+        """
+        buffers = []
+        for shape in shapes:
+            slots = (pages, shape.heads, page_size)
+            values = self.empty((*slots, shape.width), shape.dtype)
+            scales = None
+            if shape.dtype == fp8.DTYPE:
+                scales = self.empty((*slots, fp8.blocks(shape.width)), torch.float32)
+            buffers.append(Paged(values, scales))
+        return buffers
 
     def write_cache(
         self,
@@ -128,21 +132,24 @@ class Ops:
         norm: Norm | None = None,
         rotation: Rotation | None = None,
     ) -> None:
-        """Normalise each head of x [T, heads, width], rotate it, and store it. May overwrite x."""
+        """Normalise each head of x [T, heads, width], rotate it, and store it. May overwrite x.
+
+        Slots are int32, page × page_size + offset. FP8 is scaled.
+        """
         if norm is not None:
-            rows = x.flatten(0, 1)
-            if norm.bias is None:
-                x = self.rms_norm(rows, norm.weight, norm.eps).view(x.shape)
-            else:
-                x = self.layer_norm(rows, norm.weight, norm.bias, norm.eps).view(x.shape)
+            x = _normalise(x, norm)
         if rotation is not None:
             self.rotate_(x, rotation.positions, rotation.table, interleaved=rotation.interleaved)
-        self.store(cache, slots, x)
+        where = slots // cache.page_size, slice(None), slots % cache.page_size
+        if cache.scales is None:
+            cache.values[where] = x.to(cache.values.dtype)
+        else:
+            cache.values[where], cache.scales[where] = fp8.quantise(x)
 
     def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor) -> None:
         """Copy int32 `pages` of a uint8 cache [pages, heads, page_size, bytes] to contiguous `out`.
 
-        The cache may be a slice along its heads.
+        The cache is the bytes of a tensor from `allocate_kv`, and may be a slice along its heads.
         """
         torch.index_select(source, 0, pages, out=out)
 
@@ -151,12 +158,25 @@ class Ops:
         target.index_copy_(0, pages.long(), data)
 
     def attention(
-        self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+        self,
+        queries: Tensor,
+        keys: Paged,
+        values: Paged,
+        tokens: TokenMap,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        """Causal grouped-query attention over unquantised pages: [T, heads, width] → the same."""
+        """Causal grouped-query attention over unquantised pages: [T, heads, width] → the same.
+
+        With a sliding `window`, the token at position p sees the positions (p − window, p]. What
+        lies before the window of a sequence's earliest token is never read, so it may be freed.
+        """
+        if window is not None and window < 1:
+            raise ValueError(f"window must be positive, not {window}")
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        for rows, pages, visible in _query_blocks(tokens):
-            k, v = (_read(cache, pages, visible.shape[1]) for cache in (keys, values))  # [G, S, D]
+        for rows, pages, span, visible in _query_blocks(tokens, window):
+            k = _read(keys, pages, span)  # [G, S, D]
+            v = _read(values, pages, span)
             q = queries[rows].float().unflatten(1, (len(k), -1))  # [t, G, heads/G, D]
             scores = torch.einsum("tghd,gsd->tghs", q, k) * scale
             p = scores.masked_fill(~visible[:, None, None], -inf).softmax(-1)
@@ -172,8 +192,8 @@ class Ops:
         result is int32 [T, count], ascending, then padded with −1.
         """
         out = queries.new_full((len(queries), count), -1, dtype=torch.int32)
-        for rows, pages, visible in _query_blocks(tokens):
-            k = _read(keys, pages, visible.shape[1])[0]  # [S, D]
+        for rows, pages, span, visible in _query_blocks(tokens):
+            k = _read(keys, pages, span)[0]  # [S, D]
             scores = torch.einsum(
                 "th,ths->ts", head_weights[rows], (queries[rows].float() @ k.T).relu()
             )
@@ -197,9 +217,10 @@ class Ops:
         Both caches have one head, and only the latents may be FP8.
         """
         out = torch.empty_like(latent_queries, memory_format=torch.contiguous_format)
-        for rows, pages, visible in _query_blocks(tokens):
-            length = visible.shape[1]
-            c, k = (_read(cache, pages, length)[0] for cache in (latents, rope_keys))
+        for rows, pages, span, visible in _query_blocks(tokens):
+            length = len(span)
+            c = _read(latents, pages, span)[0]  # [S, C]
+            k = _read(rope_keys, pages, span)[0]
             if selected is not None:  # −1 lands in the spare last column
                 chosen = visible.new_zeros(len(visible), length + 1)
                 visible = chosen.scatter_(1, selected[rows].long() % (length + 1), True)[:, :length]
@@ -299,6 +320,13 @@ def _dense(matrix: Matrix, index: int | slice = slice(None)) -> Tensor:
     )
 
 
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    shape = norm.weight.shape
+    if norm.bias is None:
+        return functional.rms_norm(x.float(), shape, norm.weight, norm.eps).to(x.dtype)
+    return functional.layer_norm(x.float(), shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+
+
 def _swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(x @ gate.T) * (x @ up.T)
 
@@ -308,17 +336,27 @@ def _top(scores: Tensor, count: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
-def _query_blocks(tokens: TokenMap) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Rows [t] of one sequence, its pages, and which of its positions each row sees [t, S]."""
+def _query_blocks(
+    tokens: TokenMap, window: int | None = None
+) -> Iterator[tuple[Tensor, Tensor, range, Tensor]]:
+    """Rows [t] of one sequence, its pages, a span of S positions, and who sees which [t, S]."""
     for sequence in tokens.sequences.unique().tolist():
         for rows in torch.where(tokens.sequences == sequence)[0].split(_QUERY_BLOCK):
             positions = tokens.positions[rows]
-            span = torch.arange(int(positions.max()) + 1, device=rows.device)
-            yield rows, tokens.page_table[sequence], span <= positions[:, None]
+            start = 0 if window is None else max(int(positions.min()) + 1 - window, 0)
+            stop = int(positions.max()) + 1
+            distances = positions[:, None] - torch.arange(start, stop, device=rows.device)
+            visible = distances >= 0
+            if window is not None:
+                visible &= distances < window
+            yield rows, tokens.page_table[sequence], range(start, stop), visible
 
 
-def _read(cache: Paged, pages: Tensor, length: int) -> Tensor:
-    """The first `length` vectors of a sequence, as float32 [heads, length, width]."""
-    pages = pages[: -(-length // cache.page_size)]
+def _read(cache: Paged, pages: Tensor, span: range) -> Tensor:
+    """A span of a sequence's vectors, as float32 [heads, len(span), width]."""
+    first_page, offset = divmod(span.start, cache.page_size)
+    last_page = span[-1] // cache.page_size
+    pages = pages[first_page : last_page + 1]
     scales = None if cache.scales is None else cache.scales[pages]
-    return fp8.dequantise(cache.values[pages], scales).transpose(0, 1).flatten(1, 2)[:, :length]
+    vectors = fp8.dequantise(cache.values[pages], scales).transpose(0, 1).flatten(1, 2)
+    return vectors[:, offset : offset + len(span)]

@@ -29,6 +29,7 @@ class Sizes:
     ranks: int = 8  # that split the experts, and perhaps the heads
     page_size: int = 64
     context: int = 8192
+    window: int = 4096  # Mistral 7B's, since V3.2 has none
     prefill_tokens: int = 2048
     decode_sequences: int = 64
     decode_tokens: int = 2  # of each sequence: its last, and a draft
@@ -38,7 +39,7 @@ class Sizes:
 TOY = Sizes(
     hidden=128, heads=16, query_rank=32, latent=32, rope=8, head_width=16, index_heads=4,
     index_topk=8, experts=16, experts_per_token=2, expert_width=24, vocab=301, ranks=8,
-    page_size=4, context=16, prefill_tokens=3, decode_sequences=2, decode_tokens=2,
+    page_size=4, context=16, window=6, prefill_tokens=3, decode_sequences=2, decode_tokens=2,
 )  # fmt: skip
 
 
@@ -69,6 +70,7 @@ def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
             yield step.latent_attention(heads, fp8.DTYPE, sparse=False)
         yield step.linear_per_head()
         yield step.attention()
+        yield step.attention(sizes.window)
     yield decode.latent_attention(sizes.heads, fp8.DTYPE, sparse=True)
     yield prefill.linear(sizes.hidden, sizes.heads * sizes.head_width)
     yield prefill.select_keys()
@@ -84,7 +86,11 @@ class _Step:
     """Random operands for the last `length` tokens of each of some full contexts."""
 
     def __init__(self, ops: Ops, sizes: Sizes, name: str, sequences: int, length: int) -> None:
-        self.ops, self.sizes, self.name = ops, sizes, name
+        self.ops = ops
+        self.sizes = sizes
+        self.name = name
+        self.sequences = sequences
+        self.length = length
         self.count, self.cached = sequences * length, sequences * sizes.context
         self.visible = self.count * (2 * sizes.context - length + 1) // 2  # token-key pairs
         self.pages = self.cached // sizes.page_size
@@ -133,7 +139,7 @@ class _Step:
         caches = self._cache(1, s.latent, dtype), self._cache(1, s.rope, self.ops.dtype)
         selected, pairs = None, self.visible
         if sparse:
-            seen_by_all = s.context - self.count // len(self.tokens.page_table)
+            seen_by_all = s.context - self.length
             selected = self._random(self.count, seen_by_all).topk(s.index_topk).indices
             selected, pairs = selected.sort().values.int(), selected.numel()
         run = partial(self.ops.latent_attention, *queries, *caches, self.tokens, selected, 0.05)
@@ -143,16 +149,20 @@ class _Step:
         moved = keys + 2 * queries[0].nbytes + queries[1].nbytes
         return self._workload(name, run, pairs * heads * (2 * s.latent + s.rope), moved)
 
-    def attention(self) -> Workload:
+    def attention(self, window: int | None = None) -> Workload:
         """V3.2 has none, so this one has 32 query heads and 8 key heads, as Llama 3 8B does."""
         heads, width = self.sizes.heads // 4, self.sizes.head_width
         queries = self._activations(heads, width)
         keys, values = (self._cache(heads // 4, width, self.ops.dtype) for _ in range(2))
-        run = partial(self.ops.attention, queries, keys, values, self.tokens, width**-0.5)
-        moved = 2 * (queries.nbytes + _nbytes(keys))
-        return self._workload(
-            "grouped-query attention", run, 2 * self.visible * heads * width, moved
-        )
+        run = partial(self.ops.attention, queries, keys, values, self.tokens, width**-0.5, window)
+        context = self.sizes.context
+        reach = window or context
+        positions = range(context - self.length, context)
+        pairs = self.sequences * sum(min(position + 1, reach) for position in positions)
+        keys_read = min(reach + self.length - 1, context)  # of each sequence
+        moved = 2 * (queries.nbytes + _nbytes(keys) // context * keys_read)
+        name = "grouped-query attention" if window is None else "sliding-window attention"
+        return self._workload(name, run, 2 * pairs * heads * width, moved)
 
     def select_keys(self) -> Workload:
         s = self.sizes

@@ -135,7 +135,7 @@ def smallest_calls(ops: CpuOps) -> dict[str, Callable[[], object]]:
         "rms_norm": partial(ops.rms_norm, x, x[0], 1e-6),
         "linear": partial(ops.linear, x, matrix),
         "rotate_": partial(ops.rotate_, heads, zero, x, interleaved=False),
-        "store": partial(ops.store, paged, zero, heads),
+        "write_cache": partial(ops.write_cache, paged, zero, heads),
         "attention": partial(ops.attention, heads, paged, paged, where, 1.0),
         "route_softmax": partial(ops.route_softmax, x, 2),
         "experts": partial(ops.experts, x, zero[None], x[:, :1], stack, stack, stack),

@@ -108,18 +108,12 @@ class CpuOps(Ops):
         return self._context.add(x, y, factor)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._context.normalise(x, weight, None, eps)
-
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return self._context.normalise(x, weight, bias, eps)
+        return self._context.rms_norm(x, weight, eps)
 
     def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
         self._context.rotate(x, positions, table, interleaved)
 
     # The cache and attention
-
-    def store(self, cache: Paged, slots: Tensor, x: Tensor) -> None:
-        self._context.write_cache(cache, slots, x, None, None)
 
     def write_cache(
         self,
@@ -139,9 +133,15 @@ class CpuOps(Ops):
         self._context.scatter_pages(target, pages, data)
 
     def attention(
-        self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+        self,
+        queries: Tensor,
+        keys: Paged,
+        values: Paged,
+        tokens: TokenMap,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        return self._context.attention(queries, keys, values, tokens, scale)
+        return self._context.attention(queries, keys, values, tokens, scale, window)
 
     def select_keys(
         self, queries: Tensor, head_weights: Tensor, keys: Paged, tokens: TokenMap, count: int

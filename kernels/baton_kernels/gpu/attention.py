@@ -29,6 +29,7 @@ def attention_kernel(
     scale: Scalar,
     table_stride: Scalar,
     query_strides: tl.tuple,
+    WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -50,24 +51,45 @@ def attention_kernel(
     )
     horizons = tl.load(positions + tokens, real, 0)
     pages = page_table + tl.load(sequences + first_token) * table_stride
-    start, end = own_keys(tl.max(horizons) + 1, KEYS)
+    latest = tl.max(horizons)
+    if WINDOW is None:
+        first_visible = 0
+        start, end = own_keys(latest + 1, KEYS)
+    else:
+        earliest = tl.min(tl.where(real, horizons, latest))
+        first_visible = tl.maximum(earliest + 1 - WINDOW, 0)
+        start, end = own_keys(latest + 1 - first_visible, KEYS)
+        start += first_visible
+        end += first_visible
 
     peak, total, mixed = begin(ROWS, PADDED)
     for first in tl.range(start, end, KEYS, num_stages=STAGES):
         keys = first + tl.arange(0, KEYS)
-        places = locate(pages, keys, keys < end, key_head, KEY_HEADS, PAGE) * WIDTH
+        places = locate(pages, keys, keys < end, first_visible, key_head, KEY_HEADS, PAGE) * WIDTH
         k = load_rows(key_cache + places, None, WIDTH, PADDED)
         v = load_rows(value_cache + places, None, WIDTH, PADDED)
         scores = dot(q, tl.trans(k), tl.zeros((ROWS, KEYS), tl.float32))
-        scores = tl.where(keys[None, :] <= horizons[:, None], scores * scale, -INFINITY)
+        visible = keys[None, :] <= horizons[:, None]
+        if WINDOW is not None:
+            visible &= keys[None, :] > horizons[:, None] - WINDOW
+        scores = tl.where(visible, scores * scale, -INFINITY)
         peak, total, mixed = absorb(peak, total, mixed, scores, v)
     finish(peak, total, mixed, out, log_totals, tokens * KEY_HEADS * GROUP + heads, real, WIDTH)
 
 
 def attention(
-    target: Target, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+    target: Target,
+    queries: Tensor,
+    keys: Paged,
+    values: Paged,
+    tokens: TokenMap,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
-    (count, heads, width), (sequences, pages) = queries.shape, tokens.page_table.shape
+    if window is not None and window < 1:
+        raise ValueError(f"window must be positive, not {window}")
+    count, heads, width = queries.shape
+    sequences = tokens.max_sequences
     key_heads = keys.values.shape[1]
     group = heads // key_heads
     few = count * group <= 16 * sequences
@@ -75,7 +97,8 @@ def attention(
     rows = padded(group, least=tile.rows)
     bounds = find_runs(target, tokens.sequences, sequences, longest=rows // group)
     runs = len(bounds) - 1
-    key_tiles = cdiv(pages * keys.page_size, tile.columns)
+    context = tokens.page_table.shape[1] * keys.page_size
+    key_tiles = cdiv(context if window is None else min(context, window), tile.columns)
     splits = target.splits(runs * key_heads, most=min(key_tiles, MOST_SPLITS))
     out = queries.new_empty(queries.shape)
     with split_results(target, out, splits) as results:
@@ -85,6 +108,7 @@ def attention(
             *(queries, keys.values, values.values, bounds),
             *(tokens.positions, tokens.sequences, tokens.page_table, *results),
             *(scale * LOG2_E, tokens.page_table.stride(0), queries.stride()[:2]),
+            WINDOW=window,
             PAGE=keys.page_size,
             KEY_HEADS=key_heads,
             GROUP=group,

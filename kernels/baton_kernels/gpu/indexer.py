@@ -4,6 +4,8 @@ Keys are the rows of the product, and a run of tokens times their heads the colu
 heads then stays within the four threads that hold a row, and needs no shared memory.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -46,7 +48,9 @@ def index_scores_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     first_token, end_token = tl.load(runs + tl.program_id(0)), tl.load(runs + tl.program_id(0) + 1)
-    count = tl.load(positions + end_token - 1) + 1
+    # Padding repeats positions, so a run's last token need not be its latest.
+    run_tokens = first_token + tl.arange(0, TOKENS)
+    count = tl.max(tl.load(positions + run_tokens, run_tokens < end_token, 0)) + 1
     start, end = own_keys(count, KEYS)
     if (first_token == end_token) | (count <= selected) | (start >= end):
         return
@@ -65,11 +69,11 @@ def index_scores_kernel(
         weights *= tl.reshape(q_scales, weights.shape)
 
     pages = page_table + tl.load(sequences + first_token) * table_stride
-    rows = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
+    rows = run_tokens.to(tl.int64)[None, :]
     for first in tl.range(start, end, KEYS, num_stages=STAGES):
         keys = first + tl.arange(0, KEYS)
         seen = keys < end
-        places = locate(pages, keys, seen, 0, 1, PAGE)
+        places = locate(pages, keys, seen, stand_in=0, head=0, HEADS=1, PAGE=PAGE)
         k = load_rows(key_cache + places * WIDTH, None, WIDTH, PADDED).to(q.dtype)
         products = dot(k, tl.trans(q), tl.zeros((KEYS, TOKENS * PADDED_HEADS), tl.float32))
         terms = tl.maximum(products, 0.0) * weights[None, :]
@@ -93,7 +97,7 @@ def select_keys(
     scratch = queries.new_empty(min(chunk, len(queries)), context, dtype=torch.float32)
     for first in range(0, len(queries), chunk):
         rows = slice(first, first + chunk)
-        part = TokenMap(tokens.positions[rows], tokens.sequences[rows], tokens.page_table)
+        part = replace(tokens, positions=tokens.positions[rows], sequences=tokens.sequences[rows])
         scores = scratch[: len(part.positions)]
         _score(target, queries[rows], head_weights[rows], keys, part, count, scores)
         top_k(target, scores, out[rows], part.positions)
@@ -110,7 +114,8 @@ def _score(
     scores: Tensor,
 ) -> None:
     """Leaves out the runs that see no more than `selected` keys, since they keep them all."""
-    (count, heads, width), sequences = queries.shape, len(tokens.page_table)
+    count, heads, width = queries.shape
+    sequences = tokens.max_sequences
     tile = target.tile("indexer", queries.dtype)
     padded_heads = padded(heads, least=16)
     longest = cdiv(tile.rows, padded_heads) if count > sequences else 1

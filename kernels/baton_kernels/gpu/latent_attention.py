@@ -80,7 +80,7 @@ def latent_attention_kernel(
         seen = keys < end
         if selected is not None:
             keys = tl.load(selected + keys, seen)
-        places = locate(pages, keys, seen, 0, 1, PAGE)
+        places = locate(pages, keys, seen, stand_in=0, head=0, HEADS=1, PAGE=PAGE)
         c = load_rows(latents + places * LATENT, None, LATENT, PADDED_LATENT)
         k_rope = load_rows(rope_keys + places * ROPE, None, ROPE, PADDED_ROPE)
         if latent_scales is not None:

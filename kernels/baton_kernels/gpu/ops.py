@@ -1,5 +1,7 @@
 """The ops on a GPU: Triton kernels, and cuBLAS for unquantised dense products."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -88,18 +90,12 @@ class TritonOps(Ops):
     # Norms and positions
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return vectors.normalise(self.target, x, Norm(weight, None, eps))
-
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return vectors.normalise(self.target, x, Norm(weight, bias, eps))
+        return vectors.rms_norm(self.target, x, weight, eps)
 
     def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
         vectors.rotate_(self.target, x, Rotation(positions, table, interleaved))
 
     # The cache and attention
-
-    def store(self, cache: Paged, slots: Tensor, x: Tensor) -> None:
-        self.write_cache(cache, slots, x)
 
     def write_cache(
         self,
@@ -119,9 +115,17 @@ class TritonOps(Ops):
         copy_pages(self.target, target, pages, data, gather=False)
 
     def attention(
-        self, queries: Tensor, keys: Paged, values: Paged, tokens: TokenMap, scale: float
+        self,
+        queries: Tensor,
+        keys: Paged,
+        values: Paged,
+        tokens: TokenMap,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        return attention.attention(self.target, queries, keys, values, _dense(tokens), scale)
+        return attention.attention(
+            self.target, queries, keys, values, _dense(tokens), scale, window
+        )
 
     def select_keys(
         self, queries: Tensor, head_weights: Tensor, keys: Paged, tokens: TokenMap, count: int
@@ -216,4 +220,6 @@ def _operand(matrix: Matrix, splits: int = 1) -> Operand:
 
 
 def _dense(tokens: TokenMap) -> TokenMap:
-    return TokenMap(tokens.positions.contiguous(), tokens.sequences.contiguous(), tokens.page_table)
+    return replace(
+        tokens, positions=tokens.positions.contiguous(), sequences=tokens.sequences.contiguous()
+    )

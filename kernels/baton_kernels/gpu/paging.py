@@ -15,16 +15,17 @@ def locate(
     pages: Pointer,
     positions: Block,
     seen: Block,
+    stand_in: Scalar,
     head: Scalar,
     HEADS: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> Block:
     """Which vectors of a cache hold these positions. int64: times a width, they may pass 2³¹.
 
-    Unseen slots may hold NaN, which a weight of 0 would not cancel. Position 0 stands in for them:
-    every token sees it, so the wide loads that follow need no mask.
+    Unseen slots may hold NaN, which a weight of 0 would not cancel. `stand_in` replaces them:
+    it is a position that is seen, so the wide loads that follow need no mask.
     """
-    positions = tl.where(seen, positions, 0).to(tl.uint32)  # unsigned division is a shift
+    positions = tl.where(seen, positions, stand_in).to(tl.uint32)  # unsigned division is a shift
     page = tl.load(pages + positions // PAGE)
     return ((page * HEADS + head) * PAGE + positions % PAGE).to(tl.int64)
 

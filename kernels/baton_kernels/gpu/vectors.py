@@ -67,7 +67,6 @@ def norm_kernel(
     x: Pointer,
     out: Pointer,
     weight: Pointer,
-    bias: Pointer,
     eps: Scalar,
     count: Scalar,
     row_stride: Scalar,
@@ -77,7 +76,7 @@ def norm_kernel(
 ) -> None:
     rows, present = _own_rows(count, ROWS)
     values = load_rows(x + rows * row_stride, present, WIDTH, PADDED).to(tl.float32)
-    store_rows(out + rows * WIDTH, _normalised(values, weight, bias, eps, WIDTH), present, WIDTH)
+    store_rows(out + rows * WIDTH, _normalised(values, weight, None, eps, WIDTH), present, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -163,12 +162,10 @@ def quantise_kernel(
     store_rows(out_scales + block * scale_stride + rows, scales, present, 1)
 
 
-def normalise(target: Target, x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(target: Target, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
     grid, tiling = _tiling(*x.shape)
-    target.launch(
-        norm_kernel, grid, x, out, norm.weight, norm.bias, norm.eps, len(x), x.stride(0), **tiling
-    )
+    target.launch(norm_kernel, grid, x, out, weight, eps, len(x), x.stride(0), **tiling)
     return out
 
 

@@ -45,8 +45,9 @@ class Sequences:
         counts = [-(-length // page_size) for length in lengths]
         self.pages = sum(counts) + 1
         self.table = torch.full((len(lengths), max(counts) + 1), -1, dtype=torch.int32)
-        order = torch.randperm(self.pages)[1:]
-        for row, pages in zip(self.table, order.split(counts), strict=True):
+        order = torch.randperm(self.pages)
+        self.unused_page = int(order[0])
+        for row, pages in zip(self.table, order[1:].split(counts), strict=True):
             row[: len(pages)] = pages
 
     def cache(self, vectors, dtype):

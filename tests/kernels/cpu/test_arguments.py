@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton_kernels import Matrix, Ops, Paged, SamplingRows, TokenMap, fp8
+from baton_kernels import Matrix, Norm, Ops, Paged, SamplingRows, TokenMap, fp8
 from baton_kernels.cpu import INSTRUCTION_SETS, CpuOps
 from tests.kernels.cpu.operands import ints
 
@@ -20,8 +20,8 @@ def token(position=5, sequence=0, pages=(0, 1)):
     return TokenMap(ints([position]), ints([sequence]), ints([pages]))
 
 
-def attend(queries=HEADS, values=CACHE, **where):
-    return OPS.attention(queries, CACHE, values, token(**where), 1.0)
+def attend(queries=HEADS, values=CACHE, window=None, **where):
+    return OPS.attention(queries, CACHE, values, token(**where), 1.0, window)
 
 
 def attend_to(selected):
@@ -54,17 +54,20 @@ WRONG_CALLS = [
     ("chosen holds -2", lambda: use_expert(-2)),
     ("down must be 2 of", lambda: use_expert(0, MATRIX)),
     ("weight must have shape", lambda: OPS.rms_norm(X, GAIN[1:], 0.1)),
-    ("bias must have shape", lambda: OPS.layer_norm(X, GAIN, GAIN[1:], 0.1)),
+    (
+        "bias must have shape",
+        lambda: OPS.write_cache(CACHE, ints([0]), X[None], norm=Norm(GAIN, GAIN[1:], 0.1)),
+    ),
     ("positions holds 1", lambda: OPS.rotate_(HEADS, ints([1]), X, interleaved=True)),
     (
         "table must have an even",
         lambda: OPS.rotate_(HEADS[..., 2:], ints([0]), X, interleaved=True),
     ),
-    ("slots holds 8", lambda: OPS.store(CACHE, ints([8]), X[None])),
-    ("slots holds -1", lambda: OPS.store(CACHE, ints([-1]), X[None])),
+    ("slots holds 8", lambda: OPS.write_cache(CACHE, ints([8]), X[None])),
+    ("slots holds -1", lambda: OPS.write_cache(CACHE, ints([-1]), X[None])),
     (
         "cache must be float32, bf",
-        lambda: OPS.store(Paged(CACHE.values.half()), ints([0]), X[None]),
+        lambda: OPS.write_cache(Paged(CACHE.values.half()), ints([0]), X[None]),
     ),
     ("pages holds 2", lambda: OPS.gather_pages(BYTES, ints([2]), BYTES[:1])),
     ("data must have shape", lambda: OPS.scatter_pages(BYTES, ints([0]), BYTES)),
@@ -74,6 +77,8 @@ WRONG_CALLS = [
     ("positions holds 8", lambda: attend(position=8)),
     ("sequences holds 1", lambda: attend(sequence=1)),
     ("page_table holds 2", lambda: attend(pages=(0, 2))),
+    ("page_table holds 3", lambda: attend(pages=(3, 1), window=3)),
+    ("window must be positive, not 0", lambda: attend(window=0)),
     ("selected must hold visible", lambda: attend_to(ints([[0, 6]]))),
     ("selected must hold visible", lambda: attend_to(ints([[3, 1]]))),
     ("selected must hold visible", lambda: attend_to(ints([[0, -1, 2]]))),
@@ -116,4 +121,4 @@ def test_the_instruction_set_is_the_fastest_unless_forced(monkeypatch):
 
 def test_every_op_has_a_kernel():
     ops = {name for name, value in vars(Ops).items() if callable(value)}
-    assert ops <= vars(CpuOps).keys()
+    assert ops - vars(CpuOps).keys() == {"allocate_kv"}

@@ -11,6 +11,7 @@ from tests.kernels.cpu.operands import (
     rounds,
     some_tokens,
 )
+from tests.kernels.page_tables import in_resident_table, poison_before_window
 
 LENGTHS = [1, 300, 129, 41]
 # A first token, a chunk across a key block's edge with a gap, a decode step, and a whole prompt.
@@ -46,6 +47,49 @@ def test_attention(ops, reference, stored, heads, cache_heads, width, page_size)
         assert_matches(
             ops.attention(*arguments), reference.attention(*arguments), rounded=rounds(ops)
         )
+
+
+@pytest.mark.parametrize("stored", FORMATS[:2], ids=str)
+@pytest.mark.parametrize("window", [1, 5, 37, 128, 150, 1000])
+def test_a_sliding_window_never_reads_freed_pages(ops, reference, stored, window):
+    sequences = Sequences([*LENGTHS, 500], 16)
+    caches = [sequences.random_cache(2, 24, stored) for _ in range(2)]
+    tokens = sequences.tokens([*QUERIES, range(430, 500)])
+    arguments = activations(ops, len(tokens.positions), 4, 24), *caches, tokens, SCALE, window
+    expected = reference.attention(*arguments)
+    poison_before_window(caches, tokens, window)
+    assert_matches(ops.attention(*arguments), expected, rounded=rounds(ops))
+
+
+def test_a_sliding_window_does_not_visit_the_table_before_it(exact_ops):
+    """An entry of -1 is refused wherever it is looked at."""
+    sequences = Sequences([400], 16)
+    cache = sequences.random_cache(1, 8, torch.float32)
+    arguments = torch.randn(2, 2, 8), cache, cache, sequences.tokens([[200, 399]]), SCALE, 9
+    expected = exact_ops.attention(*arguments)
+    sequences.table[0, :12] = -1
+    sequences.table[0, 13:24] = -1
+    assert torch.equal(exact_ops.attention(*arguments), expected)
+
+
+def test_a_resident_page_table_and_padding_change_no_bit(ops):
+    sequences = Sequences([*LENGTHS, 3], 16)
+    compact = sequences.tokens([*QUERIES, [0, 1, 2, 0, 1, 2, 0]])
+    resident = in_resident_table(compact, 16, sequences.unused_page)
+    first, second = (sequences.random_cache(1, 16, torch.bfloat16) for _ in range(2))
+    queries = torch.randn(len(compact.positions), 2, 16)
+    head_weights = torch.randn(len(queries), 2)
+
+    def results(tokens):
+        selected = ops.select_keys(queries, head_weights, first, tokens, 2)
+        return (
+            selected,
+            ops.latent_attention(queries, queries, first, second, tokens, selected, SCALE),
+            ops.attention(queries, first, second, tokens, SCALE),
+            ops.attention(queries, first, second, tokens, SCALE, 2),
+        )
+
+    torch.testing.assert_close(results(resident), results(compact), rtol=0, atol=0)
 
 
 def test_attention_with_scores_too_far_apart_for_exp(exact_ops, reference):
@@ -90,7 +134,8 @@ def test_every_fp8_latent_is_read_exactly(ops):
 
 
 @pytest.mark.parametrize("stored", FORMATS[:2], ids=str)
-def test_attention_ignores_chunks_pages_threads_and_other_heads(ops, stored):
+@pytest.mark.parametrize("window", [None, 6, 131])
+def test_attention_ignores_chunks_pages_threads_and_other_heads(ops, stored, window):
     keys, values, queries = (
         torch.randn(270, 2, 40),
         torch.randn(270, 2, 40),
@@ -101,7 +146,9 @@ def test_attention_ignores_chunks_pages_threads_and_other_heads(ops, stored):
         sequences = Sequences([270], page_size)
         caches = [sequences.cache(vectors[:, cache_heads], stored) for vectors in (keys, values)]
         tokens = some_tokens(sequences.tokens([range(270)]), rows)
-        return ops.attention(queries[rows, heads], *caches, tokens, 0.3)
+        if window:
+            poison_before_window(caches, tokens, window)
+        return ops.attention(queries[rows, heads], *caches, tokens, 0.3, window)
 
     whole = attend(ops, 16, slice(None))
     other = CpuOps(ops.dtype, threads=5, isa=ops.isa)

@@ -1,17 +1,23 @@
 import pytest
 import torch
 
-from baton_kernels import Norm, Ops, Paged, Rotation, fp8
+from baton_kernels import Norm, Paged, Rotation, fp8
 from tests.kernels.cpu.operands import FORMATS, activations, assert_matches, ints
+
+
+def normalised(ops, x, norm):
+    """x [tokens, width], as `write_cache` stores it."""
+    out = torch.empty(x.shape)
+    ops.write_cache(Paged(out[:, None, None]), torch.arange(len(x)).int(), x[:, None], norm=norm)
+    return out
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(0, 8), (3, 5), (2, 24), (70, 1027)])
 def test_norms(exact_ops, reference, tokens, width):
     x, (gain, bias) = activations(exact_ops, tokens, width) + 2, torch.randn(2, width)
     assert_matches(exact_ops.rms_norm(x, gain, 1e-2), reference.rms_norm(x, gain, 1e-2))
-    assert_matches(
-        exact_ops.layer_norm(x, gain, bias, 1e-2), reference.layer_norm(x, gain, bias, 1e-2)
-    )
+    layer_norm = Norm(gain, bias, 1e-2)
+    assert_matches(normalised(exact_ops, x, layer_norm), normalised(reference, x, layer_norm))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -33,7 +39,7 @@ def assert_stores_alike(ops, reference, dtype, x):
     for back_end in (ops, reference):
         values = torch.ones(tokens + 1, heads, 3, width).to(dtype)
         scales = torch.ones(tokens + 1, heads, 3, fp8.blocks(width))
-        back_end.store(Paged(values, scales if dtype == fp8.DTYPE else None), slots, x)
+        back_end.write_cache(Paged(values, scales if dtype == fp8.DTYPE else None), slots, x)
         caches.append((values.view(torch.uint8), scales))
     torch.testing.assert_close(*caches, rtol=0, atol=0)
 
@@ -57,7 +63,7 @@ def test_store_rounds_bf16_ties_to_even_and_keeps_nan(exact_ops):
     bits = ints([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF])
     x = bits.view(torch.float32)[None, None]
     cache = Paged(torch.zeros(1, 1, 1, 6, dtype=torch.bfloat16))
-    exact_ops.store(cache, ints([0]), x)
+    exact_ops.write_cache(cache, ints([0]), x)
     torch.testing.assert_close(cache.values[0], x.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -72,5 +78,11 @@ def test_write_cache_is_the_three_ops_in_turn(exact_ops, norm, interleaved):
     }
     fused, in_turn = map(Paged, torch.zeros(2, 3, 2, 2, 24))
     exact_ops.write_cache(fused, slots, x, **options)
-    Ops.write_cache(exact_ops, in_turn, slots, x, **options)
+    if norm == "rms":
+        x = exact_ops.rms_norm(x.flatten(0, 1), gain, 0.1).view(x.shape)
+    elif norm == "layer":
+        x = normalised(exact_ops, x.flatten(0, 1), options["norm"]).view(x.shape)
+    if interleaved is not None:
+        exact_ops.rotate_(x, rotation.positions, rotation.table, interleaved=interleaved)
+    exact_ops.write_cache(in_turn, slots, x)
     assert torch.equal(fused.values, in_turn.values)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from baton_kernels import Paged, TokenMap, fp8
+from tests.kernels.page_tables import in_resident_table, poison_before_window
 from tests.kernels.triton.operands import Ragged, assert_close, strided
 
 BATCHES = {
@@ -75,6 +76,50 @@ def test_a_prompt_of_many_tiles_beside_padding_rows(ops, reference):
     assert_close(ops.attention(queries, *rest), expected, roundings=3)
 
 
+@pytest.mark.parametrize(
+    ("precision", "window"), [("exact", 1), ("exact", 70), ("bf16", 5), ("bf16", 1000)]
+)
+def test_a_sliding_window_never_reads_freed_pages(request, reference, precision, window):
+    ops = request.getfixturevalue(precision)
+    ragged = Ragged([range(100, 140), [3], [20, 90, 200]], 16)
+    queries = strided(ragged.count, 4, 16, dtype=ops.dtype)
+    caches = [ragged.cache(1, 16, ops.dtype) for _ in range(2)]
+    rest = *caches, ragged.tokens, 0.3, window
+    expected = reference.attention(queries.float(), *rest)
+    poison_before_window(caches, ragged.tokens, window)
+    assert_close(ops.attention(queries, *rest), expected, roundings=3)
+
+
+def test_a_sliding_window_whose_keys_are_split(ops, reference):
+    ragged = Ragged([[299, 300]], 16)
+    queries = strided(ragged.count, 4, 16, dtype=ops.dtype)
+    caches = [ragged.cache(1, 16, ops.dtype) for _ in range(2)]
+    rest = *caches, ragged.tokens, 0.3, 150
+    expected = reference.attention(queries.float(), *rest)
+    poison_before_window(caches, ragged.tokens, 150)
+    assert_close(with_processors(ops, 16).attention(queries, *rest), expected, roundings=3)
+
+
+def test_an_empty_window_is_refused(exact):
+    ragged = Ragged([[0]], 16)
+    cache = ragged.cache(1, 16, torch.float32)
+    with pytest.raises(ValueError, match="window must be positive, not 0"):
+        exact.attention(torch.ones(1, 1, 16), cache, cache, ragged.tokens, 1.0, 0)
+
+
+def test_a_resident_page_table_with_padding(ops, reference):
+    ragged = Ragged([range(20, 29), [70], [0, 1, 2, 0, 1, 2, 0]], 16)
+    resident = in_resident_table(ragged.tokens, 16, stale_page=0)
+    queries = strided(ragged.count, 4, 16, dtype=ops.dtype)
+    caches = [ragged.cache(1, 16, ops.dtype) for _ in range(2)]
+    wide = queries.float()
+    expected = reference.attention(wide, *caches, ragged.tokens, 0.3)
+    assert_close(ops.attention(queries, *caches, resident, 0.3), expected, roundings=3)
+    expected = reference.latent_attention(wide, wide, *caches, ragged.tokens, None, 0.2)
+    actual = ops.latent_attention(queries, queries, *caches, resident, None, 0.2)
+    assert_close(actual, expected, roundings=3)
+
+
 def test_a_page_more_than_2_to_the_31_values_into_the_cache(bf16, reference):
     """Untouched pages of a CPU tensor take no memory."""
     page_size, last = 64, 2**31 // (64 * 512) + 1
@@ -91,8 +136,8 @@ def test_a_page_more_than_2_to_the_31_values_into_the_cache(bf16, reference):
     span = torch.arange(5, dtype=torch.int32)
     for far_cache, near_cache in zip(far, near, strict=True):
         x = torch.randn(5, 1, far_cache.values.shape[-1]).bfloat16()
-        bf16.store(far_cache, last * page_size + span, x)
-        reference.store(near_cache, span, x)
+        bf16.write_cache(far_cache, last * page_size + span, x)
+        reference.write_cache(near_cache, span, x)
 
     def tokens(page):
         return TokenMap(span[4:], span[:1], torch.tensor([[page]]).int())

@@ -6,6 +6,7 @@ import torch
 from baton_kernels import fp8
 from baton_kernels.gpu import indexer, ranking
 from baton_kernels.gpu.paging import find_runs
+from tests.kernels.page_tables import in_resident_table
 from tests.kernels.triton.operands import Ragged, strided, through_fp8
 
 
@@ -55,6 +56,14 @@ def test_chunks_that_cut_through_sequences(bf16, reference, monkeypatch):
     monkeypatch.setattr(indexer, "SCORE_BYTES", 1)
     given = operands(bf16, Ragged([range(20, 30), range(5, 17)], 4), 2, 16, fp8.DTYPE)
     assert torch.equal(bf16.select_keys(*given, 8), reference.select_keys(*given, 8))
+
+
+def test_a_resident_page_table_with_padding_that_repeats_positions(bf16, reference):
+    ragged = Ragged([[30, 31], [50], [7, 8, 9, 0]], 4)
+    *given, tokens = operands(bf16, ragged, 2, 16, fp8.DTYPE)
+    resident = in_resident_table(tokens, 4, stale_page=0)
+    expected = reference.select_keys(*given, tokens, 3)
+    assert torch.equal(bf16.select_keys(*given, resident, 3), expected)
 
 
 def test_wide_fp8_keys_are_refused(bf16):

@@ -18,12 +18,19 @@ def empty_cache(heads, page_size, width, dtype):
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (70, 40), (3, 7168)])
-def test_norms(ops, reference, shape):
+def test_rms_norm(ops, reference, shape):
     x = strided(*shape, dtype=ops.dtype).add_(0.5)
-    weight, bias = torch.randn(2, shape[1])
+    weight = torch.randn(shape[1])
     assert_close(ops.rms_norm(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
-    expected = reference.layer_norm(x.float(), weight, bias, 0.1)
-    assert_close(ops.layer_norm(x, weight, bias, 0.1), expected)
+
+
+def test_layer_norm_of_a_width_that_is_padded(ops):
+    x = strided(30, 1, 40, dtype=ops.dtype).add_(0.5)
+    weight, bias = torch.randn(2, 40)
+    cache = empty_cache(1, 5, 40, ops.dtype)
+    expected = torch.nn.functional.layer_norm(x.float(), [40], weight, bias, 0.1)
+    ops.write_cache(cache, torch.arange(30).int(), x, norm=Norm(weight, bias, 0.1))
+    assert_close(cache.values.view(x.shape), expected)
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
@@ -44,9 +51,9 @@ def test_store_is_bit_exact_and_touches_no_other_slot(
     dtype = fp8.DTYPE if quantised else ops.dtype
     actual, expected = (empty_cache(heads, page_size, width, dtype) for _ in range(2))
     x, slots = strided(11, heads, width, dtype=ops.dtype), torch.randperm(6 * page_size)[:11].int()
-    ops.store(actual, slots[:0], x[:0])
-    ops.store(actual, slots, x)
-    reference.store(expected, slots, x)
+    ops.write_cache(actual, slots[:0], x[:0])
+    ops.write_cache(actual, slots, x)
+    reference.write_cache(expected, slots, x)
     assert torch.equal(actual.values.view(torch.uint8), expected.values.view(torch.uint8))
     assert not quantised or torch.equal(actual.scales, expected.scales)
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton_cli.kernels import kernels, print_timings
 from baton_core.errors import StartupError
-from baton_kernels import Ops
+from baton_kernels import Ops, PagedShape, TokenMap
 from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.benchmark import Limits, benchmark
 from baton_kernels.gpu.indexer import SCORE_BYTES, index_scores_kernel
@@ -29,7 +29,7 @@ class Allocations(TorchDispatchMode):
 
 def test_only_what_torch_does_in_a_kernel_or_two_is_left_to_the_reference():
     public = {name for name, value in vars(Ops).items() if callable(value) and name[0] != "_"}
-    computes_nothing = {"empty", "record", "sharing_weights"}
+    computes_nothing = {"allocate_kv", "empty", "record", "sharing_weights"}
     assert public - computes_nothing - set(vars(TritonOps)) == {"add", "embed", "scale"}
 
 
@@ -43,6 +43,35 @@ def test_no_op_reads_a_tensor_on_the_host_and_every_grid_is_legal():
     for grid in (2**31,), (1, 2**16), (1, 1, 2**16):
         with pytest.raises(ValueError, match="CUDA would refuse the grid"):
             recorder.launch(index_scores_kernel, grid)
+
+
+class GridRecorder(RecordingTarget):
+    def launch(self, kernel, grid, *args, **constants):
+        self.launches.append((kernel.fn.__name__, grid, constants))
+
+
+def attention_launches(tokens, *, table_rows, sequence_count=None, pages=64, window=None):
+    recorder = GridRecorder.for_arch(90)
+    ops = TritonOps(torch.bfloat16, "meta", recorder)
+    (cache,) = ops.allocate_kv(100, 64, [PagedShape(1, 128, torch.bfloat16)])
+    queries = ops.empty((tokens, 4, 128), torch.bfloat16)
+    ints = ops.empty((tokens,), torch.int32)
+    token_map = TokenMap(ints, ints, ops.empty((table_rows, pages), torch.int32), sequence_count)
+    ops.attention(queries, cache, cache, token_map, 1.0, window)
+    if window is None:
+        ops.select_keys(queries, ops.empty((tokens, 4), torch.float32), cache, token_map, 16)
+    return recorder.launches
+
+
+def test_grids_and_tiles_follow_the_sequence_count_and_not_the_table():
+    compact = attention_launches(200, table_rows=2)
+    assert attention_launches(200, table_rows=257, sequence_count=2) == compact
+    assert attention_launches(200, table_rows=257) != compact
+
+
+def test_the_grid_of_a_sliding_window_does_not_grow_with_the_context():
+    short = attention_launches(1, table_rows=1, pages=2, window=128)
+    assert attention_launches(1, table_rows=1, pages=2048, window=128) == short
 
 
 def test_the_indexer_takes_bounded_memory_at_the_longest_context():

@@ -46,7 +46,8 @@ struct AttentionTask {
   Range tokens, heads;
   Index cache_head;
   const std::int32_t* positions;  // the keys, or null for 0, 1, 2, ...
-  const std::int32_t* lengths;    // how many of them each of the tokens sees
+  const std::int32_t* begins;     // each of the tokens sees the keys [begin, end) of those
+  const std::int32_t* ends;
 };
 
 struct Indexer {

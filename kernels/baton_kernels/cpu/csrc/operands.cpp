@@ -66,11 +66,13 @@ TokenMap::TokenMap(const Tensor& positions, const Tensor& sequences, const Tenso
   check_indices(this->sequences, page_table.shape[0], "sequences");
 }
 
-void TokenMap::check_pages(const Paged& cache) const {
+void TokenMap::check_pages(const Paged& cache, Index window) const {
   check_indices(positions, page_table.shape[1] * cache.page_size, "positions");
-  Index checked = 0;
+  Index begin = 0, checked = 0;  // the entries [begin, checked) of the present row are good
   for (Index token = 0; token < size(); ++token) {
-    if (token > 0 && sequences[token] != sequences[token - 1]) checked = 0;
+    const Index first = window == kNoWindow ? 0 : first_visible(token, window) / cache.page_size;
+    const bool new_row = token > 0 && sequences[token] != sequences[token - 1];
+    if (new_row || first < begin || first > checked) begin = checked = first;
     for (; checked * cache.page_size <= positions[token]; ++checked) {
       const Index page = pages(token)[checked];
       require(page >= 0 && page < cache.pages, "page_table holds ", page, ", but ", cache.name,

@@ -1,6 +1,8 @@
 // The operands of operands.py, checked once so that kernels can trust them.
 #pragma once
 
+#include <algorithm>
+#include <limits>
 #include <optional>
 
 #include "tensor.h"
@@ -8,6 +10,7 @@
 namespace baton {
 
 constexpr Index kScaleBlock = 128;  // FP8 values that share a scale
+constexpr Index kNoWindow = std::numeric_limits<Index>::max();
 
 // Packed weights [count, out, in].
 //
@@ -78,8 +81,11 @@ struct TokenMap {
   TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table);
 
   // Every position that a token sees must lie in a page of the cache.
-  void check_pages(const Paged& cache) const;
+  void check_pages(const Paged& cache, Index window = kNoWindow) const;
 
+  Index first_visible(Index token, Index window) const {
+    return std::max<Index>(positions[token] + Index{1} - window, 0);
+  }
   Index size() const { return positions.size; }
   const std::int32_t* pages(Index token) const { return page_table.row(sequences[token]); }
 };

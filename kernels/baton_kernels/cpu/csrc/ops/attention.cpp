@@ -4,34 +4,41 @@
 namespace baton {
 namespace {
 
-// The keys of each token: the first `lengths` of its `positions`, or of 0, 1, 2, ... where null.
+// The keys of each token: [begin, end) of its `positions`, or of 0, 1, 2, ... where null.
 struct Keys {
-  std::vector<std::int32_t> lengths;
+  std::vector<std::int32_t> begins, ends;
   std::vector<const std::int32_t*> positions;
 
-  explicit Keys(const TokenMap& tokens) : lengths(tokens.size()), positions(tokens.size()) {
+  Keys(const TokenMap& tokens, Index window)
+      : begins(tokens.size()), ends(tokens.size()), positions(tokens.size()) {
     for (Index token = 0; token < tokens.size(); ++token) {
-      lengths[token] = tokens.positions[token] + 1;
+      begins[token] = tokens.first_visible(token, window);
+      ends[token] = tokens.positions[token] + 1;
     }
+  }
+
+  // Whether the keys of two tokens of a sequence form one range, which a task can read for both.
+  bool adjoin(Index a, Index b) const {
+    return !positions[a] && !positions[b] && begins[a] <= ends[b] && begins[b] <= ends[a];
   }
 
   void restrict_to(const View<std::int32_t>& selected, Index token) {
     const std::int32_t *row = selected.row(token), *end = row + selected.shape[1];
     const std::int32_t* padding = std::partition_point(row, end, [](int key) { return key >= 0; });
     const Index count = padding - row;
-    int faults = count == 0 || row[0] < 0 || row[count - 1] >= lengths[token];
+    int faults = count == 0 || row[0] < 0 || row[count - 1] >= ends[token];
     for (Index i = 1; i < count; ++i) faults |= row[i] <= row[i - 1];
     for (const std::int32_t* key = padding; key != end; ++key) faults |= *key != -1;
     require(!faults, "selected must hold visible positions in ascending order, then -1, but row ",
             token, " does not");
-    lengths[token] = count;
+    ends[token] = count;
     // A selection without gaps is dense, and can share its keys with its neighbours.
     if (row[count - 1] != count - 1) positions[token] = row;
   }
 };
 
-void check_caches(const Attention& op) {
-  op.tokens->check_pages(*op.values);
+void check_caches(const Attention& op, Index window) {
+  op.tokens->check_pages(*op.values, window);
   for (const Attention::Part& part : op.parts) {
     require(part.keys->pages == op.values->pages && part.keys->page_size == op.values->page_size,
             part.keys->name, " and ", op.values->name, " must have the same pages");
@@ -48,7 +55,7 @@ void attend(Context& context, const Attention& op, const Keys& keys) {
   std::vector<Range> runs;
   for (Index first = 0, end = 1; first < tokens.size(); first = end++) {
     while (end < tokens.size() && tokens.sequences[end] == tokens.sequences[first] &&
-           !keys.positions[first] && !keys.positions[end]) {
+           keys.adjoin(end - 1, end)) {
       ++end;
     }
     split({first, end - first}, std::max<Index>(task_rows / group, 1),
@@ -60,7 +67,8 @@ void attend(Context& context, const Attention& op, const Keys& keys) {
   for (Index head = 0; head < cache_heads; ++head) {
     for (const Range run : runs) {
       split({head * group, group}, ceil_div(group, head_parts), [&](Range heads) {
-        tasks.push_back({run, heads, head, keys.positions[run.first], &keys.lengths[run.first]});
+        tasks.push_back({run, heads, head, keys.positions[run.first], &keys.begins[run.first],
+                         &keys.ends[run.first]});
       });
     }
   }
@@ -72,7 +80,8 @@ void attend(Context& context, const Attention& op, const Keys& keys) {
 }  // namespace
 
 Array<float> attention(Context& context, const Tensor& queries, const Paged& keys,
-                       const Paged& values, const TokenMap& tokens, float scale) {
+                       const Paged& values, const TokenMap& tokens, float scale, Index window) {
+  require(window > 0, "window must be positive, not ", window);
   values.check_shape(keys.heads, keys.width);
   const Attention::Part parts[] = {{queries.view<float>({tokens.size(), kAny, keys.width}), &keys}};
   const Index heads = queries.shape[1];
@@ -80,8 +89,8 @@ Array<float> attention(Context& context, const Tensor& queries, const Paged& key
           keys.heads, " heads of keys");
   auto out = context.result<float>({tokens.size(), heads, values.width});
   const Attention op{parts, &values, &tokens, scale, out};
-  check_caches(op);
-  attend(context, op, Keys(tokens));
+  check_caches(op, window);
+  attend(context, op, Keys(tokens, window));
   return out;
 }
 
@@ -97,8 +106,8 @@ Array<float> latent_attention(Context& context, const Tensor& latent_queries,
       {rope_queries.view<float>({tokens.size(), heads, rope_keys.width}), &rope_keys}};
   auto out = context.result<float>({tokens.size(), heads, latents.width});
   const Attention op{parts, &latents, &tokens, scale, out};
-  check_caches(op);
-  Keys keys(tokens);
+  check_caches(op, kNoWindow);
+  Keys keys(tokens, kNoWindow);
   if (selected) {
     const auto rows = selected->view<std::int32_t>({tokens.size(), kAny});
     context.for_rows(tokens.size(), rows.shape[1],

@@ -23,7 +23,7 @@ Array<Total> experts(Context&, const Tensor& x, const Tensor& chosen, const Tens
 // rowwise.cpp
 Array<float> scale(Context&, const Tensor& x, float factor);
 Array<float> add(Context&, const Tensor& x, const Tensor& y, float factor);
-Array<float> normalise(Context&, const Tensor& x, const Norm&);
+Array<float> rms_norm(Context&, const Tensor& x, const Tensor& weight, float eps);
 void rotate(Context&, const Tensor& x, const Rotation&);
 void write_cache(Context&, const Paged& cache, const Tensor& slots, const Tensor& x,
                  const std::optional<Norm>&, const std::optional<Rotation>&);
@@ -34,7 +34,7 @@ void scatter_pages(Context&, const Tensor& target, const Tensor& pages, const Te
 
 // attention.cpp
 Array<float> attention(Context&, const Tensor& queries, const Paged& keys, const Paged& values,
-                       const TokenMap&, float scale);
+                       const TokenMap&, float scale, Index window);
 Array<float> latent_attention(Context&, const Tensor& latent_queries, const Tensor& rope_queries,
                               const Paged& latents, const Paged& rope_keys, const TokenMap&,
                               const std::optional<Tensor>& selected, float scale);

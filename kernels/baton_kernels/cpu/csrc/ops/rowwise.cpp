@@ -51,10 +51,10 @@ Array<float> add(Context& context, const Tensor& x, const Tensor& y, float facto
   return out;
 }
 
-Array<float> normalise(Context& context, const Tensor& x, const Norm& norm) {
+Array<float> rms_norm(Context& context, const Tensor& x, const Tensor& weight, float eps) {
   const auto input = x.view<float>({kAny, kAny});
   const Index tokens = input.shape[0], width = input.shape[1];
-  const auto apply = checked_norm(context.kernels, norm, width);
+  const auto apply = checked_norm(context.kernels, {weight, std::nullopt, eps}, width);
   auto out = context.result<float>({tokens, width});
   context.for_rows(tokens, width,
                    [&](Index token, Scratch&) { apply(input.row(token), out.row(token)); });

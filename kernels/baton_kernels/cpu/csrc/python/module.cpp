@@ -180,13 +180,9 @@ void bind_rowwise(nb::class_<Context>& type) {
   type.def("add", [](Context& c, handle x, handle y, float factor) {
     return call(add, by_size(x, "x"), c, borrow(x, "x"), borrow(y, "y"), factor);
   });
-  type.def(
-      "normalise",
-      [](Context& c, handle x, handle weight, handle bias, float eps) {
-        return call(normalise, by_size(x, "x"), c, borrow(x, "x"),
-                    Norm{borrow(weight, "weight"), borrow_optional(bias, "bias"), eps});
-      },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  type.def("rms_norm", [](Context& c, handle x, handle weight, float eps) {
+    return call(rms_norm, by_size(x, "x"), c, borrow(x, "x"), borrow(weight, "weight"), eps);
+  });
   type.def("rotate", [](Context& c, handle x, handle positions, handle table, bool interleaved) {
     return call(rotate, by_size(x, "x"), c, borrow(x, "x"),
                 Rotation{borrow(positions, "positions"), borrow(table, "table"), interleaved});
@@ -212,11 +208,15 @@ void bind_cache(nb::class_<Context>& type) {
 }
 
 void bind_attention(nb::class_<Context>& type) {
-  type.def("attention",
-           [](Context& c, handle queries, handle keys, handle values, handle tokens, float scale) {
-             return call(attention, Gil::release, c, borrow(queries, "queries"),
-                         paged(keys, "keys"), paged(values, "values"), token_map(tokens), scale);
-           });
+  type.def(
+      "attention",
+      [](Context& c, handle queries, handle keys, handle values, handle tokens, float scale,
+         handle window) {
+        return call(attention, Gil::release, c, borrow(queries, "queries"), paged(keys, "keys"),
+                    paged(values, "values"), token_map(tokens), scale,
+                    window.is_none() ? kNoWindow : nb::cast<Index>(window));
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   type.def("select_keys", [](Context& c, handle queries, handle head_weights, handle keys,
                              handle tokens, Index count) {
     return call(select_keys, Gil::release, c, borrow(queries, "queries"),

@@ -12,11 +12,18 @@ struct Softmax {
   float highest;
   float totals[kLanes];  // of exp(score − highest)
 
-  // Turns `visible` scores into `count` weights, and rescales `out` if the highest score rises.
+  // Turns the scores [begin, end) into `count` weights, the others 0, and rescales `out` if the
+  // highest score rises.
   template <class Operand>
-  void add(float* scores, Index visible, Index count, Operand* weights, float* out, Index width) {
+  void add(float* scores, Index begin, Index end, Index count, Operand* weights, float* out,
+           Index width) {
     const Index padded = round_up(count, kLanes);
-    std::fill(scores + visible, scores + padded, -INFINITY);
+    if (begin == end) {  // before a row's first key, score − highest would be ∞ − ∞
+      std::fill_n(weights, padded, Operand{});
+      return;
+    }
+    std::fill(scores, scores + begin, -INFINITY);
+    std::fill(scores + end, scores + padded, -INFINITY);
     Floats total = load(totals);
     if (const float top = BATON_ISA::highest(scores, padded); top > highest) {
       const Floats shrink = exp(splat(highest - top));
@@ -60,16 +67,22 @@ class Attender {
 
   void run() {
     begin_rows();
-    const Index length = *std::max_element(task_.lengths, task_.lengths + task_.tokens.count);
-    const KeySource source{*op_.values, op_.tokens->pages(task_.tokens.first), task_.cache_head,
-                           task_.positions, length};
+    const Index begin = *std::min_element(task_.begins, task_.begins + task_.tokens.count);
+    const Index end = *std::max_element(task_.ends, task_.ends + task_.tokens.count);
+    const KeySource source{*op_.values,
+                           op_.tokens->pages(task_.tokens.first),
+                           task_.cache_head,
+                           task_.positions,
+                           begin,
+                           end};
     // One for each gather and each pass that follows it.
     const Index turns =
         (1 + ceil_div(rows_, kTileRows)) *
         (ceil_div(kKeyBlock / kPanelWidth, wide_) + ceil_div(value_panels_, kValuePanels));
     KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
-    block->locate(source, 0);
-    for (Index first = 0; first < length; first += kKeyBlock, std::swap(block, next)) {
+    const Index first_block = begin / kKeyBlock * kKeyBlock;
+    block->locate(source, first_block);
+    for (Index first = first_block; first < end; first += kKeyBlock, std::swap(block, next)) {
       next->locate(source, first + kKeyBlock);
       Lookahead lookahead(*next, {caches_, cache_count_}, turns);
       for (std::size_t i = 0; i < cache_count_; ++i) {
@@ -130,9 +143,10 @@ class Attender {
 
   void weigh(Index first, Index count) {
     for (Index token = 0, row = 0; token < task_.tokens.count; ++token) {
-      const Index visible = std::clamp<Index>(task_.lengths[token] - first, 0, count);
+      const Index begin = std::clamp<Index>(task_.begins[token] - first, 0, count);
+      const Index end = std::clamp<Index>(task_.ends[token] - first, 0, count);
       for (Index head = 0; head < task_.heads.count; ++head, ++row) {
-        softmax_[row].add(scores_ + row * kScoreStride, visible, count,
+        softmax_[row].add(scores_ + row * kScoreStride, begin, end, count,
                           weights_ + row * kWeightStride, out_ + row * out_stride_,
                           op_.values->width);
       }

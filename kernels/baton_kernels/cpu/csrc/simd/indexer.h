@@ -35,7 +35,7 @@ void score_keys_as(const Indexer& op, Range tokens, Range positions, float* cons
   const Index wide = panels_at_once(heads), columns = wide * kPanelWidth;
   const Index turns = ceil_div(heads, kTileRows) * ceil_div(kKeyBlock, columns);
   const Index end = positions.first + positions.count;
-  const KeySource source{keys, op.tokens->pages(tokens.first), 0, nullptr, end};
+  const KeySource source{keys, op.tokens->pages(tokens.first), 0, nullptr, 0, end};
   Stored* panels = scratch.panels.as<Stored>(wide * panel_size);
   float* products = scratch.sums.as<float>(heads * columns);
 

@@ -9,7 +9,7 @@ struct KeySource {
   const std::int32_t* pages;
   Index head;
   const std::int32_t* positions;  // or null for 0, 1, 2, ...
-  Index end;                      // of the keys
+  Index begin, end;               // of the keys that may be read
 };
 
 struct KeyBlock {
@@ -22,7 +22,8 @@ struct KeyBlock {
     const Index page_size = source.cache.page_size;
     Index page_end = 0, origin = 0;  // a position before page_end is in the row origin + position
     for (Index i = 0, size = count; i < size; ++i) {
-      const Index position = positions ? positions[first + i] : first + i;
+      // A key before `begin` may be NaN, which a weight of 0 would not cancel: `begin` stands in.
+      const Index position = positions ? positions[first + i] : std::max(first + i, source.begin);
       if (position >= page_end) {
         const Index page = position / page_size;
         origin = source.cache.row_at(source.pages[page], source.head, -page * page_size);
