@@ -33,7 +33,8 @@ async def start_broker(scheme: str, stack: AsyncExitStack, *, guarded: bool) -> 
     """The URL of a new server that stops with the stack, or None if it is not installed."""
     if (path := find_broker(scheme)) is None:
         return None
-    port, password = free_port(), secrets.token_hex(16) if guarded else ""
+    port = free_port()
+    password = secrets.token_hex(16) if guarded else ""
     command = [path, *_ARGUMENTS[scheme], "--port", str(port)]
     if password:  # in a file, since any user can read a command line
         file = stack.enter_context(NamedTemporaryFile("w", suffix=".conf"))  # noqa: SIM115

@@ -108,19 +108,19 @@ def _kernels(settings: Settings) -> str:
 
 def _nats(settings: Settings) -> str:
     from baton_core.access import Trust
-    from baton_core.discovery import discover
+    from baton_gateway.routing.discovery import discover
 
     async def listen() -> str:
         await (discovery := discover(settings, Trust.of(settings))).start()
         await asyncio.sleep(1.2)  # a heartbeat
         await discovery.close()
-        return f"reachable, with {len(discovery.members)} worker(s) announcing themselves"
+        return f"reachable, with {len(discovery.workers)} worker(s) announcing themselves"
 
     return asyncio.run(listen()) if settings.nats_url else _own("nats")
 
 
 def _redis(settings: Settings) -> str:
-    from baton_core.records import RedisStore
+    from baton_gateway.store.records import RedisStore
 
     async def write(store: RedisStore) -> str:
         await store.start()

@@ -77,7 +77,8 @@ def _fetch_model(settings: Settings, gpus: int) -> Path:
 
 async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
     private: dict[str, str | None] = {}
-    notes, guarded = [], settings.secret is not None
+    notes = []
+    guarded = settings.secret is not None
     for scheme, name, without in [
         ("nats", "NATS", "embedded discovery (no NATS)"),
         ("redis", "Redis", "embedded sessions (no Redis)"),
@@ -104,7 +105,8 @@ def _gateway(settings: Settings, workers: list[Settings]) -> Supervised:
 
 
 async def _until_serving(settings: Settings) -> None:
-    host, port = settings.host, settings.port or 0
+    host = settings.host
+    port = settings.port or 0
     if is_wildcard(host):
         host = "::1" if ":" in host else LOOPBACK
     while not await asyncio.to_thread(_is_healthy, host, port):  # noqa: ASYNC110

@@ -32,7 +32,8 @@ async def _ask(server: "Server") -> dict[str, Any]:
     from baton_cli.client.server import ServerError
 
     async with server:
-        workers, problem = await server.call("/workers"), None
+        workers = await server.call("/workers")
+        problem = None
         try:
             await server.call("/health")
         except ServerError as error:

@@ -13,7 +13,8 @@ from baton_core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
+_FIRST_BACKOFF = 1.0
+_LONGEST_BACKOFF = 60.0
 
 
 class Supervised:

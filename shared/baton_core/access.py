@@ -63,7 +63,8 @@ class Trust:
 
 
 def _load_tls(settings: AccessSettings) -> Tls | None:
-    certificate, key = settings.tls_cert, settings.tls_key
+    certificate = settings.tls_cert
+    key = settings.tls_key
     if certificate is None or key is None:
         return None
     authority = settings.tls_ca or certificate

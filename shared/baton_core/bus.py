@@ -22,6 +22,8 @@ from baton_core.tasks import Background, first_of
 
 log = logging.getLogger(__name__)
 
+HEARTBEAT_SECONDS = 1.0  # between two heartbeats of a worker
+
 _CONNECT_SECONDS = 3.0  # for each server
 _RETRY_SECONDS = 1
 _SEND_SECONDS = 1.0
@@ -74,20 +76,23 @@ class Bus:
             receive(message.subject.removeprefix(self._prefix), message.data)
 
         self._handlers[self._prefix + topic] = deliver
-        await _briefly(self._renew_subscriptions())
+        await _best_effort(self._renew_subscriptions())
 
     async def publish(self, topic: Topic, message: Message) -> None:
         """At most once. During an outage the client would queue it, and deliver old news later."""
         if self.is_connected:
-            await _briefly(self._client.publish(self._prefix + topic, message.SerializeToString()))
+            await _best_effort(
+                self._client.publish(self._prefix + topic, message.SerializeToString())
+            )
 
     async def close(self) -> None:
-        await _briefly(self._background.close())
-        await _briefly(self._client.close())  # sends what is still buffered
+        await _best_effort(self._background.close())
+        await _best_effort(self._client.close())  # sends what is still buffered
 
     async def _connect(self) -> None:
         """Tries the servers in turn until one takes the connection."""
-        authority, credentials = self._settings.broker_ca, self._settings.nats_creds
+        authority = self._settings.broker_ca
+        credentials = self._settings.nats_creds
         uses_tls = authority and any(server.startswith("tls:") for server in self._servers)
         self._client = Client()
         self._subscriptions = []
@@ -112,7 +117,7 @@ class Bus:
             if self._client.is_closed:
                 await self._reconnect()
             if self._must_subscribe:
-                await _briefly(self._renew_subscriptions())
+                await _best_effort(self._renew_subscriptions())
 
     async def _reconnect(self) -> None:
         self._last_error = self._client.last_error or nats.errors.ConnectionClosedError()
@@ -158,7 +163,7 @@ def _servers_and_login(settings: Settings) -> tuple[list[str], dict[str, Any]]:
     return servers, {"token": username}
 
 
-async def _briefly(sending: Awaitable[None]) -> None:
+async def _best_effort(sending: Awaitable[None]) -> None:
     with suppress(OSError, nats.errors.Error):
         async with asyncio.timeout(_SEND_SECONDS):
             await sending

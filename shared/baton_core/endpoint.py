@@ -10,8 +10,7 @@ from typing import Any, Protocol, Self
 import grpc
 
 from baton_core.access import Trust, warn_if_exposed
-from baton_core.bus import Bus, Topic
-from baton_core.discovery import BEAT_SECONDS
+from baton_core.bus import HEARTBEAT_SECONDS, Bus, Topic
 from baton_core.errors import StartupError
 from baton_core.layout import Role
 from baton_core.network import join_address, listen
@@ -59,14 +58,14 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
         self.tracing = Tracing(settings, role, self.identity.id)
         self._drain = drain
         self._bus = Bus(settings) if settings.nats_url else None
-        self._measure: Callable[[], WorkerStatus] = WorkerStatus
+        self._service_status: Callable[[], WorkerStatus] = WorkerStatus
         self._journal = CacheJournal()
-        self._next_beat = asyncio.Event()
+        self._heartbeat_due = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         if self._bus:
             await self._bus.open()
-            await self._bus.subscribe(lambda *_: self._beat_now(), Topic.ROLL_CALL)
+            await self._bus.subscribe(lambda *_: self._send_heartbeat_now(), Topic.ROLL_CALL)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -77,13 +76,14 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
 
     async def serve(self, service: RoleService, journal: CacheJournal) -> None:
         """Serve `Worker` and the role's service, which the caller has added, until drained."""
-        self._measure, self._journal = service.status, journal
+        self._service_status = service.status
+        self._journal = journal
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self.rpc.server)
         await self.rpc.start("baton.v1.Worker", service.name)
         try:
             await first_of(
-                self._announce(Topic.HEARTBEAT, self._heartbeats()),
-                self._announce(Topic.CACHE, journal.events()),
+                self._publish(Topic.HEARTBEAT, self._heartbeats()),
+                self._publish(Topic.CACHE, journal.events()),
                 journal.run(self.identity.id),
                 self._until_drained(service),
             )
@@ -109,35 +109,36 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
                 yield event
 
     async def SnapshotCache(self, request: StatusRequest, context: object) -> CacheEvent:
-        return self._journal.told.snapshot()
+        return self._journal.published.snapshot()
 
     def _status(self) -> WorkerStatus:
-        status = self._measure()
+        status = self._service_status()
         status.MergeFrom(self.identity)
-        status.draining, status.cache_events = self._drain.has_begun, self._journal.told.number
+        status.draining = self._drain.has_begun
+        status.cache_events = self._journal.published.number
         return status
 
     async def _heartbeats(self) -> AsyncIterator[WorkerStatus]:
         while True:
-            next_beat = self._next_beat
+            due = self._heartbeat_due
             yield self._status()
             with suppress(TimeoutError):
-                async with asyncio.timeout(BEAT_SECONDS):
-                    await next_beat.wait()
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await due.wait()
 
-    def _beat_now(self) -> None:
-        self._next_beat.set()
-        self._next_beat = asyncio.Event()
+    def _send_heartbeat_now(self) -> None:
+        self._heartbeat_due.set()
+        self._heartbeat_due = asyncio.Event()
 
-    async def _announce(self, topic: Topic, news: AsyncIterator[Any]) -> None:
+    async def _publish(self, topic: Topic, messages: AsyncIterator[Any]) -> None:
         if self._bus is None:
             return await asyncio.Future()
-        async for message in news:
+        async for message in messages:
             await self._bus.publish(topic, message)
         return None
 
     async def _until_drained(self, service: RoleService) -> None:
         await self._drain.begun()
-        self._beat_now()
+        self._send_heartbeat_now()
         await self.rpc.set_serving(False)
         await self._drain.finish(service.is_idle)

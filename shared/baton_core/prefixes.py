@@ -62,14 +62,14 @@ class CacheJournal:
     """Gathers the changes to a worker's caches into numbered events."""
 
     def __init__(self) -> None:
-        self.told = CacheIndex()
-        self._untold: dict[tuple[int, bytes], bool] = {}
-        self._has_news = asyncio.Event()
+        self.published = CacheIndex()
+        self._unpublished: dict[tuple[int, bytes], bool] = {}
+        self._has_changes = asyncio.Event()
         self._readers: set[asyncio.Queue[CacheEvent]] = set()
 
     def record(self, replica: int, key: bytes, is_cached: bool) -> None:
-        self._untold[replica, key] = is_cached
-        self._has_news.set()
+        self._unpublished[replica, key] = is_cached
+        self._has_changes.set()
 
     async def events(self) -> AsyncGenerator[CacheEvent]:
         """From now on. A reader that falls far behind misses some."""
@@ -83,21 +83,22 @@ class CacheJournal:
 
     async def run(self, worker: str) -> NoReturn:
         while True:
-            await self._has_news.wait()
+            await self._has_changes.wait()
             event = self._next_event(worker)
-            self.told.apply(event)
+            self.published.apply(event)
             for queue in self._readers:
                 with suppress(asyncio.QueueFull):
                     queue.put_nowait(event)
             await asyncio.sleep(_EVENT_SECONDS)
 
     def _next_event(self, worker: str) -> CacheEvent:
-        event = CacheEvent(worker=worker, number=self.told.number + 1)
-        pages = list(islice(self._untold, _EVENT_PAGES))
+        event = CacheEvent(worker=worker, number=self.published.number + 1)
+        pages = list(islice(self._unpublished, _EVENT_PAGES))
         changes = {replica: event.changes.add(dp_rank=replica) for replica in dict(pages)}
         for replica, key in pages:
-            is_cached, change = self._untold.pop((replica, key)), changes[replica]
+            is_cached = self._unpublished.pop((replica, key))
+            change = changes[replica]
             (change.stored if is_cached else change.evicted).append(short_key(key))
-        if not self._untold:
-            self._has_news.clear()
+        if not self._unpublished:
+            self._has_changes.clear()
         return event

@@ -16,18 +16,18 @@ from baton_core.network import join_address
 from baton_core.rpc import cause_of, open_channel
 from baton_core.settings import AccessSettings, MeshSettings
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
-async def _complaint(mesh: MeshSettings, access: AccessSettings) -> str | None:
+async def _problem(mesh: MeshSettings, access: AccessSettings) -> str | None:
     address = join_address(mesh.peer_host, mesh.port or 0)
     async with open_channel(address, Trust.of(access).tls) as channel:
         try:
-            reply = await HealthStub(channel).Check(HealthCheckRequest(), timeout=_PATIENCE_SECONDS)
+            reply = await HealthStub(channel).Check(HealthCheckRequest(), timeout=_TIMEOUT_SECONDS)
         except grpc.aio.AioRpcError as error:
             return f"{address} does not answer: {cause_of(error)}"
     return None if reply.status == HealthCheckResponse.SERVING else f"{address} is not serving"
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(_complaint(MeshSettings(), AccessSettings())))
+    sys.exit(asyncio.run(_problem(MeshSettings(), AccessSettings())))

@@ -12,11 +12,11 @@ from baton_core.network import join_address, listen
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_PATIENCE_MS = 5_000  # for a peer that is frozen or unreachable
+_TIMEOUT_MS = 5_000  # for a peer that is frozen or unreachable
 _OPTIONS = [
     ("grpc.keepalive_time_ms", 2_000),
-    ("grpc.keepalive_timeout_ms", _PATIENCE_MS),
-    ("grpc.http2.ping_timeout_ms", _PATIENCE_MS),
+    ("grpc.keepalive_timeout_ms", _TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", _TIMEOUT_MS),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _SERVER_OPTIONS = [
@@ -35,7 +35,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit a dead peer's back-off
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.min_reconnect_backoff_ms", _PATIENCE_MS),  # despite its name, the time to connect
+    ("grpc.min_reconnect_backoff_ms", _TIMEOUT_MS),  # despite its name, the time to connect
 ]
 _HEALTH_CHECK = f"/{health.SERVICE_NAME}/Check"
 

@@ -46,7 +46,8 @@ class Load:
         return await asyncio.gather(*(self._run_one(mesh) for _ in range(self.clients)))
 
     async def _run_one(self, mesh):
-        outcome, started = Outcome(), time.monotonic()
+        outcome = Outcome()
+        started = time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.patience):
                 await self.send(mesh, outcome)

@@ -6,8 +6,10 @@ from baton_gateway import limits
 from baton_proto.v1.gateway_pb2 import GenerateRequest
 from tests.abuse.clients import Load, call, post, raw
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 _POST = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n"
 _MANY = limits.VALUES - 50_000  # leaves room for a body's other fields
@@ -35,13 +37,15 @@ def as_tools(*schemas):
 
 
 def known_loads(mesh):
-    chat, text = {"messages": HELLO, "max_tokens": 4}, {"prompt": "Hello", "max_tokens": 4}
+    chat = {"messages": HELLO, "max_tokens": 4}
+    text = {"prompt": "Hello", "max_tokens": 4}
     bias = dict.fromkeys(range(mesh.vocabulary), 1)
     stops = {"prompt": ["Hello"] * 64, "stop_token_ids": [7] * 10**6}
     scored = {"prompt": "The cat sat on a mat. " * 45, "echo": True, "logprobs": 20, "n": 128}
     long_prompt = [50 + n % 997 for n in range(min(20_000, mesh.context - 8))]
     unfinished = _POST + b"content-length: 15000001\r\n\r\n"
-    chain, patterns = chained_schema(1000), patterned_schema(600)
+    chain = chained_schema(1000)
+    patterns = patterned_schema(600)
     yield Load("1,000 chained $defs", post(TEXT, text | as_format(chain)))
     yield Load("The same in a chat, whose prompt shows it", post(CHAT, chat | as_format(chain)))
     yield Load("The same as a tool", post(CHAT, chat | as_tools(chain)))

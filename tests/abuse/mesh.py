@@ -18,7 +18,10 @@ from tests.support.mesh import serve
 from tests.support.waiting import eventually
 
 MIB = 1 << 20
-PAUSE_SECONDS, REFUSAL_SECONDS, KEPT_MIB, PEAK_MIB = 1, 2, 100, 2048
+PAUSE_SECONDS = 1
+REFUSAL_SECONDS = 2
+KEPT_MIB = 100
+PEAK_MIB = 2048
 _CONTEXTS_CACHED = 4  # room for six clients' long prompts; in a full cache, anyone must queue
 
 
@@ -73,10 +76,14 @@ class Trial:
 
 class Mesh:
     def __init__(self, http, command, grpc_port, vocabulary, context, settling_seconds):
-        self.http, self.grpc_port = http, grpc_port
-        self.vocabulary, self.context = vocabulary, context
-        self._command, self._settling_seconds = command, settling_seconds
-        self._heard, self._trial = time.monotonic(), Trial("")
+        self.http = http
+        self.grpc_port = grpc_port
+        self.vocabulary = vocabulary
+        self.context = context
+        self._command = command
+        self._settling_seconds = settling_seconds
+        self._last_token_at = time.monotonic()
+        self._trial = Trial("")
         self._streams = 0
 
     async def warm_up(self):
@@ -144,8 +151,8 @@ class Mesh:
                     assert '"choices"' in line, f"the bystander got {line}"
                     tokens += json.loads(line[6:])["choices"][0]["token_ids"]
                     now = time.monotonic()
-                    self._trial.pause = max(self._trial.pause, now - self._heard)
-                    self._heard = now
+                    self._trial.pause = max(self._trial.pause, now - self._last_token_at)
+                    self._last_token_at = now
         self._streams += 1
         return tokens
 
@@ -154,10 +161,12 @@ class Mesh:
         await eventually(lambda: self._streams >= streams + 2, 300)
 
     async def _watch(self, trial):
-        heard, spent = None, []
+        last_token_at = None
+        spent = []
         for tick in count():
-            if heard != self._heard:
-                heard, spent = self._heard, self._cpu_times()
+            if last_token_at != self._last_token_at:
+                last_token_at = self._last_token_at
+                spent = self._cpu_times()
             since = (now - then for now, then in zip(self._cpu_times(), spent, strict=True))
             trial.cpu_pause = max(trial.cpu_pause, *since)
             if tick % 5 == 0:

@@ -29,7 +29,8 @@ def test_the_figures_follow_from_when_chunks_arrived():
     late = Reply(sent=10, arrivals=[10.9, 10.91], output_tokens=2, prompt_tokens=7)
     slow = Reply(sent=11, arrivals=[11.2, 11.5], output_tokens=3, prompt_tokens=7)
     traffic = Traffic([quick, late, slow], ["lost", "lost"], seconds=2)
-    level, objective = Level(concurrency=2, conversations=5), Objective(ttft_ms=500, tpot_ms=100)
+    level = Level(concurrency=2, conversations=5)
+    objective = Objective(ttft_ms=500, tpot_ms=100)
     point = Point.of(level, traffic, objective)
     assert (point.requests_per_second, point.good_requests_per_second) == (1.5, 0.5)
     assert (point.output_tokens_per_second, point.errors) == (5, {"lost": 2})
@@ -75,7 +76,8 @@ def test_each_turn_continues_the_last_with_its_reply(scripted):
 
 
 def test_a_strict_chat_server_is_asked_as_it_allows(foreign):
-    foreign.chat_only, foreign.unknown_fields = True, {"ignore_eos"}
+    foreign.chat_only = True
+    foreign.unknown_fields = {"ignore_eos"}
     foreign.say = lambda _: "No."
     ran = bench(foreign, "--load", "multi-turn", "--requests", 4)
     assert ran.status == 0 and "replies ended early, after 1 tokens" in ran.out
@@ -119,6 +121,6 @@ def test_a_sweep_sets_servers_and_earlier_runs_side_by_side(foreign, scripted, t
         (["--extra-body", "[]"], "must be a JSON object"),
     ],
 )
-def test_bad_flags_are_refused_before_any_work(foreign, flags, told):
+def test_bad_flags_are_refused_before_any_work(foreign, flags, message):
     ran = bench(foreign, *flags)
-    assert ran.status == 1 and told in ran.err and not foreign.bodies
+    assert ran.status == 1 and message in ran.err and not foreign.bodies

@@ -72,18 +72,18 @@ def test_a_busy_server_is_asked_again(foreign):
         (lambda: events({"error": {"message": "Worker lost."}}), "failed: Worker lost."),
     ],
 )
-def test_a_failed_request_takes_one_line(foreign, response, told):
+def test_a_failed_request_takes_one_line(foreign, response, message):
     foreign.say = lambda _: response()
     ran = baton("chat", "--url", foreign.url, stdin="Hi\n")
-    assert ran.status == 1 and told in ran.err and ran.err.count("\n") == 1
+    assert ran.status == 1 and message in ran.err and ran.err.count("\n") == 1
 
 
 def test_log_probabilities_are_read_in_both_shapes():
-    rivals = {"b": -2, "c": None}
-    listed = [{"token": token, "logprob": value} for token, value in rivals.items()]
+    alternatives = {"b": -2, "c": None}
+    listed = [{"token": token, "logprob": value} for token, value in alternatives.items()]
     for logprobs in (
         {"content": [{"token": "a", "logprob": -1, "top_logprobs": listed}]},
-        {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [rivals]},
+        {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [alternatives]},
     ):
         (reply := Reply()).add({"choices": [{"logprobs": logprobs}]})
         assert reply.positions == [Position("a", {"a": -1, "b": -2})]

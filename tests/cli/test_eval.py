@@ -86,7 +86,8 @@ def test_a_run_resumes_where_it_was_killed_and_retries_what_failed(foreign, tmp_
 
     file = tmp_path / "run.jsonl"
     file.write_bytes(file.read_bytes()[:-20])
-    foreign.say, foreign.bodies = doubling(), []
+    foreign.say = doubling()
+    foreign.bodies = []
     second = sums(foreign, "--limit", 7, "--json")
     assert sorted(asked(body["prompt"]) for body in foreign.bodies) == [3, 5, 6]
     assert (second.status, second.json["score"]["correct"]) == (0, 7)
@@ -196,6 +197,6 @@ def test_recall_asks_for_one_line_at_each_depth():
         (["--api", "completions", "--thinking"], "--thinking needs --api chat"),
     ],
 )
-def test_bad_flags_are_refused_before_any_work(foreign, flags, told):
+def test_bad_flags_are_refused_before_any_work(foreign, flags, message):
     ran = sums(foreign, *flags)
-    assert ran.status == 1 and told in ran.err and not foreign.bodies
+    assert ran.status == 1 and message in ran.err and not foreign.bodies

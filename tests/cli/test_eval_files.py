@@ -109,8 +109,8 @@ BAD = [*SUMS, {"question": "Why?", "answer": "Because."}]
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "Parquet",
 )
-def test_a_bad_row_is_named_by_its_line(tmp_path, content, told):
-    with pytest.raises(StartupError, match=told):
+def test_a_bad_row_is_named_by_its_line(tmp_path, content, message):
+    with pytest.raises(StartupError, match=message):
         read(tmp_path, content)
 
 
@@ -136,7 +136,8 @@ def test_data_comes_from_the_hub_by_default(foreign, tmp_path):
     with in_background(TestServer(app, host=LOOPBACK)) as hub:
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://{LOOPBACK}:{hub.port}", "HF_HOME": str(tmp_path)}
-        found, missing = evaluate("gsm8k"), evaluate("mmlu-pro")
+        found = evaluate("gsm8k")
+        missing = evaluate("mmlu-pro")
     assert found.returncode == 0, found.stderr
     [body] = foreign.bodies
     assert body["prompt"].index(SUMS[1]["question"]) < body["prompt"].index(SUMS[0]["question"])

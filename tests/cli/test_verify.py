@@ -11,7 +11,7 @@ import torch
 
 from baton_cli.client.reply import Position
 from baton_cli.verify.suite import CHECKS
-from baton_cli.verify.traces import gap_in_writing
+from baton_cli.verify.traces import output_gap
 from tests.cli import faults
 from tests.cli.foreign import error
 from tests.support.checkpoints import RECALL, write_v32
@@ -108,7 +108,8 @@ def test_rounding_like_a_gpus_is_no_fault_and_hides_none():
 
 
 def test_only_a_judge_from_outside_sees_a_router_that_masks_with_zero(untrained, tmp_path):
-    recording, flags = tmp_path / "trusted.json", {"prefill_workers": 0, "max_total_tokens": 1024}
+    recording = tmp_path / "trusted.json"
+    flags = {"prefill_workers": 0, "max_total_tokens": 1024}
     with served(untrained, **flags) as trusted:
         sound = verify(trusted, "--json", "--reference", untrained, "--record", recording)
         assert sound.status == 0 and statuses(sound)["reference scores"] == "ok"
@@ -175,16 +176,16 @@ def test_a_failed_request_is_a_fault_and_a_full_queue_is_not(foreign):
         ('{\n"format', "line 2: not JSON"),
     ],
 )
-def test_a_bad_recording_is_refused(foreign, tmp_path, content, told):
+def test_a_bad_recording_is_refused(foreign, tmp_path, content, message):
     (path := tmp_path / "trusted.json").write_text(content)
     ran = verify(foreign, "--against", path)
-    assert ran.status == 1 and told in ran.err
+    assert ran.status == 1 and message in ran.err
 
 
 def test_parting_at_a_near_tie_is_no_gap_and_parting_elsewhere_is():
     def gap(margin):
         here = [Position("a", {"a": -1, "b": -1 - margin}), Position("c", {"c": 0})]
         there = [Position("b", {"b": -1, "a": -1 - margin}), Position("d", {"d": -9})]
-        return gap_in_writing(here, there).size
+        return output_gap(here, there).size
 
     assert (gap(0.001), gap(3)) == pytest.approx((0.001, 3))

@@ -10,8 +10,8 @@ from baton_core.broker_urls import BrokerUrl
 from baton_core.bus import Bus
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port
-from baton_core.records import RedisStore
 from baton_core.settings import Settings
+from baton_gateway.store.records import RedisStore
 from tests.support.brokers import nats_broker, redis_broker
 
 UNESCAPED = "QX/ZJ?VK#WQ@JZ:[XQ],KV+= é"  # a URL can hold all but an escape as it is

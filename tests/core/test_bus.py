@@ -27,12 +27,14 @@ class Echo:
     """A bus that hears itself."""
 
     def __init__(self, url):
-        self.bus, self.heard = Bus(Settings.load(nats_url=url)), []
+        self.bus = Bus(Settings.load(nats_url=url))
+        self.heard = []
 
     async def works(self):
         """Whether a message has come back since the last time that one did."""
         await self.bus.publish(Topic.HEARTBEAT, WorkerStatus())
-        heard, self.heard = self.heard, []
+        heard = self.heard
+        self.heard = []
         return heard
 
 

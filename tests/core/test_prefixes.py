@@ -7,7 +7,8 @@ NATS_PAYLOAD = 1 << 20
 
 
 async def test_a_flood_of_changes_comes_in_numbered_events_that_nats_can_carry():
-    journal, index = CacheJournal(), CacheIndex()
+    journal = CacheJournal()
+    index = CacheIndex()
     keys = list(page_keys(list(range(140_001)), 1, 0))
     for key in keys:
         journal.record(1, key, True)

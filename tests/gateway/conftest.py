@@ -9,7 +9,7 @@ from tests.gateway.open_responses import responses_written  # noqa: F401 (an aut
 @pytest.fixture(autouse=True)
 def patient_sessions(monkeypatch):
     """A busy test machine must not pass for a slow Redis."""
-    monkeypatch.setattr("baton_gateway.sessions._PATIENCE_SECONDS", 30)
+    monkeypatch.setattr("baton_gateway.sessions._TIMEOUT_SECONDS", 30)
 
 
 @pytest.fixture

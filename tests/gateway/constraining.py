@@ -18,7 +18,7 @@ from baton_gateway.calls import FORMATS
 from baton_gateway.dialects.chat import ChatRequest
 from baton_gateway.events import Reply
 from baton_gateway.model import Model
-from baton_gateway.output.choice import Choice
+from baton_gateway.output.processor import OutputProcessor
 from baton_gateway.request import Call
 from tests.gateway.harness import HELLO, V32
 from tests.gateway.samples import function
@@ -82,36 +82,37 @@ class Vocabulary:
         closers = ('"', "}", "]", "<", "/", "｜DSML｜", "</think>")
         self._closers = [*(self.encode(text)[0] for text in closers), self.eos]
 
-    def task(self, call_format="deepseekv32", **body):
+    def plan(self, call_format="deepseekv32", **body):
         model = copy.copy(self.model)
         model.call_format = FORMATS[call_format]
         body = ChatRequest.model_validate({"messages": HELLO, **body})
-        [task] = planning.plan(body.request_for([body.conversation()]), model, 10**6).tasks
-        return task
+        [plan] = planning.plan(body.request_for([body.conversation()]), model, 10**6).prompts
+        return plan
 
-    def task_with(self, schema, place, strict=True, **body):
+    def plan_with(self, schema, place, strict=True, **body):
         if place == "response_format":
             given = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
-            return self.task(response_format=given, **body)
+            return self.plan(response_format=given, **body)
         tools = [function("f", schema, strict=strict)]
-        return self.task(place, tools=tools, tool_choice="required", **body)
+        return self.plan(place, tools=tools, tool_choice="required", **body)
 
-    def compile(self, task):
-        return self.grammars.compile(task.choices[0].grammar)
+    def compile(self, plan):
+        return self.grammars.compile(plan.choices[0].grammar)
 
-    def accepts(self, task, text):
+    def accepts(self, plan, text):
         """Whether the masks let a model write `text` and stop."""
-        constraint = self.compile(task)
+        constraint = self.compile(plan)
         for token in self.encode(text):
             if constraint.finished or not allows(constraint.masks([])[0], token):
                 return False
             constraint.advance(token)
         return constraint.finished or allows(constraint.masks([])[0], self.eos)
 
-    def walk(self, task, seed, most=2000, constraint=None):
+    def walk(self, plan, seed, most=2000, constraint=None):
         """The reply that a model with no knowledge at all would give. None if it is too long."""
-        rng, tokens = random.Random(seed), []
-        constraint = constraint or self.compile(task)
+        rng = random.Random(seed)
+        tokens = []
+        constraint = constraint or self.compile(plan)
         closing_tag = self.encode("</｜DSML｜")
         while not constraint.finished:
             if len(tokens) >= most:
@@ -126,7 +127,7 @@ class Vocabulary:
             for token in steps:
                 constraint.advance(token)
             tokens += steps
-        choice = Choice(task.choices[0], task.reading, self.model.tokenizer)
+        choice = OutputProcessor(plan.choices[0], plan.output_options, self.model.tokenizer)
         return Reply(choice.feed(Delta(tokens, finish_reason=FinishReason.STOP)))
 
 

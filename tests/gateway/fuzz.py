@@ -29,7 +29,7 @@ _NOISE = [
     *(
         tag
         for each in FORMATS.values()
-        for tag in (*each.openers, *each.slips, *each.control_tokens)
+        for tag in (*each.openers, *each.malformed_openers, *each.control_tokens)
     ),
 ]
 
@@ -60,7 +60,8 @@ def split(text, rng):
 def _mangle(text, rng):
     for _ in range(rng.randint(0, 4)):
         other = rng.choice(_SEEDS)["output"]
-        start, at = rng.randint(0, len(other)), rng.randint(0, len(text))
+        start = rng.randint(0, len(other))
+        at = rng.randint(0, len(text))
         insertion = rng.choice(["", rng.choice(_NOISE), other[start : start + 60], other])
         text = text[:at] + insertion + text[at + rng.choice([0, 0, 1, 6, 30]) :]
     return text if rng.random() < 0.7 else text[: rng.randint(0, len(text))]
@@ -77,7 +78,8 @@ def check(seed):
         starts_thinking=rng.random() < 0.3,
         constrained=rng.random() < 0.1,
     )
-    output, truncated = _mangle(case["output"], rng), rng.random() < 0.3
+    output = _mangle(case["output"], rng)
+    truncated = rng.random() < 0.3
     reasoning, content, calls = whole = parse(syntax, [output], truncated)
     assert parse(syntax, output, truncated) == whole, (seed, output)
     assert parse(syntax, split(output, rng), truncated) == whole, (seed, output)
@@ -91,9 +93,11 @@ def _words(text):
 
 if __name__ == "__main__":
     seed = first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    deadline, slowest = time.monotonic() + float(sys.argv[1]), 0.0
+    deadline = time.monotonic() + float(sys.argv[1])
+    slowest = 0.0
     while time.monotonic() < deadline:
         began = time.process_time()
         check(seed)
-        seed, slowest = seed + 1, max(slowest, time.process_time() - began)
+        seed = seed + 1
+        slowest = max(slowest, time.process_time() - began)
     print(f"{seed - first} outputs, the slowest in {slowest * 1000:.0f} ms")

@@ -8,8 +8,10 @@ from baton_gateway.model import Model
 from tests.gateway.harness import V32
 from tests.support.odd_checkpoints import edit_config
 
-BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+BOS = "<｜begin▁of▁sentence｜>"
+EOS = "<｜end▁of▁sentence｜>"
+USER = "<｜User｜>"
+ASSISTANT = "<｜Assistant｜>"
 
 
 def say(role, content, **fields):

@@ -46,7 +46,8 @@ class Generator:
         rng = self.rng
         definitions = {name: self.schema(2) for name in "AB"}
         if rng.random() < 0.02:  # long or branching chains of references
-            count, keys = rng.choice([30, 300, 1500]), rng.choice(["a", "ab"])
+            count = rng.choice([30, 300, 1500])
+            keys = rng.choice(["a", "ab"])
             beside = rng.choice([{}, {"type": "object"}, {"maxProperties": 9}])
             for index in range(count):
                 link = {"$ref": f"#/$defs/{index + 1}"} | beside
@@ -131,25 +132,26 @@ class Generator:
 
 async def check(seed, compiler):
     """Only a strict schema is refused, no reply dies, and a strict reply fits."""
-    generator, vocabulary = Generator(seed), small_vocabulary()
+    generator = Generator(seed)
+    vocabulary = small_vocabulary()
     schema = generator.root()
     place = generator.rng.choice([*PLACES, "deepseekv32", "deepseekv32"])
     strict = generator.rng.random() < 0.5
     outcome = "enforced"
     try:
-        task = vocabulary.task_with(schema, place, strict)
+        plan = vocabulary.plan_with(schema, place, strict)
         try:
-            matcher = await compiler.matcher(task.choices[0].grammar)
+            matcher = await compiler.matcher(plan.choices[0].grammar)
         except RequestError:
             if strict:
                 raise
-            matcher = await compiler.matcher(task.choices[0].fallback_grammar)
+            matcher = await compiler.matcher(plan.choices[0].fallback_grammar)
             outcome = "loosened"
     except RequestError:
         assert strict, (seed, schema)
         return "refused"
     with closing(matcher), mock.patch.object(matchers, "STEP_SECONDS", math.inf):
-        reply = vocabulary.walk(task, seed, most=200, constraint=matcher)
+        reply = vocabulary.walk(plan, seed, most=200, constraint=matcher)
     if reply:
         arguments = arguments_in(reply, place)
         if strict:
@@ -181,7 +183,8 @@ def start_compiler():
 
 
 async def _run(seconds, seed):
-    outcomes, deadline = Counter(), time.monotonic() + seconds
+    outcomes = Counter()
+    deadline = time.monotonic() + seconds
     with start_compiler() as compiler:
         while time.monotonic() < deadline:
             try:

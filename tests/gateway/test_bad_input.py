@@ -7,8 +7,10 @@ from baton_gateway import limits
 from tests.gateway.harness import CONTEXT, HELLO, READ_FILE
 from tests.gateway.samples import function
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 GOOD = {
     CHAT: {"messages": HELLO},
     TEXT: {"prompt": "a"},

@@ -46,7 +46,8 @@ async def test_the_official_client_gets_text_and_usage(openai, worker):
 
 @pytest.mark.parametrize("tokens_per_delta", [1, 3])
 async def test_characters_that_span_tokens_stream_whole(http, worker, tokens_per_delta):
-    worker.script, worker.tokens_per_delta = "größe 🚀 缓存", tokens_per_delta
+    worker.script = "größe 🚀 缓存"
+    worker.tokens_per_delta = tokens_per_delta
     *chunks, last = await stream(http, stream_options={"include_usage": True})
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == worker.script
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks[-2:]] == [None, "stop"]
@@ -61,7 +62,8 @@ async def test_broken_utf8_and_ids_past_the_tokenizer_do_no_harm(http, worker):
 
 
 async def test_the_first_text_is_sent_before_the_second_token_exists(http, worker):
-    worker.script, worker.hang_after = "ZZZ", 1
+    worker.script = "ZZZ"
+    worker.hang_after = 1
     async with http.stream(
         "POST", "/v1/completions", json={"prompt": "a", "stream": True}
     ) as reply:
@@ -71,7 +73,8 @@ async def test_the_first_text_is_sent_before_the_second_token_exists(http, worke
 
 @pytest.mark.parametrize("tokens_per_delta", [1, 4, 100])
 async def test_a_stop_string_is_cut_and_ends_the_count(http, worker, tokens_per_delta):
-    worker.script, worker.tokens_per_delta = "one ST two STOP three", tokens_per_delta
+    worker.script = "one ST two STOP three"
+    worker.tokens_per_delta = tokens_per_delta
     reply = await complete(http, stop=["", "STOP"])
     assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == (
         "one ST two ",
@@ -97,7 +100,8 @@ async def test_echo_scores_every_prompt_token_and_even_a_final_eos(http, worker)
     )
     assert [choice["text"] for choice in reply["choices"]] == ["🚀 up", "x"]
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
-        tokens, logprobs = [*prompt, EOS], choice["logprobs"]
+        tokens = [*prompt, EOS]
+        logprobs = choice["logprobs"]
         assert logprobs["tokens"] == [f"token_id:{token}" for token in tokens]
         assert logprobs["token_logprobs"] == [None, *(score(t, 0).logprob for t in tokens[1:])]
         assert logprobs["top_logprobs"][-1] == {

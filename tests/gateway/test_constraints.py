@@ -30,8 +30,8 @@ def test_a_named_tool_is_called_once_with_valid_arguments(vocabulary, call_forma
     named = {"type": "function", "function": {"name": name}}
     seeds = 2 if vocabulary is SMALL else 1
     for seed in range(seeds * 3 if call_format == "deepseekv32" else seeds):
-        task = vocabulary.task(call_format, tools=TOOLS, tool_choice=named, thinking=seed % 2 == 0)
-        reply = vocabulary.walk(task, seed)
+        plan = vocabulary.plan(call_format, tools=TOOLS, tool_choice=named, thinking=seed % 2 == 0)
+        reply = vocabulary.walk(plan, seed)
         assert ([call.name for call in reply.calls], reply.joined("text")) == ([name], "")
         jsonschema.validate(json.loads(reply.calls[0].text), SCHEMAS[name])
 
@@ -39,10 +39,10 @@ def test_a_named_tool_is_called_once_with_valid_arguments(vocabulary, call_forma
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize(("vocabulary", "call_format"), PAIRS, indirect=["vocabulary"])
 def test_required_makes_valid_calls_and_several_only_if_allowed(vocabulary, call_format, parallel):
-    task = vocabulary.task(
+    plan = vocabulary.plan(
         call_format, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel
     )
-    replies = [vocabulary.walk(task, seed) for seed in range(12 if parallel else 4)]
+    replies = [vocabulary.walk(plan, seed) for seed in range(12 if parallel else 4)]
     for reply in replies:
         assert reply.finish.cause == "tool_calls"
         for call in reply.calls:
@@ -54,41 +54,43 @@ def test_required_makes_valid_calls_and_several_only_if_allowed(vocabulary, call
 @pytest.mark.parametrize("vocabulary", ["small", "deepseek"], indirect=True)
 def test_a_response_format_binds_the_answer_and_not_the_reasoning(vocabulary, name):
     response_format = {"type": "json_schema", "json_schema": {"schema": SCHEMAS[name]}}
-    task = vocabulary.task(response_format=response_format, thinking=True)
-    replies = [vocabulary.walk(task, seed) for seed in range(4)]
+    plan = vocabulary.plan(response_format=response_format, thinking=True)
+    replies = [vocabulary.walk(plan, seed) for seed in range(4)]
     for reply in replies:
         jsonschema.validate(json.loads(reply.joined("text")), SCHEMAS[name])
     assert any(reply.joined("reasoning") for reply in replies)
 
 
 def test_dsml_is_enforced_as_the_model_writes_it(vocabulary):
-    task = vocabulary.task(tools=[READ_FILE], tool_choice="required", thinking=True)
-    assert vocabulary.accepts(task, "Free {text}.</think>" + dsml('a "b"\n</x>', "c"))
-    assert not vocabulary.accepts(task, "</think>Just words.")
-    assert not vocabulary.accepts(task, "</think>" + dsml("a", name="other"))
-    assert not vocabulary.accepts(task, "</think>" + dsml("a", key="limit"))
+    plan = vocabulary.plan(tools=[READ_FILE], tool_choice="required", thinking=True)
+    assert vocabulary.accepts(plan, "Free {text}.</think>" + dsml('a "b"\n</x>', "c"))
+    assert not vocabulary.accepts(plan, "</think>Just words.")
+    assert not vocabulary.accepts(plan, "</think>" + dsml("a", name="other"))
+    assert not vocabulary.accepts(plan, "</think>" + dsml("a", key="limit"))
 
 
 def test_a_strict_tool_leaves_the_choice_to_the_model(vocabulary):
-    task = vocabulary.task(
+    plan = vocabulary.plan(
         tools=[function("read_file", READ_FILE["function"]["parameters"], strict=True)]
     )
-    assert vocabulary.accepts(task, "No call, 1 < 2.")
-    assert vocabulary.accepts(task, "A call." + dsml("a"))
-    assert not vocabulary.accepts(task, "A call." + dsml("a", key="other"))
-    assert vocabulary.task(tools=[READ_FILE]).choices[0].grammar is None
+    assert vocabulary.accepts(plan, "No call, 1 < 2.")
+    assert vocabulary.accepts(plan, "A call." + dsml("a"))
+    assert not vocabulary.accepts(plan, "A call." + dsml("a", key="other"))
+    assert vocabulary.plan(tools=[READ_FILE]).choices[0].grammar is None
 
 
 def test_a_response_format_still_lets_the_model_call_a_tool(vocabulary):
-    task = vocabulary.task(tools=[READ_FILE], response_format={"type": "json_object"})
-    assert vocabulary.accepts(task, '{\n  "a": 1\n}')
-    assert vocabulary.accepts(task, dsml("a"))
-    assert not vocabulary.accepts(task, "[1]")
-    assert not vocabulary.accepts(task, "{" + " " * 100 + "}")
+    plan = vocabulary.plan(tools=[READ_FILE], response_format={"type": "json_object"})
+    assert vocabulary.accepts(plan, '{\n  "a": 1\n}')
+    assert vocabulary.accepts(plan, dsml("a"))
+    assert not vocabulary.accepts(plan, "[1]")
+    assert not vocabulary.accepts(plan, "{" + " " * 100 + "}")
 
 
 def test_masks_look_ahead_through_drafts_and_leave_no_trace():
-    x, y, z = encode("X"), encode("Y"), encode("Z")
+    x = encode("X")
+    y = encode("Y")
+    z = encode("Z")
     constraint = SMALL.grammars.compile("start: /[XY]/ /[YZ]/ /[XZ]/?")
     first, second, third = masks = constraint.masks(x + y)
     assert {len(mask) for mask in masks} == {-(-SMALL.model.vocab_size // 32) * 4}

@@ -92,7 +92,9 @@ async def test_unfinished_bodies_share_a_budget_and_the_longest_silent_loses(htt
 
 
 async def test_large_jobs_keep_no_small_one_waiting_and_stop_with_their_clients():
-    threads, begun, over = Threads(), threading.Event(), threading.Event()
+    threads = Threads()
+    begun = threading.Event()
+    over = threading.Event()
 
     def endless():
         begun.set()
@@ -112,7 +114,9 @@ async def test_large_jobs_keep_no_small_one_waiting_and_stop_with_their_clients(
 
 
 async def test_planning_stops_when_its_client_leaves(http, monkeypatch):
-    encoded, left, ended = [], threading.Event(), threading.Event()
+    encoded = []
+    left = threading.Event()
+    ended = threading.Event()
 
     def encode(text, *_, **__):
         encoded.append(text)
@@ -155,7 +159,8 @@ async def test_heavy_choices_are_served_a_few_at_a_time(http, worker, monkeypatc
 
 
 async def test_the_prompts_that_run_at_once_take_half_of_the_kv_cache(worker):
-    worker.status.pages_total, worker.status.page_size = 40, 16
+    worker.status.pages_total = 40
+    worker.status.page_size = 16
     worker.hang_after = 1
     async with gateway(worker) as http, running(http.post(TEXT, json={"prompt": [[5] * 100] * 9})):
         await eventually(lambda: worker.running == 3)
@@ -191,7 +196,8 @@ async def test_a_reply_that_would_be_too_large_is_refused_by_its_limit(http, wor
 
 async def test_long_runs_of_tokens_and_scores_are_written_whole(http, worker):
     """They take the way through a thread, and are encoded in several runs."""
-    worker.script, worker.tokens_per_delta = [70] * 1500, 1000
+    worker.script = [70] * 1500
+    worker.tokens_per_delta = 1000
     body = {"prompt": [71] * 1500, "max_tokens": 1500, "echo": True, "logprobs": 1, "n": 2}
     for choice in (await http.post(TEXT, json=body)).json()["choices"]:
         assert choice["logprobs"]["text_offset"] == list(range(3000))

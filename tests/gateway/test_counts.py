@@ -36,7 +36,8 @@ async def test_prompts_hits_and_failovers_are_counted_before_the_reply_ends(star
 
 
 async def test_a_span_has_the_standard_attributes_and_no_text(http, monkeypatch):
-    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     start = provider.get_tracer("test").start_as_current_span
     monkeypatch.setattr(Tracing, "serve", lambda _, route, headers: start(route))

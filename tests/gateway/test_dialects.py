@@ -58,7 +58,8 @@ async def message(client, stream, messages=HELLO, max_tokens=999, **options):
 @both_ways
 @pytest.mark.parametrize("tokens_per_delta", [1, 7])
 async def test_chat_tool_loop(openai, worker, stream, tokens_per_delta):
-    worker.script, worker.tokens_per_delta = TURN, tokens_per_delta
+    worker.script = TURN
+    worker.tokens_per_delta = tokens_per_delta
     options = {"tools": [READ_FILE], "reasoning_effort": "high"}
     reply = await chat(openai, stream, **options)
     [choice] = reply.choices
@@ -217,7 +218,8 @@ async def test_responses_outlive_a_gateway_and_say_when_redis_is_down(worker, re
 
 
 async def test_a_worker_lost_mid_stream_is_an_error_in_each_dialect(http, anthropic, worker):
-    worker.script, worker.fail_after = "ZZZ", 1
+    worker.script = "ZZZ"
+    worker.fail_after = 1
     with pytest.raises(anthropic_sdk.APIStatusError, match="decode-0"):
         await message(anthropic, True)
     events = frames(await http.post("/v1/responses", json={"input": "a", "stream": True}))
@@ -310,7 +312,8 @@ async def test_the_schema_check_sees_every_reply_and_finds_faults(
 async def test_max_tokens_beyond_the_window_is_clamped(anthropic, worker, stream):
     client = anthropic.with_options(timeout=60)  # or it insists on streaming
     assert (await message(client, stream, max_tokens=128_000)).stop_reason == "end_turn"
-    worker.script, worker.tokens_per_delta = "Z" * CONTEXT, 1000
+    worker.script = "Z" * CONTEXT
+    worker.tokens_per_delta = 1000
     reply = await message(client, stream, max_tokens=128_000)
     assert reply.stop_reason == "model_context_window_exceeded"
     assert len(worker.requests[-1].prompt) + reply.usage.output_tokens == CONTEXT

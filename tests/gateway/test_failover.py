@@ -45,7 +45,7 @@ async def test_a_worker_that_only_refuses_is_no_loss(start_worker):
     assert [len(worker.requests) for worker in refusing] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("has_heir", [True, False])
+@pytest.mark.parametrize("has_successor", [True, False])
 @pytest.mark.parametrize(
     ("field", "value", "cause"),
     [
@@ -54,28 +54,31 @@ async def test_a_worker_that_only_refuses_is_no_loss(start_worker):
     ],
 )
 async def test_a_reply_passes_over_a_worker_that_cannot_finish_it(
-    start_worker, field, value, cause, has_heir
+    start_worker, field, value, cause, has_successor
 ):
-    first, unfit, heir = [await start_worker(name) for name in ("first", "unfit", "heir")]
-    for load, worker in enumerate([first, unfit, heir]):
-        worker.status.running, worker.status.weights_digest = load, "original"
+    first, unfit, successor = [await start_worker(name) for name in ("first", "unfit", "successor")]
+    for load, worker in enumerate([first, unfit, successor]):
+        worker.status.running = load
+        worker.status.weights_digest = "original"
     first.hang_after = 2
-    async with gateway(first, unfit, *[heir] * has_heir) as http:
+    async with gateway(first, unfit, *[successor] * has_successor) as http:
         body = {"prompt": [5], "max_tokens": 99, "stream": True}
         async with http.stream("POST", "/v1/completions", json=body) as reply:
             text = await anext(pieces := reply.aiter_text())
-            unfit.status.context_length = 100  # just enough; it also shows when the news is heard
+            unfit.status.context_length = (
+                100  # just enough; it also shows when the heartbeat has come
+            )
             setattr(unfit.status, field, value)
 
-            async def is_heard():
+            async def has_new_status():
                 [model] = (await http.get("/v1/models")).json()["data"]
                 return model["max_model_len"] == unfit.status.context_length
 
-            await eventually(is_heard)
+            await eventually(has_new_status)
             await first.stop()
             text += "".join([piece async for piece in pieces])
-    assert not unfit.requests and len(heir.requests) == has_heir
-    assert ('"finish_reason":"stop"' if has_heir else cause) in text
+    assert not unfit.requests and len(successor.requests) == has_successor
+    assert ('"finish_reason":"stop"' if has_successor else cause) in text
 
 
 @pytest.mark.parametrize(("max_failovers", "status"), [(2, 503), (3, 200)])
@@ -84,7 +87,8 @@ async def test_a_reply_that_makes_progress_moves_up_to_max_failovers(
 ):
     workers = [await start_worker(name) for name in "abcd"]
     for load, worker in enumerate(workers):
-        worker.script, worker.status.running = [10, 11, 12, 13], load
+        worker.script = [10, 11, 12, 13]
+        worker.status.running = load
         worker.fail_after = load + 1 if load < 3 else None
     async with gateway(*workers, max_failovers=max_failovers) as http:
         reply = await http.post("/v1/completions", json={"prompt": "Go"})
@@ -96,7 +100,8 @@ async def test_a_reply_that_makes_progress_moves_up_to_max_failovers(
 
 
 async def test_the_parser_never_learns_of_the_move(start_worker):
-    first, second = await start_worker("a"), await start_worker("b")
+    first = await start_worker("a")
+    second = await start_worker("b")
     first.script = second.script = "Héllo ☃</think>" + dsml("a.txt")
     second.status.running = 9
     body = {"messages": HELLO, "tools": [READ_FILE], "reasoning_effort": "high", "stream": True}

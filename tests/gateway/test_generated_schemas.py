@@ -13,14 +13,14 @@ REFUSED = {"pydantic-set": "uniqueItems", "zod4-duration": "pattern"}
 def check(vocabulary, case, place, strict):
     if strict and case["name"] in REFUSED:
         with pytest.raises(RequestError, match=f"'v' has the keyword '{REFUSED[case['name']]}'"):
-            vocabulary.task_with(case["schema"], place)
+            vocabulary.plan_with(case["schema"], place)
         return
-    task = vocabulary.task_with(case["schema"], place, strict)
-    vocabulary.compile(task)
+    plan = vocabulary.plan_with(case["schema"], place, strict)
+    vocabulary.compile(plan)
     for value in case["valid"]:
-        assert vocabulary.accepts(task, written(place, {"v": value})), (place, strict, value)
+        assert vocabulary.accepts(plan, written(place, {"v": value})), (place, strict, value)
     for value in case["invalid"] if strict else ():
-        assert not vocabulary.accepts(task, written(place, {"v": value})), (place, value)
+        assert not vocabulary.accepts(plan, written(place, {"v": value})), (place, value)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])

@@ -15,7 +15,8 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from tests.gateway.harness import HELLO, dsml
 
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 BLOB = "iVBORw0KGgo"
 # Every string is "sample", which so pairs calls with results, but for those that hold no prose.
 STRINGS = dict.fromkeys(
@@ -37,7 +38,8 @@ async def worker(start_worker):
 
 def examples(kind, name="", within=()):
     """Values of an SDK's type, which between them take every form of every union in it."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin in (Union, UnionType):
         forms = [form for form in arguments if form is not NoneType]
         return [example for form in forms for example in examples(form, name, within)]

@@ -117,7 +117,8 @@ def step(number):
 
 def test_truncation_drops_no_more_than_it_must_and_keeps_the_task():
     model = Model(Settings.load(model_path=str(V32)))
-    system, task = Message("system", "Be brief."), Message("user", "Read on.")
+    system = Message("system", "Be brief.")
+    task = Message("user", "Read on.")
     turns = [message for number in range(3) for message in turn(number)]
     steps = [message for number in range(3) for message in step(number)]
 

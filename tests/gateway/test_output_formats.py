@@ -66,14 +66,14 @@ CASES = {
 def test_a_format_binds_the_answer_and_not_the_reasoning(
     vocabulary, fields, valid, invalid, thinking
 ):
-    task = vocabulary.task(thinking=thinking, **fields)
+    plan = vocabulary.plan(thinking=thinking, **fields)
     reasoning = "Any {text}.</think>" if thinking else ""
-    assert [text for text in valid if not vocabulary.accepts(task, reasoning + text)] == []
+    assert [text for text in valid if not vocabulary.accepts(plan, reasoning + text)] == []
     if thinking:
-        assert vocabulary.accepts(task, f"{reasoning}\n\n{valid[0]}")
-        assert not vocabulary.accepts(task, valid[0])
+        assert vocabulary.accepts(plan, f"{reasoning}\n\n{valid[0]}")
+        assert not vocabulary.accepts(plan, valid[0])
     invalid = [text for text in invalid if not (thinking and text.startswith("\n"))]
-    assert [text for text in invalid if vocabulary.accepts(task, reasoning + text)] == []
+    assert [text for text in invalid if vocabulary.accepts(plan, reasoning + text)] == []
 
 
 @pytest.mark.parametrize(("fields", "valid", "invalid"), CASES.values(), ids=CASES)
@@ -81,7 +81,7 @@ def test_a_format_binds_what_follows_a_text_prompt(fields, valid, invalid):
     vocabulary = small_vocabulary()
     body = CompletionRequest.model_validate({"prompt": ["Go:", "Go:<think>"], **fields})
     request = body.request_for(body.prompts, output_format=body.output_format())
-    plain, thinking = planning.plan(request, vocabulary.model, 4096).tasks
+    plain, thinking = planning.plan(request, vocabulary.model, 4096).prompts
     assert vocabulary.accepts(plain, valid[0])
     assert not vocabulary.accepts(plain, invalid[-1])
     assert vocabulary.accepts(thinking, f"Hm.</think>{valid[0]}")
@@ -91,14 +91,14 @@ def test_a_format_binds_what_follows_a_text_prompt(fields, valid, invalid):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_random_reply_is_exactly_what_the_regex_says(vocabulary, thinking):
     pattern = r" ?[A-Z][a-z ]{1,8}<\d\d>\s"
-    task = vocabulary.task(regex=pattern, thinking=thinking)
+    plan = vocabulary.plan(regex=pattern, thinking=thinking)
     for seed in range(4):
-        assert re.fullmatch(pattern, vocabulary.walk(task, seed).joined("text"))
+        assert re.fullmatch(pattern, vocabulary.walk(plan, seed).joined("text"))
 
 
 @pytest.mark.parametrize("text", ["<｜User｜>", "a <｜end▁of▁sentence｜> b", "｜DSML｜!"])
 def test_a_choice_that_spells_a_control_token_is_written_as_text(vocabulary, text):
-    assert vocabulary.walk(vocabulary.task(guided_choice=[text]), 0).joined("text") == text
+    assert vocabulary.walk(vocabulary.plan(guided_choice=[text]), 0).joined("text") == text
 
 
 PATTERNS = [
@@ -112,8 +112,8 @@ PATTERNS = [
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_patterns_mean_what_they_do_in_python(pattern):
     vocabulary = small_vocabulary()
-    whole = vocabulary.task(regex=pattern) if pattern else None
-    within = vocabulary.task_with({"type": "string", "pattern": pattern}, "response_format")
+    whole = vocabulary.plan(regex=pattern) if pattern else None
+    within = vocabulary.plan_with({"type": "string", "pattern": pattern}, "response_format")
     pairs = map("".join, itertools.product(["", *"abc"], ["", *"ab]-&[,{1"]))
     for text in [*pairs, "aab", "a{b}", "}]", "<-"]:
         assert vocabulary.accepts(within, f'"{text}"') == bool(re.search(pattern, text)), text
@@ -142,7 +142,7 @@ def test_patterns_mean_what_they_do_in_python(pattern):
 def test_a_wrong_format_is_refused_with_its_cause(fields, cause):
     vocabulary = small_vocabulary()
     with pytest.raises(RequestError, match=re.escape(cause)):
-        vocabulary.compile(vocabulary.task(**fields))
+        vocabulary.compile(vocabulary.plan(**fields))
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
@@ -150,8 +150,8 @@ def test_only_allowed_tools_can_be_called(vocabulary, mode):
     tools = [READ_FILE, tool("remove", ["path"], path={"type": "string"})]
     listed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "read_file"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": listed}
-    task = vocabulary.task(tools=tools, tool_choice=choice)
-    assert vocabulary.accepts(task, dsml("a"))
-    assert not vocabulary.accepts(task, dsml("a", name="remove"))
-    assert vocabulary.accepts(task, "Just words.") == (mode == "auto")
-    assert task.prompt == vocabulary.task(tools=tools).prompt
+    plan = vocabulary.plan(tools=tools, tool_choice=choice)
+    assert vocabulary.accepts(plan, dsml("a"))
+    assert not vocabulary.accepts(plan, dsml("a", name="remove"))
+    assert vocabulary.accepts(plan, "Just words.") == (mode == "auto")
+    assert plan.tokens == vocabulary.plan(tools=tools).prompt

@@ -98,7 +98,8 @@ def test_every_spelling_of_the_thinking_switch(body, thinks):
 
 def test_reasoning_lasts_through_a_tool_loop_and_no_longer():
     loop = [*HELLO, calling("a", reasoning="Why."), result("a")]
-    start, call = f"{BOS}{USER}Hello{ASSISTANT}", dsml("a") + EOS + results("A")
+    start = f"{BOS}{USER}Hello{ASSISTANT}"
+    call = dsml("a") + EOS + results("A")
     assert render(*loop, thinking=True) == f"{start}<think>Why.</think>{call}<think>"
     assert render(*loop) == f"{start}</think>{call}</think>"
     assert render(*loop, say("assistant", "So."), say("user", "On"), thinking=True) == (
@@ -172,7 +173,8 @@ def test_a_final_message_can_be_continued(template):
 
 def test_a_final_assistant_message_is_followed_by_a_new_turn_unless_it_is_a_prefix():
     said = f"{BOS}{USER}Hello{ASSISTANT}</think>Hi."
-    hi, prefix = say("assistant", "Hi."), say("assistant", "Hi.", prefix=True)
+    hi = say("assistant", "Hi.")
+    prefix = say("assistant", "Hi.", prefix=True)
     assert render(*HELLO, hi) == f"{said}{EOS}{ASSISTANT}</think>"
     assert render(*HELLO, hi, thinking=True).endswith(f"Hi.{EOS}{ASSISTANT}<think>")
     assert render(*HELLO, hi, add_generation_prompt=False) == said + EOS
@@ -217,7 +219,8 @@ def test_templates_give_the_tokens_that_transformers_gives(name, tools):
     from transformers import AutoTokenizer
 
     name = name or smollm2_folder()
-    model, oracle = load(name), AutoTokenizer.from_pretrained(name)
+    model = load(name)
+    oracle = AutoTokenizer.from_pretrained(name)
     turns = [say("user", " größe <b> & 1234\n"), say("assistant", "'Yes'"), say("user", "a <")]
     for messages in (turns, [say("system", "Rules"), *turns]):
         expected = oracle.apply_chat_template(

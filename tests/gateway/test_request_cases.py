@@ -264,7 +264,8 @@ async def test_an_image_in_a_result_becomes_a_note(case, http, worker):
 async def test_message_start_has_the_cache_counts(case, recall):
     await send(recall, case)
     events = {event["type"]: event for event in await send(recall, case)}
-    start, end = events["message_start"]["message"]["usage"], events["message_delta"]["usage"]
+    start = events["message_start"]["message"]["usage"]
+    end = events["message_delta"]["usage"]
     assert start["input_tokens"] == end["input_tokens"]
     assert start["cache_read_input_tokens"] == end["cache_read_input_tokens"] > 0
 
@@ -272,7 +273,8 @@ async def test_message_start_has_the_cache_counts(case, recall):
 @cases("limit-beyond-window")
 async def test_a_limit_beyond_the_window_is_clamped(case, http, worker):
     assert (await send(http, case))["stop_reason"] == "stop_sequence"
-    worker.script, worker.tokens_per_delta = "on and " * CONTEXT, CONTEXT
+    worker.script = "on and " * CONTEXT
+    worker.tokens_per_delta = CONTEXT
     assert (await send(http, case))["stop_reason"] == "model_context_window_exceeded"
 
 

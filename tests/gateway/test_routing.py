@@ -22,11 +22,14 @@ def ask(http, session=None, **body):
 
 
 async def test_the_least_loaded_workers_of_the_right_model_are_chosen(start_worker):
-    busy, idle = await start_worker("busy"), await start_worker("idle")
+    busy = await start_worker("busy")
+    idle = await start_worker("idle")
     stranger = await start_worker("stranger", model="another")
     prefills = [await start_worker(name, role="prefill") for name in ("p-busy", "p-idle", "p-odd")]
-    busy.status.running, idle.status.running = 5, 1
-    prefills[0].status.waiting, prefills[1].status.waiting = 5, 1
+    busy.status.running = 5
+    idle.status.running = 1
+    prefills[0].status.waiting = 5
+    prefills[1].status.waiting = 1
     idle.status.refused_peers["p-odd"] = "page size"
     async with gateway(busy, idle, stranger, *prefills) as http:
         for _ in range(4):
@@ -62,7 +65,8 @@ async def test_siblings_follow_the_first_choice_once_it_has_its_prompt(start_wor
 async def test_a_session_returns_to_its_worker_through_nats_and_redis(
     start_worker, nats_url, redis_server
 ):
-    home, other = await start_worker("home"), await start_worker("other")
+    home = await start_worker("home")
+    other = await start_worker("other")
     other.status.running = 1
     brokers = {"nats_url": nats_url, "redis_url": redis_server.url, "worker_addresses": None}
     async with (
@@ -81,15 +85,18 @@ async def test_a_session_returns_to_its_worker_through_nats_and_redis(
 
 
 async def test_a_prompt_larger_than_a_nats_message_is_served(worker, nats_url):
-    worker.status.context_length, prompt = 1 << 22, [300] * 1_000_000
+    worker.status.context_length = 1 << 22
+    prompt = [300] * 1_000_000
     async with running(worker.announce(nats_url)), gateway(worker, nats_url=nats_url) as http:
         assert (await ask(http, prompt=prompt)).status_code == 200
     assert worker.requests[0].prompt == prompt
 
 
 async def test_an_unavailable_worker_costs_nothing_before_the_first_token(start_worker):
-    broken, spare = await start_worker("broken"), await start_worker("spare")
-    broken.refusal, spare.status.running = (grpc.StatusCode.UNAVAILABLE, "going"), 5
+    broken = await start_worker("broken")
+    spare = await start_worker("spare")
+    broken.refusal = (grpc.StatusCode.UNAVAILABLE, "going")
+    spare.status.running = 5
     async with gateway(broken, spare) as http:
         assert (await ask(http)).json()["choices"][0]["text"] == "Hi there."
         assert len(broken.requests) == 1
@@ -121,7 +128,8 @@ async def test_a_client_that_leaves_cancels_its_generation(http, worker, path, s
 
 
 async def test_a_stop_string_cancels_the_generation(http, worker):
-    worker.script, worker.hang_after = "ZZZZ", 2
+    worker.script = "ZZZZ"
+    worker.hang_after = 2
     assert (await ask(http, stop="Z")).json()["choices"][0]["finish_reason"] == "stop"
     await eventually(lambda: worker.running == 0)
 
@@ -145,7 +153,8 @@ async def test_a_prefill_worker_alone_is_not_healthy(start_worker):
 
 
 async def test_health_waits_for_the_whole_mesh_only_at_start_up(start_worker):
-    decode, prefill = await start_worker("d"), await start_worker("p", role="prefill")
+    decode = await start_worker("d")
+    prefill = await start_worker("p", role="prefill")
     async with gateway(decode, await_workers=2) as http:
         assert "1 of 2 workers" in (await http.get("/health")).json()["error"]["message"]
     async with gateway(decode, prefill, await_workers=2) as http:
@@ -156,7 +165,8 @@ async def test_health_waits_for_the_whole_mesh_only_at_start_up(start_worker):
 
 
 async def test_grpc_offers_the_same_generation(worker):
-    port, worker.script = free_port(), "Hmm.</think>Yes. No."
+    port = free_port()
+    worker.script = "Hmm.</think>Yes. No."
     chat = gateway_pb2.Chat(messages=HELLO, thinking=True)
     sampling = generation_pb2.Sampling(temperature=0, seed=3)
     request = gateway_pb2.GenerateRequest(chat=chat, sampling=sampling, stop=[" No"], logprobs=0)

@@ -34,7 +34,7 @@ def holding(value, required=True, **others):
 def admits(schema, place, strict, **arguments):
     vocabulary = small_vocabulary()
     return vocabulary.accepts(
-        vocabulary.task_with(schema, place, strict), written(place, arguments)
+        vocabulary.plan_with(schema, place, strict), written(place, arguments)
     )
 
 
@@ -66,7 +66,7 @@ def test_what_cannot_be_enforced_is_relaxed_alone_or_refused_by_name(place, keyw
     assert not admits(holding(schema), place, False, v=value, n=10)
     owner = "response_format" if place == "response_format" else "the tool 'f'"
     with pytest.raises(RequestError, match=f"{owner} at 'v.* keyword '{re.escape(keyword)}'"):
-        small_vocabulary().task_with(holding(schema), place)
+        small_vocabulary().plan_with(holding(schema), place)
 
 
 NOTHING_FITS = [
@@ -102,7 +102,7 @@ def test_a_property_that_nothing_fits_is_left_out_if_it_is_optional(place, never
         assert not admits(holding(never, False, **definitions), place, strict, v="A", n=1)
     assert admits(holding(never, **definitions), place, False, v="A", n=1)
     with pytest.raises(RequestError, match="nothing fits its 'required' property 'v'"):
-        small_vocabulary().task_with(holding(never, **definitions), place)
+        small_vocabulary().plan_with(holding(never, **definitions), place)
 
 
 ENFORCED = [
@@ -171,34 +171,34 @@ def text_of(length):
 )
 def test_a_bounded_string_takes_any_text_of_its_lengths(vocabulary, place, least, most):
     schema = holding({"type": "string", "minLength": least, "maxLength": most})
-    task = vocabulary.task_with(schema, place)
+    plan = vocabulary.plan_with(schema, place)
     lengths = {least: True} | ({most: True, most + 1: False} if most < 1000 else {})
     for length, fits in (lengths | ({least - 1: False} if 0 < least < 900 else {})).items():
-        assert vocabulary.accepts(task, written(place, {"v": text_of(length), "n": 1})) == fits
+        assert vocabulary.accepts(plan, written(place, {"v": text_of(length), "n": 1})) == fits
 
 
 def test_a_raw_string_cannot_hold_a_tag(vocabulary):
     for schema in ({"type": "string"}, {"type": "string", "maxLength": 99}):
-        task = vocabulary.task_with(holding(schema), "deepseekv32")
+        plan = vocabulary.plan_with(holding(schema), "deepseekv32")
         for value, fits in (
             ("｜DS｜DSM", True),
             ("｜｜DSML｜", False),
             ("<｜DSML｜invoke ", False),
         ):
-            assert vocabulary.accepts(task, written("deepseekv32", {"v": value, "n": 1})) == fits
+            assert vocabulary.accepts(plan, written("deepseekv32", {"v": value, "n": 1})) == fits
 
 
 def test_only_a_worker_finds_some_faults_and_then_names_the_tool_or_falls_back():
     vocabulary = small_vocabulary()
     empty = holding({"type": "string", "pattern": "^abc$", "maxLength": 2})
     with pytest.raises(RequestError, match="The schema of the tool 'f' cannot be compiled: Unsat"):
-        vocabulary.compile(vocabulary.task_with(empty, "deepseekv32"))
+        vocabulary.compile(vocabulary.plan_with(empty, "deepseekv32"))
     tools = [function("f", empty), function("g", holding({}, False), strict=True)]
-    task = vocabulary.task(tools=tools, tool_choice="required")
-    task.choices[0] = replace(task.choices[0], grammar=task.choices[0].fallback_grammar)
+    plan = vocabulary.plan(tools=tools, tool_choice="required")
+    plan.choices[0] = replace(plan.choices[0], grammar=plan.choices[0].fallback_grammar)
     for name, n, fits in (("f", 10, True), ("g", 9, True), ("g", 10, False)):
         call = written("deepseekv32", {"n": n}).replace('name="f"', f'name="{name}"')
-        assert vocabulary.accepts(task, call) == fits
+        assert vocabulary.accepts(plan, call) == fits
 
 
 @in_each_syntax
@@ -219,7 +219,7 @@ def test_schemas_beyond_a_limit_are_refused_only_if_strict(monkeypatch, limit):
     schema = {"properties": {f"p{i}": {"maximum": i} for i in range(3000)}}
     assert admits(schema, "deepseekv32", False, p1=2)
     with pytest.raises(RequestError, match="limit of 3000") as refused:
-        small_vocabulary().task_with(schema, "deepseekv32")
+        small_vocabulary().plan_with(schema, "deepseekv32")
     assert refused.value.field == "tools"
 
 
@@ -227,7 +227,7 @@ def test_every_walk_of_a_schema_counts_against_the_limit():
     properties = {f"p{i}": {"$ref": "#/$defs/a"} for i in range(1000)}
     endless = {"properties": properties, "$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}}
     with pytest.raises(RequestError, match="limit of 50000 parts"):
-        small_vocabulary().task_with(endless, "deepseekv32")
+        small_vocabulary().plan_with(endless, "deepseekv32")
 
 
 def test_the_parser_s_questions_of_a_schema_take_bounded_work(monkeypatch):

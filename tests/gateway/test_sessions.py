@@ -10,7 +10,8 @@ import redis
 from tests.gateway.harness import HELLO, gateway
 from tests.support.waiting import eventually
 
-ALICE, BOB = {"authorization": "Bearer alice"}, {"authorization": "Bearer bob"}
+ALICE = {"authorization": "Bearer alice"}
+BOB = {"authorization": "Bearer bob"}
 
 
 def chat(http, headers=None, **fields):
@@ -71,7 +72,8 @@ async def test_records_without_the_later_fields_open_whole(start_worker, redis_u
     with redis.Redis.from_url(redis_url) as client:
         for key, record in records.items():
             client[f"baton:default:{key}"] = json.dumps({"version": 1, **record})
-    home, idle = await start_worker("home"), await start_worker("idle")
+    home = await start_worker("home")
+    idle = await start_worker("idle")
     home.status.running = 5
     async with gateway(home, idle, redis_url=redis_url) as http:
         assert (await http.get("/v1/sessions/s")).json()["placement"]["decode"] == "home"

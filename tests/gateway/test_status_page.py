@@ -46,7 +46,8 @@ async def page():
     """Any error of a script, and anything that the page's policy blocks, fails the test."""
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program("chromium"))
-        page, faults = await browser.new_page(viewport={"width": 1400, "height": 800}), []
+        page = await browser.new_page(viewport={"width": 1400, "height": 800})
+        faults = []
         await page.add_init_script(HURRY)
         page.on("pageerror", faults.append)
         page.on("console", lambda message: faults.append(message.text))
@@ -83,7 +84,8 @@ async def answered(page, text):
 
 
 async def endless_reply(http, worker):
-    worker.script, worker.hang_after = "So far, and never the rest.", 3
+    worker.script = "So far, and never the rest."
+    worker.hang_after = 3
     await http.post("/v1/completions", json={"prompt": "Go on and on", "max_tokens": 99})
 
 
@@ -105,7 +107,8 @@ async def keep_asking(mesh, prompt):
 
 
 async def test_a_real_mesh_is_shown_chatted_with_and_loses_a_worker(page, tmp_path):
-    case, requested = draw_case(seed=7, pairs=80), set()
+    case = draw_case(seed=7, pairs=80)
+    requested = set()
     page.on("request", lambda request: requested.add(request.url))
     with serve(RECALL, "--speculative-algorithm", "EAGLE") as mesh:
         await page.goto(mesh.url)
@@ -148,7 +151,8 @@ async def test_it_asks_for_the_key_then_streams_and_shows_markup_as_text(page, s
         await sign_in(page, "sesame")
         await expect(page.locator("#mesh h4")).to_have_text(MARKUP)
 
-        worker.script, worker.hang_after = "So far, and never the rest.", 6
+        worker.script = "So far, and never the rest."
+        worker.hang_after = 6
         await say(page, "Go on")
         await expect(page.locator(".content")).to_have_text(re.compile("^So far"))
         await page.get_by_role("button", name="Stop").click()
@@ -166,7 +170,8 @@ async def test_it_asks_for_the_key_then_streams_and_shows_markup_as_text(page, s
 
 
 async def test_the_state_is_what_health_says(page, worker):
-    drain, state = Drain(60), page.locator("#state")
+    drain = Drain(60)
+    state = page.locator("#state")
     async with gateway(worker, await_workers=2) as http:
         await page.goto(url_of(http))
         await expect(state).to_have_text("1 of 2 workers have started.")
@@ -197,8 +202,10 @@ async def test_a_dead_prefill_worker_is_told_from_none(page, worker, start_worke
 
 
 async def test_figures_count_a_reply_while_it_is_under_way(page, start_worker):
-    first, second = await start_worker("a"), await start_worker("b")
-    first.fail_after, second.status.running = 1, 9
+    first = await start_worker("a")
+    second = await start_worker("b")
+    first.fail_after = 1
+    second.status.running = 9
     async with gateway(first, second) as http:
         await page.goto(url_of(http))
         await expect(figure(page, "Cache hits")).to_have_text("–")
@@ -209,7 +216,8 @@ async def test_figures_count_a_reply_while_it_is_under_way(page, start_worker):
 
 
 async def test_figures_start_afresh_for_other_weights_or_another_name(page, worker):
-    hits, port = figure(page, "Cache hits"), free_port()
+    hits = figure(page, "Cache hits")
+    port = free_port()
     async with gateway(worker, port=port) as http:
         await page.goto(url_of(http))
         await answered(page, "Hello")
@@ -247,7 +255,8 @@ async def test_a_reload_keeps_the_chat_until_it_is_cleared(page, http, worker):
     await page.get_by_label("Tools", exact=True).check()
     await answered(page, "Weather?")
     finished = await last_reply(page).inner_html()
-    worker.script, worker.hang_after = "</think>So far, and never the rest.", 7
+    worker.script = "</think>So far, and never the rest."
+    worker.hang_after = 7
     await say(page, "Go on")
     await expect(last_reply(page)).to_contain_text("So far")
 
@@ -278,12 +287,14 @@ async def test_a_reply_says_how_it_fell_short(page, worker):
         await answered(page, "A call without tools")
         await expect(notes).to_contain_text("Turn Tools on")
 
-        worker.script, worker.tokens_per_delta = "On and on. " * 200, 50
+        worker.script = "On and on. " * 200
+        worker.tokens_per_delta = 50
         await answered(page, "A long reply")
         await expect(notes).to_have_text("Cut short: the context is full.")
 
         await page.get_by_role("button", name="Clear").click()
-        worker.tokens_per_delta, worker.hang_after = 1, 3
+        worker.tokens_per_delta = 1
+        worker.hang_after = 3
         await say(page, "A broken reply")
         await expect(last_reply(page)).to_contain_text("On")
     await expect(notes).to_have_text("The connection to the gateway broke.")
@@ -322,7 +333,8 @@ async def test_all_text_has_the_contrast_that_wcag_asks_for(page, http, worker):
 
 
 async def test_under_a_prefix_it_keeps_to_its_own_deployment(page, start_worker):
-    ours, theirs = await start_worker("ours"), await start_worker("theirs")
+    ours = await start_worker("ours")
+    theirs = await start_worker("theirs")
     async with AsyncExitStack() as stack:
         other = await stack.enter_async_context(gateway(theirs, api_key="another"))
         ending = await stack.enter_async_context(AsyncExitStack())

@@ -18,7 +18,8 @@ from tests.gateway.harness import HELLO, READ_FILE, dsml, gateway, running
 from tests.support.waiting import eventually
 
 PATH = "/v1/responses"
-ALICE, BOB = {"authorization": "Bearer alice"}, {"authorization": "Bearer bob"}
+ALICE = {"authorization": "Bearer alice"}
+BOB = {"authorization": "Bearer bob"}
 THINKING = {
     "tools": [{"type": "function", **READ_FILE["function"]}],
     "reasoning": {"effort": "high"},
@@ -131,7 +132,8 @@ async def test_a_reference_gives_the_prompt_of_the_item_written_out(http, worker
 
 
 async def test_items_of_an_interrupted_stream_can_be_referred_to(http, worker):
-    worker.script, worker.hang_after = "Z" * 50, 5
+    worker.script = "Z" * 50
+    worker.hang_after = 5
     async with http.stream("POST", PATH, json={"input": "a", "stream": True}) as reply:
         async for line in reply.aiter_lines():
             if line.startswith('data: {"type":"response.output_item.added"'):

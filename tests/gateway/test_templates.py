@@ -167,7 +167,8 @@ def test_every_way_to_search_finds_the_tag_and_what_is_kept_stays_text(odd, expr
 @pytest.mark.parametrize("condition", ["", "and messages[-1].role == 'user'"])
 def test_a_new_turn_follows_an_assistant_message_also_where_a_template_opens_none(odd, condition):
     opening = f"{{% if add_generation_prompt {condition} %}}[assistant{{{{ mood }}}}:{{% endif %}}"
-    model, messages = with_template(odd, EACH + opening), [*HELLO, say("assistant", "Hi.")]
+    model = with_template(odd, EACH + opening)
+    messages = [*HELLO, say("assistant", "Hi.")]
     closed = "[user: Hello][assistant: Hi.]"
     assert (
         prompt_of(model, *messages, chat_template_kwargs={"mood": "!"}) == closed + "[assistant!:"

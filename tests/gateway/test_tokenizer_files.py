@@ -13,7 +13,8 @@ from tests.gateway.prompting import load, prompt_of, say, tokens_of
 from tests.support import odd_checkpoints
 from tests.support.odd_checkpoints import CHATML, TOOL_TEMPLATE, edit_json, edit_tokenizer_config
 
-CONFIG, MAP = "tokenizer_config.json", "special_tokens_map.json"
+CONFIG = "tokenizer_config.json"
+MAP = "special_tokens_map.json"
 LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
 NAMING = "{{ bos_token }}{{ sep_token }}{{ boi_token }}{{ eos_token }}" + CHATML
 STRIPPING = {"content": "<|im_start|>", "lstrip": True, "special": True}
@@ -42,7 +43,8 @@ def test_texts_and_chats_get_the_tokens_that_transformers_gives(odd, files):
     edit_tokenizer_config(odd, chat_template=NAMING)
     for name, changes in files.items():
         edit_json(odd / name, **changes)
-    model, oracle = load(odd), AutoTokenizer.from_pretrained(odd)
+    model = load(odd)
+    oracle = AutoTokenizer.from_pretrained(odd)
     for text in ("the cat sat on a mat", " a <new>dog</s>ran <|im_start|> the"):
         assert model.tokenizer.encode(text, add_special_tokens=True) == oracle.encode(text)
     # A text that ends in "<" is quoted, which takes another way through the tokenizer.

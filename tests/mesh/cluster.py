@@ -17,8 +17,10 @@ KEY = "chaos-key"
 
 class Service:
     def __init__(self, stack, role, *flags):
-        self.role, self.port = role, free_port()
-        self._stack, self._flags = stack, flags
+        self.role = role
+        self.port = free_port()
+        self._stack = stack
+        self._flags = flags
         self.start()
 
     def start(self):
@@ -91,7 +93,8 @@ class Cluster:
         """The events of a streamed reply. Like a load balancer, it passes over a gateway that is
         draining or down, but only before that has taken the request."""
         while True:
-            url, has_begun = self.url(gateway % len(self.gateways)) + path, False
+            url = self.url(gateway % len(self.gateways)) + path
+            has_begun = False
             try:
                 async with self.http.stream("POST", url, json=body | {"stream": True}) as reply:
                     has_begun = True

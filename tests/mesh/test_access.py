@@ -13,9 +13,9 @@ from baton_core.access import Trust, warn_if_exposed
 from baton_core.bus import Bus
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port
-from baton_core.records import RedisStore
 from baton_core.rpc import open_channel
 from baton_core.settings import Settings
+from baton_gateway.store.records import RedisStore
 from baton_proto.v1.worker_pb2 import StatusRequest
 from baton_proto.v1.worker_pb2_grpc import WorkerStub
 from tests.gateway.harness import gateway

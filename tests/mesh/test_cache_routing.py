@@ -8,9 +8,9 @@ import pytest
 from baton_core import discovery
 from baton_core.access import Trust
 from baton_core.bus import Bus, Topic
-from baton_core.discovery import discover
 from baton_core.prefixes import page_keys, short_key
 from baton_core.settings import Settings
+from baton_gateway.routing.discovery import discover
 from tests.gateway.harness import gateway
 from tests.mesh.local import started
 from tests.support.waiting import eventually
@@ -75,11 +75,11 @@ async def test_a_lost_event_is_made_good_by_one_snapshot(nats_url, monkeypatch, 
 
     def knows(prompt):
         keys = map(short_key, page_keys(prompt, 4, 0))
-        return seen.members[worker.status.id].cache.leading(0, keys) == 10
+        return seen.workers[worker.status.id].cache.leading(0, keys) == 10
 
     async with started("decode", nats_url=nats_url) as (worker,):
-        await eventually(lambda: seen.members)
-        member, snapshots = seen.members[worker.status.id], []
+        await eventually(lambda: seen.workers)
+        member, snapshots = seen.workers[worker.status.id], []
         snapshot = member._stub.SnapshotCache
         member._stub.SnapshotCache = lambda *a, **k: snapshots.append(1) or snapshot(*a, **k)
         with monkeypatch.context() as patch:
@@ -87,7 +87,7 @@ async def test_a_lost_event_is_made_good_by_one_snapshot(nats_url, monkeypatch, 
             if later_event:  # which then shows the gap before any heartbeat does
                 patch.setattr(member, "hear", lambda status: None)
             await Pair(None, worker).generate(generation(prompts[0], 1))
-            await eventually(lambda: worker.engine.journal.told.number)
+            await eventually(lambda: worker.engine.journal.published.number)
             if later_event:
                 patch.setattr(Bus, "publish", publish)
                 await Pair(None, worker).generate(generation(prompts[1], 1))

@@ -16,7 +16,8 @@ class Broker:
     def __init__(self, scheme, *arguments, host=LOOPBACK):
         if (path := find_broker(scheme)) is None:
             pytest.skip(f"{scheme}-server is not installed")
-        self.host, self.port = host, free_port(host)
+        self.host = host
+        self.port = free_port(host)
         self.address = f"{host}:{self.port}"
         self.url = f"{scheme}://{self.address}"
         self._command = [path, *arguments, "--port", str(self.port)]

@@ -24,7 +24,8 @@ async def proxy(**gateways_by_prefix):
         prefix, _, path = request.path[1:].partition("/")
         if prefix not in upstreams:
             raise web.HTTPNotFound
-        url, body = f"{next(upstreams[prefix])}/{path}", await request.read()
+        url = f"{next(upstreams[prefix])}/{path}"
+        body = await request.read()
         try:
             upstream = await client.request(
                 request.method, url, data=body, headers=_forwarded(request.headers)
@@ -39,7 +40,8 @@ async def proxy(**gateways_by_prefix):
                     await response.write(data)
         return response
 
-    app, port = web.Application(), free_port()
+    app = web.Application()
+    port = free_port()
     app.router.add_route("*", "/{path:.*}", forward)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     async with aiohttp.ClientSession() as client:

@@ -58,7 +58,8 @@ class Ran:
 
 def baton(*arguments, stdin="", env=None):
     """As `main` would run it, which cannot be called here because it ends the process."""
-    out, err = io.StringIO(), io.StringIO()
+    out = io.StringIO()
+    err = io.StringIO()
     with (
         redirect_stdout(out),
         redirect_stderr(err),

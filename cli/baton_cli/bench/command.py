@@ -17,8 +17,11 @@ from baton_core.errors import StartupError
 
 Number = TypeVar("Number", int, float)
 
-_FEWEST_CONVERSATIONS, _ROUNDS, _ARRIVAL_SECONDS = 8, 4, 30
-_SHARED_TOKENS, _TURNS = 1024, 4
+_FEWEST_CONVERSATIONS = 8
+_ROUNDS = 4
+_ARRIVAL_SECONDS = 30
+_SHARED_TOKENS = 1024
+_TURNS = 4
 
 
 class LoadName(StrEnum):
@@ -120,7 +123,7 @@ def bench(
         levels = [Level(concurrency=n, conversations=max(size(n * _ROUNDS), n)) for n in widths]
 
     servers: dict[str, Server] = {}
-    for name, address, key in _entrants(url or [options.DEFAULT_URL], api_key or []):
+    for name, address, key in _parse_servers(url or [options.DEFAULT_URL], api_key or []):
         server = Server(address, key, model, timeout, retries=0)  # a refusal is a result here
         if servers.setdefault(name or server.url.partition("://")[2], server) is not server:
             raise StartupError(f"--url {name or server.url} is given twice")
@@ -153,14 +156,14 @@ def _sweep(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number]:
     return values
 
 
-def _entrants(urls: list[str], keys: list[str]) -> list[tuple[str, str, str | None]]:
+def _parse_servers(urls: list[str], keys: list[str]) -> list[tuple[str, str, str | None]]:
     """The name, address and key of each server."""
     if len(keys) not in (0, 1, len(urls)):
         raise StartupError("give one --api-key for all the servers, or one for each --url")
-    entrants = []
+    benchmarked = []
     for index, given in enumerate(urls):
         named = re.fullmatch(r"([^:/=]+)=(.*)", given)
         name, address = named.groups() if named else ("", given)
         key = keys[index % len(keys)] if keys else os.environ.get("BATON_API_KEY")
-        entrants.append((name, address, key))
-    return entrants
+        benchmarked.append((name, address, key))
+    return benchmarked

@@ -34,7 +34,7 @@ class Load(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Form:
+class PromptForm:
     """Token ids give exact lengths. Words are for chat, and for servers that take no ids."""
 
     api: str
@@ -72,25 +72,29 @@ class Form:
 
 
 class Conversation:
-    def __init__(self, form: Form, load: Load, rng: random.Random, prefix: list[int | str]) -> None:
-        self._form, self._load, self._rng = form, load, rng
-        self._said = list(prefix)  # in chat, since the last reply
+    def __init__(
+        self, form: PromptForm, load: Load, rng: random.Random, prefix: list[int | str]
+    ) -> None:
+        self._form = form
+        self._load = load
+        self._rng = rng
+        self._prompt = list(prefix)  # in chat, since the last reply
         self._messages: list[Json] = []
 
     def next_request(self) -> Json:
-        self._said += self._form.draw(self._rng, self._load.prompt_tokens)
-        said = " ".join(map(str, self._said)) if self._form.is_text else list(self._said)
+        self._prompt += self._form.draw(self._rng, self._load.prompt_tokens)
+        content = " ".join(map(str, self._prompt)) if self._form.is_text else list(self._prompt)
         if self._form.api == "chat":
-            self._messages.append({"role": "user", "content": said})
-        prompt = {"messages": list(self._messages)} if self._messages else {"prompt": said}
+            self._messages.append({"role": "user", "content": content})
+        prompt = {"messages": list(self._messages)} if self._messages else {"prompt": content}
         fields = {"max_tokens": self._load.output_tokens, "temperature": 0, "stream": True}
         return {**prompt, **fields, **self._form.fields}
 
-    def hear(self, reply: Reply) -> None:
+    def add_reply(self, reply: Reply) -> None:
         if self._messages:
             self._messages.append({"role": "assistant", "content": reply.text})
-            self._said = []
+            self._prompt = []
         elif self._form.is_text:
-            self._said.append(reply.text.strip())
+            self._prompt.append(reply.text.strip())
         else:
-            self._said += reply.token_ids or self._form.draw(self._rng, reply.length)
+            self._prompt += reply.token_ids or self._form.draw(self._rng, reply.length)

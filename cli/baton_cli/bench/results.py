@@ -62,7 +62,8 @@ class Point(BaseModel):
 
     @classmethod
     def of(cls, level: Level, traffic: Traffic, objective: Objective) -> Self:
-        replies, seconds = traffic.replies, traffic.seconds
+        replies = traffic.replies
+        seconds = traffic.seconds
         output_tokens = sum(reply.length for reply in replies)
         return cls(
             level=level,
@@ -144,7 +145,8 @@ class Results(Stored):
             for point in curve.points:
                 where = f"{curve.name}, {point.level}"
                 if point.errors:
-                    count, commonest = sum(point.errors.values()), next(iter(point.errors))
+                    count = sum(point.errors.values())
+                    commonest = next(iter(point.errors))
                     yield f"{where}: {count} requests failed. Most often: {commonest}"
                 if point.output_tokens < point.completed * self.load.output_tokens:
                     mean = point.output_tokens / point.completed

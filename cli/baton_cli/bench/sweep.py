@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-from baton_cli.bench.loads import Form
+from baton_cli.bench.loads import PromptForm
 from baton_cli.bench.results import Curve, Point, Results
 from baton_cli.bench.traffic import Level, send
 from baton_cli.client.reply import Json
@@ -20,16 +20,17 @@ async def sweep(
     on_point: Callable[[], None],
 ) -> None:
     """Adds a curve for each server to the results."""
-    load, entrants = results.load, []
+    load = results.load
+    benchmarked = []
     async with AsyncExitStack() as stack:
         for name, server in servers.items():
             await stack.enter_async_context(server)
-            form = await Form.find(server, api, load, extra_body)
+            form = await PromptForm.find(server, api, load, extra_body)
             curve = Curve(name=name, url=server.url, model=server.model, api=form.api)
             results.servers.append(curve)
-            entrants.append((server, form, curve))
+            benchmarked.append((server, form, curve))
         for index, level in enumerate(levels):
-            for server, form, curve in entrants:
+            for server, form, curve in benchmarked:
                 with progress(f"{curve.name}, {level}", level.conversations * load.turns) as step:
                     traffic = await send(server, form, load, level, f"{results.seed}/{index}", step)
                 curve.points.append(Point.of(level, traffic, results.objective))

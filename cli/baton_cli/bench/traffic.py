@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from pydantic import BaseModel
 
-from baton_cli.bench.loads import Conversation, Form, Load
+from baton_cli.bench.loads import Conversation, Load, PromptForm
 from baton_cli.client.reply import Reply
 from baton_cli.client.server import Server, ServerError
 from baton_core.tasks import all_of
@@ -34,10 +34,16 @@ class Traffic:
 
 
 async def send(
-    server: Server, form: Form, load: Load, level: Level, seed: str, advance: Callable[[], None]
+    server: Server,
+    form: PromptForm,
+    load: Load,
+    level: Level,
+    seed: str,
+    advance: Callable[[], None],
 ) -> Traffic:
     """One seed gives every server the same prompts at the same times."""
-    rng, traffic = random.Random(seed), Traffic()
+    rng = random.Random(seed)
+    traffic = Traffic()
     prefix = form.draw(rng, load.prefix_tokens)
     numbers = iter(range(level.conversations))
 
@@ -47,7 +53,7 @@ async def send(
         for _ in range(load.turns):
             try:
                 reply = await server.generate(conversation.next_request())
-                conversation.hear(reply)
+                conversation.add_reply(reply)
                 traffic.replies.append(reply)
             except ServerError as error:
                 traffic.errors.append(str(error))

@@ -24,7 +24,8 @@ _HELP = (
 class Session:
     def __init__(self, server: Server, system: str | None, fields: Json) -> None:
         self.has_failed = False  # whether the last request did
-        self._server, self._fields = server, fields
+        self._server = server
+        self._fields = fields
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages: list[Json] = []
         self._unanswered: list[Json] = []  # kept for /retry
@@ -39,9 +40,9 @@ class Session:
             note(f"{self._server.model} at {self._server.url}\n{_HELP}")
         with suppress(EOFError):
             while (line := self._read("> ")).strip() not in ("/quit", "/exit"):
-                self._obey(line)
+                self._handle_line(line)
 
-    def _obey(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         match line.strip():
             case "":
                 pass
@@ -50,7 +51,8 @@ class Session:
             case "/think" | "/nothink" as switch:
                 self._fields |= thinking_fields(switch == "/think")
             case "/clear":
-                self._messages, self._unanswered = [], []
+                self._messages = []
+                self._unanswered = []
             case "/retry":
                 if not self._unanswered and self._messages:
                     roles = [message["role"] for message in self._messages]
@@ -84,7 +86,8 @@ class Session:
                     {"role": "tool", "tool_call_id": call.id, "content": result}
                 )
             if not reply.calls:
-                self._messages, self._unanswered = self._messages + self._unanswered, []
+                self._messages = self._messages + self._unanswered
+                self._unanswered = []
 
     async def _connect(self) -> None:
         async with self._server:

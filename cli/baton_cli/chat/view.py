@@ -43,5 +43,6 @@ class View:
         if new := whole[self._shown[part] :]:
             if part != self._last:
                 new = ("\n" if self._last else "") + heading + new
-            self._shown[part], self._last = len(whole), part
+            self._shown[part] = len(whole)
+            self._last = part
             self._console.out(plain(new), style=style, end="")

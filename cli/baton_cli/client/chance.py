@@ -14,6 +14,7 @@ def sign_test(differences: Sequence[float]) -> float:
 
     On paired right and wrong answers, this is McNemar's exact test.
     """
-    above, below = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+    above = sum(each > 0 for each in differences)
+    below = sum(each < 0 for each in differences)
     as_uneven = sum(math.comb(above + below, k) for k in range(min(above, below) + 1))
     return min(1.0, 2 * as_uneven / (1 << above + below))

@@ -50,7 +50,7 @@ class Reply:
     prompt_token_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
-    route: Json = field(default_factory=dict)  # Baton's account of how it served the request
+    stats: Json = field(default_factory=dict)  # Baton's account of how it served the request
 
     sent: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)  # of the chunks that held output
@@ -71,7 +71,7 @@ class Reply:
             return None
         return (self.arrivals[-1] - self.arrivals[0]) / (self.length - 1)
 
-    def move_thoughts(self) -> None:
+    def split_off_reasoning(self) -> None:
         """Out of the text, where a server without a reasoning parser leaves them."""
         thoughts, _, self.text = self.text.rpartition("</think>")
         self.reasoning += thoughts
@@ -105,12 +105,13 @@ class Reply:
         message = choice.get("delta") or choice.get("message") or {}
         text = choice.get("text") or message.get("content") or ""
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        calls, token_ids = message.get("tool_calls") or [], choice.get("token_ids") or []
+        calls = message.get("tool_calls") or []
+        token_ids = choice.get("token_ids") or []
         self.text += text
         self.reasoning += reasoning
         self.token_ids += token_ids
         self.positions += _positions(choice.get("logprobs") or {})
-        self.route = choice.get("baton") or self.route
+        self.stats = choice.get("baton") or self.stats
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
         for call in calls:
             self._add_call(call)
@@ -121,7 +122,8 @@ class Reply:
             self.arrivals.append(time.perf_counter())
 
     def _add_call(self, part: Json) -> None:
-        index, function = part.get("index"), part.get("function") or {}
+        index = part.get("index")
+        function = part.get("function") or {}
         if index is None or index >= len(self.calls):
             index = len(self.calls)
             self.calls.append(Call())
@@ -142,14 +144,18 @@ def _positions(logprobs: Json) -> list[Position]:
             for entry in logprobs["content"] or []
         ]
     tokens = logprobs.get("tokens") or []
-    rivals = logprobs.get("top_logprobs") or [None] * len(tokens)
+    alternatives = logprobs.get("top_logprobs") or [None] * len(tokens)
     return [
         _position(token, own, top or {})
-        for token, own, top in zip(tokens, logprobs.get("token_logprobs", []), rivals, strict=True)
+        for token, own, top in zip(
+            tokens, logprobs.get("token_logprobs", []), alternatives, strict=True
+        )
     ]
 
 
-def _position(token: str, own: float | None, rivals: Json) -> Position:
+def _position(token: str, own: float | None, alternatives: Json) -> Position:
     """Some servers write −∞ as null."""
-    finite = {rival: value for rival, value in rivals.items() if value is not None}
+    finite = {
+        alternative: value for alternative, value in alternatives.items() if value is not None
+    }
     return Position(token, {} if own is None else {**finite, token: own})

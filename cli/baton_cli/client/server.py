@@ -17,7 +17,8 @@ from baton_cli.client.reply import Json, Reply
 from baton_core.errors import StartupError
 
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-_CONNECT_SECONDS, _LONGEST_PAUSE = 15, 60
+_CONNECT_SECONDS = 15
+_LONGEST_PAUSE = 60
 _LONGEST_LINE = 1 << 26  # one event may score a whole prompt
 
 
@@ -46,7 +47,8 @@ class Server:
         self.url = str(self._root.with_user(None)).rstrip("/")
         self.model = model or ""
         self.context_length: int | None = None
-        self._timeout, self._retries = timeout, retries
+        self._timeout = timeout
+        self._retries = retries
         # The server's own BATON_API_KEY may hold several keys, of which any will do.
         keys = (api_key or "").split()
         self._headers = {"Authorization": f"Bearer {keys[0]}"} if keys else {}
@@ -73,7 +75,7 @@ class Server:
 
     async def call(self, path: str, body: Json | None = None) -> Any:
         """A GET, or with a body a POST."""
-        async with self._exchange(path, body) as response:
+        async with self._request(path, body) as response:
             return json.loads(await response.read())
 
     async def generate(
@@ -89,7 +91,7 @@ class Server:
         if body.get("stream"):
             body["stream_options"] = {"include_usage": True}
         reply = Reply()
-        async with self._exchange(path, body, session) as response:
+        async with self._request(path, body, session) as response:
             async for chunk in _chunks(response):
                 if chunk.get("error"):
                     raise ServerError(f"{self.url}{path} failed: {_message(json.dumps(chunk))}")
@@ -101,15 +103,16 @@ class Server:
 
     async def _find_model(self) -> None:
         with suppress(Refusal):
-            async with self._exchange("/v1/models") as response:
+            async with self._request("/v1/models") as response:
                 for entry in json.loads(await response.read())["data"]:
                     if self.model in ("", entry["id"]):
-                        self.model, self.context_length = entry["id"], entry.get("max_model_len")
+                        self.model = entry["id"]
+                        self.context_length = entry.get("max_model_len")
         if not self.model:
             raise Inaccessible(f"{self.url}/v1/models lists no model; check --url, or give --model")
 
     @asynccontextmanager
-    async def _exchange(
+    async def _request(
         self, path: str, body: Json | None = None, session: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response. Also explains what goes wrong while the caller reads it."""
@@ -133,7 +136,8 @@ class Server:
     async def _send(
         self, path: str, body: Json | None, session: str | None
     ) -> aiohttp.ClientResponse:
-        method, url = "GET" if body is None else "POST", self._root / path.lstrip("/")
+        method = "GET" if body is None else "POST"
+        url = self._root / path.lstrip("/")
         headers = {"x-session-id": session} if session else {}
         for attempt in count():
             response = await self._http.request(method, url, json=body, headers=headers)
@@ -166,14 +170,16 @@ def _root_of(url: str) -> URL:
 
 
 def _failure(where: str, status: int, body: str) -> StartupError:
-    told = f"{where} answered {status}: {_message(body)}"
+    message = f"{where} answered {status}: {_message(body)}"
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return Inaccessible(f"{told} (check --api-key or BATON_API_KEY)")
+        return Inaccessible(f"{message} (check --api-key or BATON_API_KEY)")
     if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return Overloaded(told)
+        return Overloaded(message)
     is_refusal = status < HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.NOT_IMPLEMENTED
     return (
-        Refusal(told) if is_refusal and status != HTTPStatus.REQUEST_TIMEOUT else ServerError(told)
+        Refusal(message)
+        if is_refusal and status != HTTPStatus.REQUEST_TIMEOUT
+        else ServerError(message)
     )
 
 

@@ -41,7 +41,8 @@ def columns(rows: list[list[str]], left: int = 1) -> str:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     """Gives a function that counts one step. A terminal gets a bar, and a log a line at times."""
-    console, logged = Console(stderr=True), time.monotonic()
+    console = Console(stderr=True)
+    logged = time.monotonic()
     parts = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(
         *parts,

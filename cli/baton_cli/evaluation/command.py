@@ -70,8 +70,8 @@ def evaluate(
     from baton_cli.client.server import Server
     from baton_cli.client.terminal import note, show
     from baton_cli.evaluation.comparison import Comparison
-    from baton_cli.evaluation.examiner import Examiner, Manner
-    from baton_cli.evaluation.report import Report
+    from baton_cli.evaluation.evaluator import Evaluator, RequestOptions
+    from baton_cli.evaluation.report import EvalReport
     from baton_cli.evaluation.samples import Run
     from baton_cli.evaluation.tasks import TASKS
     from baton_cli.evaluation.tasks.base import Selection
@@ -87,21 +87,23 @@ def evaluate(
     for field, value in vars(selection).items():
         if value is not None and field not in {"offset", "limit", *TASKS[name].flags}:
             raise StartupError(f"{flag(field)} does not apply to {name}")
-    manner = Manner(api, thinking, max_tokens, temperature, stop, options.extra_fields(extra_body))
+    request_options = RequestOptions(
+        api, thinking, max_tokens, temperature, stop, options.extra_fields(extra_body)
+    )
     path = output or Path(f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.jsonl")
 
-    async def examine() -> Report:
+    async def run_task() -> EvalReport:
         async with Server(url, api_key, model, timeout) as server:
-            examiner = Examiner(server, name, manner)
+            evaluator = Evaluator(server, name, request_options)
             questions = await asyncio.to_thread(TASKS[name].questions, selection)
-            run = examiner.open_run(path, questions)
+            run = evaluator.open_run(path, questions)
             try:
-                await examiner.complete(run, questions, concurrency)
+                await evaluator.complete(run, questions, concurrency)
             except BaseException:
                 note(f"To resume, run the same command with --output {path}")
                 raise
-        return Report.of(run, [run.samples[question.id] for question in questions])
+        return EvalReport.of(run, [run.samples[question.id] for question in questions])
 
-    report = asyncio.run(examine())
+    report = asyncio.run(run_task())
     show(report.as_json(indent=2) if as_json else str(report))
     raise typer.Exit(1 if any(loss.cause == "failed" for loss in report.losses) else 0)

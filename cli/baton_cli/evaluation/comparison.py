@@ -82,7 +82,8 @@ class Comparison(Stored):
 
 def _paired(first: Run, second: Run) -> tuple[list[Sample], list[Sample]]:
     """By their text, since two files may number the same questions differently."""
-    before, after = _by_question(first), _by_question(second)
+    before = _by_question(first)
+    after = _by_question(second)
     if not (shared := [key for key in before if key in after]):
         raise StartupError(f"{first.path} and {second.path} have no question in common")
     return [before[key] for key in shared], [after[key] for key in shared]
@@ -90,7 +91,8 @@ def _paired(first: Run, second: Run) -> tuple[list[Sample], list[Sample]]:
 
 def _by_question(run: Run) -> dict[tuple[str, int], Sample]:
     """A data set may hold a question twice, so each is keyed with how often it has come."""
-    seen, keyed = Counter[str](), {}
+    seen = Counter[str]()
+    keyed = {}
     for sample in sorted(run.samples.values(), key=lambda each: (len(each.id), each.id)):
         seen[sample.question] += 1
         keyed[sample.question, seen[sample.question]] = sample

@@ -49,7 +49,7 @@ class Loss(BaseModel):
     advice: str
 
 
-class Report(Stored):
+class EvalReport(Stored):
     format: str = "baton-eval-report"
     version: int = 1
     task: str
@@ -89,7 +89,8 @@ class Report(Stored):
         )
 
     def __str__(self) -> str:
-        score, settings = self.score, self.settings
+        score = self.score
+        settings = self.settings
         lines = [
             f"{self.task} on {settings['model']}: {settings['api']}, {settings['shots']} shots, "
             f"up to {settings['max_tokens']} tokens",

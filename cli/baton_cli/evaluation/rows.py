@@ -74,15 +74,18 @@ def _parquet_rows(content: bytes, path: Path) -> _Placed:
 def _json_rows(text: str, path: Path) -> _Placed:
     """Value by value, which gives each row's line in JSON Lines and in a list alike."""
     opening = _START_OF_ROWS.match(text)
-    decoder, line = json.JSONDecoder(), 1
-    previous, end = 0, opening.end() if opening else 0
+    decoder = json.JSONDecoder()
+    line = 1
+    previous = 0
+    end = opening.end() if opening else 0
     try:
         if opening:
             json.loads(text)  # a list that was cut short would otherwise pass for a shorter one
         while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
             if opening and text[start] == "]":
                 break
-            line, previous = line + text.count("\n", previous, start), start
+            line = line + text.count("\n", previous, start)
+            previous = start
             row, end = decoder.raw_decode(text, start)
             yield f"line {line}", row
     except json.JSONDecodeError as error:
@@ -98,7 +101,8 @@ def _csv_rows(text: str, path: Path, required: list[str]) -> _Placed:
     line = skipped + 1
     try:
         for cells in reader:
-            place, line = f"line {line}", skipped + reader.line_num + 1
+            place = f"line {line}"
+            line = skipped + reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise StartupError(f"{path}, {place}: there are more cells than columns")
             if any(map(str.strip, cells)) and cells != header:

@@ -44,11 +44,11 @@ def verify(
     from baton_cli.client.server import Server
     from baton_cli.client.terminal import note, show
     from baton_cli.verify.checks.recorded import Recording
-    from baton_cli.verify.findings import Report, Unchecked
+    from baton_cli.verify.findings import Unchecked, VerifyReport
     from baton_cli.verify.probe import Limits, Probe
     from baton_cli.verify.suite import CHECKS, run_checks
 
-    tell = note if as_json else show
+    say = note if as_json else show
     limits = Limits(random.getrandbits(32) if seed is None else seed, max_length, tolerance)
     if record:
         check_writable(record)
@@ -57,26 +57,27 @@ def verify(
         if not re.match(r"https?://|[^/]+:\d+(/|$)", source):
             return Recording.read(Path(source))
         async with Server(source, against_api_key, None, timeout) as other:
-            tell(f"Asking {other.model} at {other.url} first.")
+            say(f"Asking {other.model} at {other.url} first.")
             return await Recording.of(await Probe.of(other, limits), probe)
 
-    async def examine() -> Report:
+    async def run_suite() -> VerifyReport:
         async with Server(url, api_key, model, timeout) as server:
-            probe, checks = await Probe.of(server, limits), dict(CHECKS)
-            tell(f"{server.model} at {server.url}\n{probe.deployment}")
-            judges = {}
+            probe = await Probe.of(server, limits)
+            checks = dict(CHECKS)
+            say(f"{server.model} at {server.url}\n{probe.deployment}")
+            baselines = {}
             if against:
-                judges["trusted"] = await trusted_answers(against, probe)
+                baselines["trusted"] = await trusted_answers(against, probe)
             if reference:
                 oracle = import_extra(
                     "baton_cli.verify.checks.reference", "reference", "--reference"
                 )
-                judges["reference"] = oracle.Reference(reference)
-            for name, judge in judges.items():
-                checks[f"{name} prompts"] = judge.check_prompts
-                checks[f"{name} scores"] = judge.check_scores
-            tell("")
-            report = await run_checks(probe, checks, lambda finding: tell(str(finding)))
+                baselines["reference"] = oracle.Reference(reference)
+            for name, baseline in baselines.items():
+                checks[f"{name} prompts"] = baseline.check_prompts
+                checks[f"{name} scores"] = baseline.check_scores
+            say("")
+            report = await run_checks(probe, checks, lambda finding: say(str(finding)))
             show(report.as_json(indent=2) if as_json else report.conclusion())
             if record:
                 (await Recording.of(probe, probe)).save(record)
@@ -84,6 +85,6 @@ def verify(
             return report
 
     try:
-        raise typer.Exit(0 if asyncio.run(examine()).passed else 1)
+        raise typer.Exit(0 if asyncio.run(run_suite()).passed else 1)
     except Unchecked as reason:
         raise StartupError(f"no answers could be recorded: {reason}") from None

@@ -73,7 +73,8 @@ class Deployment(BaseModel):
 
     def lengths(self, new_tokens: int) -> list[int]:
         """Of prompts that end, or whose replies end, on each side of a page and of index_topk."""
-        page, topk = self.page_size, self.index_topk
+        page = self.page_size
+        topk = self.index_topk
         lengths = {page - 1, page + 2, max(3 * page, 48) + 1}
         if topk:
             lengths |= {topk - new_tokens, topk - 1, topk + 2, topk + min(2 * topk, _FAR_PAST_TOPK)}

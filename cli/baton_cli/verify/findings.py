@@ -31,7 +31,7 @@ class Finding(BaseModel):
         return line + (f"\n{'':<24}→ {self.part}" if self.part else "")
 
 
-class Report(Stored):
+class VerifyReport(Stored):
     format: str = "baton-verify-report"
     version: int = 1
     url: str

@@ -13,11 +13,11 @@ from baton_cli.client.server import Refusal, Server
 from baton_cli.verify.deployment import Deployment
 from baton_cli.verify.findings import Unchecked
 from baton_cli.verify.tolerances import Tolerances
-from baton_cli.verify.traces import RIVALS, Trace
+from baton_cli.verify.traces import TOP_LOGPROBS, Trace
 
 NEW_TOKENS = 8
 _ROOM = 64  # that a check may add to a prompt
-_PLAINEST_PATH = {"prefix_cache": False, "handoff": False, "speculation": False}
+_SWITCHES_OFF = {"prefix_cache": False, "handoff": False, "speculation": False}
 _EXTENSIONS = {"ignore_eos": True, "return_token_ids": True, "repetition_penalty": 1}
 _ORDINARY_IDS = range(300, 1000)
 
@@ -31,11 +31,13 @@ class Limits:
 
 class Probe:
     def __init__(self, server: Server, deployment: Deployment, limits: Limits) -> None:
-        self.server, self.deployment, self.limits = server, deployment, limits
+        self.server = server
+        self.deployment = deployment
+        self.limits = limits
         self.rng = random.Random(limits.seed)
         self.longest = min(limits.max_length, (server.context_length or sys.maxsize) - _ROOM)
         self.tolerances = Tolerances(deployment.precision, deployment.is_exact, limits.tolerance)
-        self.sound: set[str] = set()  # the checks that have passed
+        self.passed_checks: set[str] = set()  # the checks that have passed
         self.reached: set[tuple[str, int]] = set()  # decode workers, and their replicas
         self._extensions: Json = _EXTENSIONS
         self._session = ""
@@ -57,9 +59,12 @@ class Probe:
         return sorted({max(min(length, self.longest), 3) for length in wanted})
 
     @property
-    def sound_path(self) -> dict[str, bool]:
+    def verified_switches(self) -> dict[str, bool]:
         """The switches for what has passed its own check, so that others try it in combination."""
-        return {"handoff": "hand-off" in self.sound, "speculation": "speculation" in self.sound}
+        return {
+            "handoff": "hand-off" in self.passed_checks,
+            "speculation": "speculation" in self.passed_checks,
+        }
 
     def start_session(self) -> None:
         """Requests stay on one pair of workers until the next call."""
@@ -89,12 +94,12 @@ class Probe:
     async def ask(self, body: Json, *, pinned: bool = True, **path: bool) -> Reply:
         """Greedy unless the body says otherwise. The cache, hand-off and drafts are off unless
         `path` turns them on, on a server that has those switches."""
-        switches = {"baton": _PLAINEST_PATH | path} if self.deployment.workers else {}
+        switches = {"baton": _SWITCHES_OFF | path} if self.deployment.workers else {}
         extensions = {} if "messages" in body else self._extensions
         body = {"temperature": 0, **extensions, **switches, **body}
         reply = await self.server.generate(body, session=self._session if pinned else None)
-        if reply.route:
-            self.reached.add((reply.route["worker"], reply.route["dp_rank"]))
+        if reply.stats:
+            self.reached.add((reply.stats["worker"], reply.stats["dp_rank"]))
         elif path.get("handoff") or path.get("speculation"):
             raise Unchecked("replies lack the `baton` field, which a proxy may have dropped")
         return reply
@@ -109,14 +114,15 @@ class Probe:
         echo: bool = False,
         **path: bool,
     ) -> Trace:
-        body = {"prompt": prompt, "max_tokens": new_tokens, "logprobs": RIVALS, "echo": echo}
+        body = {"prompt": prompt, "max_tokens": new_tokens, "logprobs": TOP_LOGPROBS, "echo": echo}
         reply = await self.ask(body | (fields or {}), **path)
         start = len(prompt) if echo else 0
         # A server that ignores `echo` may still give more entries than a short prompt has.
         if len(reply.positions) <= (max(start, reply.length) if echo else 0):
             raise Unchecked(f"the server gives no log-probabilities{' of a prompt' * echo}")
-        read, written = reply.positions[:start], reply.positions[start:]
-        return Trace(prompt, reply.token_ids, read, written, reply.cached_tokens, reply.route)
+        read = reply.positions[:start]
+        written = reply.positions[start:]
+        return Trace(prompt, reply.token_ids, read, written, reply.cached_tokens, reply.stats)
 
     async def extended(self, trace: Trace, count: int | None = None) -> list[int]:
         """The prompt, with the first `count` tokens of its reply."""

@@ -6,7 +6,7 @@ from baton_cli.client.server import Overloaded, Refusal, ServerError
 from baton_cli.client.terminal import progress
 from baton_cli.verify.checks import cache, computing, drafts, handoff, prompts, streaming
 from baton_cli.verify.deployment import Deployment
-from baton_cli.verify.findings import Finding, Report, Unchecked, listing
+from baton_cli.verify.findings import Finding, Unchecked, VerifyReport, listing
 from baton_cli.verify.probe import Probe
 
 Check = Callable[[Probe], Awaitable[Finding]]
@@ -27,23 +27,23 @@ CHECKS: dict[str, Check] = {
 
 async def run_checks(
     probe: Probe, checks: dict[str, Check], on_finding: Callable[[Finding], None]
-) -> Report:
+) -> VerifyReport:
     findings = []
     with progress("checks", len(checks)) as advance:
         for name, check in checks.items():
             finding = await _run(check, probe)
             finding.check = name
             if finding.status in ("ok", "warn"):
-                probe.sound.add(name)
+                probe.passed_checks.add(name)
             findings.append(finding)
             on_finding(finding)
             advance()
-    return Report(
+    return VerifyReport(
         url=probe.server.url,
         model=probe.server.model,
         seed=probe.limits.seed,
         deployment=probe.deployment.model_dump(exclude={"workers"}),
-        passed=bool(probe.sound) and all(finding.status != "fail" for finding in findings),
+        passed=bool(probe.passed_checks) and all(finding.status != "fail" for finding in findings),
         findings=findings,
         not_checked=await _not_checked(probe, findings),
     )
@@ -61,7 +61,8 @@ async def _run(check: Check, probe: Probe) -> Finding:
 
 
 async def _not_checked(probe: Probe, findings: list[Finding]) -> list[str]:
-    before, gaps = probe.deployment, []
+    before = probe.deployment
+    gaps = []
     if skipped := [finding.check for finding in findings if finding.status == "skip"]:
         gaps.append(listing(skipped))
     if probe.longest <= before.index_topk:

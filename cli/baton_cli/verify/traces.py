@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from baton_cli.client.reply import Json, Position
 
-RIVALS = 5  # the most that OpenAI's completions give
+TOP_LOGPROBS = 5  # the most that OpenAI's completions give
 _PART_OF_MEAN = 1 / 3
 _UNBOUNDED = 9999.0  # JSON has no infinity
 
@@ -41,12 +41,12 @@ class Gap:
         return max(statistics.median(distances), statistics.fmean(distances) * _PART_OF_MEAN)
 
 
-def gap_in_reading(first: Sequence[Position], second: Sequence[Position]) -> Gap:
+def prompt_gap(first: Sequence[Position], second: Sequence[Position]) -> Gap:
     """For the same tokens, as far as the shorter goes."""
     return Gap([_distance(a, b) for a, b in zip(first, second, strict=False)])
 
 
-def gap_in_writing(first: Sequence[Position], second: Sequence[Position]) -> Gap:
+def output_gap(first: Sequence[Position], second: Sequence[Position]) -> Gap:
     """For two greedy continuations, up to where they part. Parting at a near tie costs little."""
     distances = []
     for a, b in zip(first, second, strict=False):
@@ -58,15 +58,15 @@ def gap_in_writing(first: Sequence[Position], second: Sequence[Position]) -> Gap
 
 def gap_between(first: Trace, second: Trace) -> Gap:
     """For two answers to one prompt."""
-    read = gap_in_reading(first.read[1:], second.read[1:])
-    return Gap([*read.distances, *gap_in_writing(first.written, second.written).distances])
+    read = prompt_gap(first.read[1:], second.read[1:])
+    return Gap([*read.distances, *output_gap(first.written, second.written).distances])
 
 
 def _distance(a: Position, b: Position) -> float:
     """The token's own score, then the best scores by rank, which a swap of near ties leaves."""
     if not (a.logprobs and b.logprobs):
         return math.inf
-    ranked = (sorted(each.logprobs.values(), reverse=True)[:RIVALS] for each in (a, b))
+    ranked = (sorted(each.logprobs.values(), reverse=True)[:TOP_LOGPROBS] for each in (a, b))
     pairs = [(a.logprobs[a.token], b.logprobs[b.token]), *zip(*ranked, strict=False)]
     return statistics.fmean(abs(x - y) for x, y in pairs)
 

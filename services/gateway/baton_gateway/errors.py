@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from baton_core.errors import ModelError, RequestError
-from baton_core.records import StoreError
 from baton_gateway import limits
+from baton_gateway.store.records import StoreError
 
 log = logging.getLogger(__name__)
 

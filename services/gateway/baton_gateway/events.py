@@ -64,14 +64,14 @@ class Finish:
     cause: FinishCause
     usage: Usage = Usage()
     stop_string: str | None = None
-    account: Mapping[str, str | int] = field(default_factory=dict)  # of how it was served
+    stats: Mapping[str, str | int] = field(default_factory=dict)  # of how it was served
 
 
 Event = Piece | CallStart | CallEnd | Tokens | PromptLogprobs | Finish
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     """A run of reasoning or of text, or one call."""
 
     kind: Kind
@@ -89,7 +89,7 @@ class Reply:
     """The sum of one choice's events."""
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
@@ -101,13 +101,13 @@ class Reply:
         match event:
             case Piece():
                 if not self.blocks or self.blocks[-1].kind != event.kind:
-                    self.blocks.append(Block(event.kind))
+                    self.blocks.append(ContentBlock(event.kind))
                 self.blocks[-1].pieces.append(event.text)
             case Tokens():
                 self.tokens += event.ids
                 self.logprobs += event.logprobs
             case CallStart():
-                self.blocks.append(Block("call", event.id, event.name, whole=False))
+                self.blocks.append(ContentBlock("call", event.id, event.name, whole=False))
             case CallEnd():
                 self.blocks[-1].whole = True
             case PromptLogprobs():
@@ -119,7 +119,7 @@ class Reply:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     @property
-    def calls(self) -> list[Block]:
+    def calls(self) -> list[ContentBlock]:
         return [block for block in self.blocks if block.kind == "call" and block.whole]
 
     @property

@@ -10,9 +10,9 @@ from baton_core.generation import GenerationRequest
 from baton_core.tasks import Background
 from baton_gateway import limits
 from baton_gateway.events import Event
-from baton_gateway.planning import Plan
+from baton_gateway.planning import RequestPlan
+from baton_gateway.request_context import RequestContext
 from baton_gateway.routing.router import Placement, Router
-from baton_gateway.visit import Visit
 
 Update = tuple[int, list[Event]]  # a choice's index, and what is new in it
 RunChoice = Callable[[int, Placement], AsyncGenerator[Update]]
@@ -20,21 +20,21 @@ RunChoice = Callable[[int, Placement], AsyncGenerator[Update]]
 _ENTRY_WEIGHT = 8  # a bias, a stop token or a log-probability costs as much as so many token ids
 
 
-class SparePlaces:
+class SpareSlots:
     """Every request may have one choice at the workers. All further choices, of all requests,
     share less than half of the places in the workers' batches."""
 
     def __init__(self, router: Router) -> None:
-        self.visits: set[Visit] = set()  # those with several choices
+        self.requests: set[RequestContext] = set()  # those with several choices
         self._router = router
         self._freed = asyncio.Event()
 
-    async def take(self, visit: Visit, index: int) -> None:
-        while visit.unfinished and self._taken() >= self._spare():
+    async def take(self, context: RequestContext, index: int) -> None:
+        while context.unfinished and self._taken() >= self._spare():
             await self._freed.wait()
-        visit.unfinished.add(index)
+        context.unfinished.add(index)
 
-    def announce_freed(self) -> None:
+    def notify_freed(self) -> None:
         """Those who wait try again in order, and go to the back once they have taken a place."""
         self._freed.set()
         self._freed = asyncio.Event()
@@ -45,7 +45,7 @@ class SparePlaces:
         return sum(worker.pages_total * worker.page_size for worker in workers) or inf
 
     def _taken(self) -> int:
-        return sum(max(len(visit.unfinished) - 1, 0) for visit in self.visits)
+        return sum(max(len(context.unfinished) - 1, 0) for context in self.requests)
 
     def _spare(self) -> float:
         running = sum(worker.max_running for worker in self._router.workers("decode"))
@@ -53,21 +53,23 @@ class SparePlaces:
 
 
 class Fanout:
-    def __init__(self, plan: Plan, visit: Visit, places: SparePlaces, run: RunChoice) -> None:
+    def __init__(
+        self, plan: RequestPlan, context: RequestContext, slots: SpareSlots, run: RunChoice
+    ) -> None:
         self._plan = plan
-        self._visit = visit
-        self._places = places
+        self._context = context
+        self._slots = slots
         self._run = run
-        width = _width(plan, places.cache_tokens())
+        width = _width(plan, slots.cache_tokens())
         self._window = asyncio.Semaphore(width)
         self._queue = asyncio.Queue[Update | Exception | None](width)
         self._starting = asyncio.Lock()
         self._background = Background()
 
-    async def updates(self, home: Placement) -> AsyncGenerator[Update]:
+    async def updates(self, affinity: Placement) -> AsyncGenerator[Update]:
         """A prompt's first choice has its first update before any of its others has."""
-        self._places.visits.add(self._visit)
-        self._background.start(self._start_all(home))
+        self._slots.requests.add(self._context)
+        self._background.start(self._start_all(affinity))
         try:
             for _ in range(self._plan.size):
                 while item := await self._queue.get():  # None ends a choice
@@ -75,23 +77,25 @@ class Fanout:
                         raise item
                     yield item
         finally:
-            self._places.visits.remove(self._visit)
-            self._places.announce_freed()
+            self._slots.requests.remove(self._context)
+            self._slots.notify_freed()
             await self._background.close()
 
-    async def _start_all(self, home: Placement) -> None:
+    async def _start_all(self, affinity: Placement) -> None:
         n = self._plan.n
-        placements = [home, *(replace(home) for _ in self._plan.tasks[1:])]
+        placements = [affinity, *(replace(affinity) for _ in self._plan.prompts[1:])]
         for number, placement in enumerate(placements):
             prefilled = asyncio.Event()
             for index in range(number * n, (number + 1) * n):
                 await self._window.acquire()
                 if index:  # the first has the request's own place, and decides if it is served
-                    await self._visit.accepted.wait()
-                    await self._places.take(self._visit, index)
-                self._background.start(self._pump(index, placement, prefilled))
+                    await self._context.accepted.wait()
+                    await self._slots.take(self._context, index)
+                self._background.start(self._forward_choice(index, placement, prefilled))
 
-    async def _pump(self, index: int, placement: Placement, prefilled: asyncio.Event) -> None:
+    async def _forward_choice(
+        self, index: int, placement: Placement, prefilled: asyncio.Event
+    ) -> None:
         try:
             if index % self._plan.n:  # follow the first choice, to find the prompt in its cache
                 await prefilled.wait()
@@ -102,17 +106,17 @@ class Fanout:
                     await self._queue.put(update)
                     prefilled.set()
             self._window.release()
-            self._places.announce_freed()
+            self._slots.notify_freed()
             await self._queue.put(None)
         except Exception as error:
             await self._queue.put(error)
 
 
-def _width(plan: Plan, cache_tokens: float) -> int:
+def _width(plan: RequestPlan, cache_tokens: float) -> int:
     """How many choices may run at once. Those of one prompt share its pages."""
-    heaviest = max(_weight(task.choices[0]) for task in plan.tasks)
-    longest = max(len(task.prompt) for task in plan.tasks)
-    prompts = min(max(cache_tokens / 2 / longest, 1), len(plan.tasks))
+    heaviest = max(_weight(prompt_plan.choices[0]) for prompt_plan in plan.prompts)
+    longest = max(len(prompt_plan.tokens) for prompt_plan in plan.prompts)
+    prompts = min(max(cache_tokens / 2 / longest, 1), len(plan.prompts))
     return max(min(limits.RUNNING_WEIGHT // heaviest, int(prompts) * plan.n), 1)
 
 

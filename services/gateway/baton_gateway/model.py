@@ -10,8 +10,8 @@ from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
 from baton_gateway import calls
 from baton_gateway.calls.base import CallFormat
+from baton_gateway.constraints import build_grammar, constraining_field
 from baton_gateway.generation_config import GenerationConfig
-from baton_gateway.grammars.constraints import build_grammar, constraining_field
 from baton_gateway.output.parser import END_THINK, THINK, Syntax
 from baton_gateway.prompts import PromptFormat, deepseek_v32, history
 from baton_gateway.prompts.template import NamedTemplates
@@ -93,7 +93,7 @@ class Model:
                 "with --chat-template.",
                 "messages",
             )
-        conversation = history.tidy(conversation)
+        conversation = history.normalize(conversation)
         if conversation.tools and self.call_format is None:
             raise RequestError(
                 f"{self.name} has no known format for tool calls. Send no tools, or start the "

@@ -12,8 +12,8 @@ from baton_gateway.dialects.chat import ChatFields, message_of
 from baton_gateway.dialects.chat_input import ChatTool
 from baton_gateway.events import Reply
 from baton_gateway.model import Model
-from baton_gateway.output.choice import finish_cause
 from baton_gateway.output.parser import Parser, Syntax
+from baton_gateway.output.processor import finish_cause
 from baton_gateway.prompts import history
 from baton_gateway.prompts.deepseek_v32 import DeepSeekV32
 from baton_gateway.tokenizer import unquote
@@ -23,7 +23,7 @@ def renderer(settings: Settings, prompt_format: str | None) -> Callable[[bytes],
     """A function from the body of a chat request to its prompt."""
     if prompt_format == "deepseekv32":
         return lambda body: DeepSeekV32().render(
-            history.tidy(ChatFields.parse(body).conversation())
+            history.normalize(ChatFields.parse(body).conversation())
         )
     if prompt_format is not None:
         raise StartupError(f"--format {prompt_format}: only deepseekv32 is built in; name a model")
@@ -66,7 +66,8 @@ def _parse(case: Output, chunk: int | None) -> Json:
     parser = Parser(
         Syntax(calls.FORMATS[case.format], tools, may_think=True, starts_thinking=case.thinking)
     )
-    size, truncated = chunk or len(case.output) or 1, case.finish == "length"
+    size = chunk or len(case.output) or 1
+    truncated = case.finish == "length"
     pieces = (case.output[start : start + size] for start in range(0, len(case.output), size))
     events = [event for piece in pieces for event in parser.feed(piece)]
     reply = Reply([*events, *parser.finish(truncated=truncated)])

@@ -9,11 +9,11 @@ from functools import partial
 from baton_core.errors import RequestError
 from baton_core.generation import GenerationRequest, Sampling, check_tokens
 from baton_gateway import limits
+from baton_gateway.constraints import constraining_field, loosened, text_grammar
 from baton_gateway.errors import ContextOverflowError
-from baton_gateway.grammars.constraints import constraining_field, loosened, text_grammar
 from baton_gateway.model import Model
-from baton_gateway.output.choice import Reading
 from baton_gateway.output.parser import END_THINK, THINK, Syntax
+from baton_gateway.output.processor import OutputOptions
 from baton_gateway.output.stops import StopStrings
 from baton_gateway.request import Conversation, OutputFormat, Prompt, Request
 from baton_gateway.threads import stop_if_abandoned
@@ -26,32 +26,32 @@ _REPLY_SHARE = 1 / 8  # of the context, which truncation frees for a reply that 
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class PromptPlan:
     """One prompt's choices. Only the first is asked for the prompt's log-probabilities."""
 
     choices: Sequence[GenerationRequest]
-    reading: Reading
+    output_options: OutputOptions
     grammar_field: str | None  # the request field to blame if a worker refuses the grammar
     fills_context: bool  # a reply that ends at its limit has met the context's, not the caller's
 
     @property
-    def prompt(self) -> list[int]:
+    def tokens(self) -> list[int]:
         return self.choices[0].prompt
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class RequestPlan:
     id: str
-    tasks: Sequence[Task]
+    prompts: Sequence[PromptPlan]
     n: int
 
     @property
     def size(self) -> int:
-        return len(self.tasks) * self.n
+        return len(self.prompts) * self.n
 
-    def task_of(self, index: int) -> Task:
+    def prompt_of(self, index: int) -> PromptPlan:
         """Choices are numbered prompt by prompt."""
-        return self.tasks[index // self.n]
+        return self.prompts[index // self.n]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +59,13 @@ class _Encoded:
     """A prompt's tokens, and what the prompt decides about its output."""
 
     tokens: list[int]
-    reading: Reading
+    output_options: OutputOptions
     grammar: str | None = None
     fallback_grammar: str | None = None
     grammar_field: str | None = None
 
 
-def plan(request: Request, model: Model, context_length: int) -> Plan:
+def plan(request: Request, model: Model, context_length: int) -> RequestPlan:
     """Raises RequestError for all that can be known to be wrong before a worker is asked."""
     count = len(request.prompts) * request.n
     if not 0 < count <= limits.SEQUENCES:
@@ -75,9 +75,11 @@ def plan(request: Request, model: Model, context_length: int) -> Plan:
         )
     plan_id = secrets.token_hex(12)
     planner = _Planner(request, model, context_length)
-    tasks = [planner.task(f"{plan_id}-{i}", prompt) for i, prompt in enumerate(request.prompts)]
-    tasks[0].choices[0].check(model.vocab_size, context_length)  # for the fields that all share
-    return Plan(plan_id, tasks, request.n)
+    prompts = [
+        planner.plan_prompt(f"{plan_id}-{i}", prompt) for i, prompt in enumerate(request.prompts)
+    ]
+    prompts[0].choices[0].check(model.vocab_size, context_length)  # for the fields that all share
+    return RequestPlan(plan_id, prompts, request.n)
 
 
 class _Planner:
@@ -95,7 +97,7 @@ class _Planner:
         self._stops_with_eos = own_stops | model.eos_tokens
         self._stops = own_stops if request.ignore_eos else self._stops_with_eos
         self._built: dict[bool, tuple[str, str | None]] = {}
-        self._reading = Reading(
+        self._output_options = OutputOptions(
             Syntax(),
             StopStrings(request.stop),
             _hidden_tokens(request, model, self._stops),
@@ -103,7 +105,7 @@ class _Planner:
             keeps_stop_string=request.keeps_stop_string,
         )
 
-    def task(self, task_id: str, prompt: Prompt) -> Task:
+    def plan_prompt(self, prompt_id: str, prompt: Prompt) -> PromptPlan:
         stop_if_abandoned()
         request = self._request
         if isinstance(prompt, Conversation):
@@ -113,7 +115,7 @@ class _Planner:
         room = self._room_after(encoded.tokens)
         fills_context = request.max_tokens is None or request.max_tokens > room
         first = GenerationRequest(
-            id=f"{task_id}-0",
+            id=f"{prompt_id}-0",
             prompt=encoded.tokens,
             max_tokens=room if fills_context else request.max_tokens or 1,
             min_tokens=request.min_tokens,
@@ -127,35 +129,39 @@ class _Planner:
             switches=request.switches,
         )
         siblings = [
-            replace(first, id=f"{task_id}-{index}", sampling=sampling, prompt_logprobs=None)
+            replace(first, id=f"{prompt_id}-{index}", sampling=sampling, prompt_logprobs=None)
             for index, sampling in enumerate(self._samplings[1:], 1)
         ]
-        return Task([first, *siblings], encoded.reading, encoded.grammar_field, fills_context)
+        return PromptPlan(
+            [first, *siblings], encoded.output_options, encoded.grammar_field, fills_context
+        )
 
     def _encode_chat(self, conversation: Conversation) -> _Encoded:
         model = self._model
         chat = model.render(conversation)
         tokens = self._tokenize(chat.prompt, is_chat=True)
         grammar = model.grammar(chat)
-        reading = replace(
-            self._reading,
+        output_options = replace(
+            self._output_options,
             syntax=chat.syntax,
             single_call=not (conversation.tool_choice.parallel or grammar),
             trims_first_space=model.tokenizer.pads_first_word and conversation.ending == "reply",
         )
         loose = loosened(chat.conversation) if grammar else None
         fallback = model.grammar(replace(chat, conversation=loose)) if loose else None
-        return _Encoded(tokens, reading, grammar, fallback, constraining_field(chat.conversation))
+        return _Encoded(
+            tokens, output_options, grammar, fallback, constraining_field(chat.conversation)
+        )
 
     def _encode_text(self, prompt: str | list[int]) -> _Encoded:
         tokens = self._tokenize(prompt, is_chat=False) if isinstance(prompt, str) else prompt
         check_tokens("prompt", tokens, self._model.vocab_size)
         if (output_format := self._request.output_format) is None:
-            return _Encoded(tokens, self._reading)
+            return _Encoded(tokens, self._output_options)
         ending = self._model.tokenizer.decode(tokens[-_ENDING_TOKENS:])
         starts_thinking = self._model.reasons and ending.rstrip().endswith(THINK)
         grammar, fallback = self._text_grammars(output_format, starts_thinking)
-        return _Encoded(tokens, self._reading, grammar, fallback, output_format.field)
+        return _Encoded(tokens, self._output_options, grammar, fallback, output_format.field)
 
     def _text_grammars(
         self, output_format: OutputFormat, starts_thinking: bool

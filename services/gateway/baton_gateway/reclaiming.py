@@ -5,7 +5,7 @@ import gc
 from http import HTTPStatus
 
 from baton_core.heap import keep_heaps_short, release_heap
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
 
 _INTERVAL_SECONDS = 2
 _LARGE_BYTES = 1 << 20
@@ -15,9 +15,9 @@ class Reclaimer:
     def __init__(self) -> None:
         self._has_garbage = False
 
-    def notice(self, visit: Visit) -> None:
+    def notice(self, context: RequestContext) -> None:
         """An error's traceback holds a request in a cycle, and full collections are rare."""
-        self._has_garbage |= visit.size > _LARGE_BYTES and visit.status != HTTPStatus.OK
+        self._has_garbage |= context.size > _LARGE_BYTES and context.status != HTTPStatus.OK
 
     async def run(self) -> None:
         keep_heaps_short()

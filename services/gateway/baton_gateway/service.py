@@ -7,9 +7,7 @@ from contextlib import AsyncExitStack
 
 from baton_core import network
 from baton_core.access import Trust, warn_if_exposed
-from baton_core.discovery import discover
 from baton_core.process import Drain
-from baton_core.records import MemoryStore, RedisStore
 from baton_core.rpc import RpcServer
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
@@ -20,7 +18,9 @@ from baton_gateway.api.http_routes import create_app
 from baton_gateway.api.http_server import serving_http
 from baton_gateway.gateway import Gateway
 from baton_gateway.model import Model
+from baton_gateway.routing.discovery import discover
 from baton_gateway.routing.router import Router
+from baton_gateway.store.records import MemoryStore, RedisStore
 
 log = logging.getLogger(__name__)
 
@@ -65,5 +65,5 @@ async def serve(settings: Settings, drain: Drain) -> None:
         )
         await first_of(drain.begun(), asyncio.shield(http.serving), gateway.reclaimer.run())
         await rpc.set_serving(False)
-        await drain.finish(lambda: not (gateway.visits or http.has_unsent_bytes))
+        await drain.finish(lambda: not (gateway.in_flight or http.has_unsent_bytes))
         await rpc.stop(grace=1)

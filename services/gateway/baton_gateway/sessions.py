@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from baton_core.records import Record, RecordStore, StoreError
 from baton_core.tasks import Background
 from baton_gateway import limits
 from baton_gateway.errors import NotFoundError
 from baton_gateway.events import Usage
+from baton_gateway.request_context import RequestContext
 from baton_gateway.routing.router import Placement
-from baton_gateway.visit import Visit
+from baton_gateway.store.records import Record, RecordStore, StoreError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 0.25  # placement only saves work, so a slow store must not cost more
+_TIMEOUT_SECONDS = 0.25  # placement only saves work, so a slow store must not cost more
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,22 +49,22 @@ class Sessions:
     async def close(self) -> None:
         await self._background.close()
 
-    async def recall(self, visit: Visit) -> Placement:
-        if not visit.session:
+    async def placement_of(self, context: RequestContext) -> Placement:
+        if not context.session:
             return Placement()
-        reading = self._try(self._read(visit.tenant, visit.session))
-        await asyncio.wait([reading], timeout=_PATIENCE_SECONDS)
+        reading = self._start_logging_errors(self._read(context.tenant, context.session))
+        await asyncio.wait([reading], timeout=_TIMEOUT_SECONDS)
         found = reading.result() if reading.done() else None
         return found.placement if found else Placement()
 
-    async def add_turn(self, visit: Visit, placement: Placement) -> None:
+    async def add_turn(self, context: RequestContext, placement: Placement) -> None:
         """The write goes on if this is cancelled."""
-        if visit.session and visit.accepted.is_set():
+        if context.session and context.accepted.is_set():
             values = asdict(placement) | {"updated_at": int(time.time())}
-            counts = asdict(visit.usage) | {"turns": 1}
-            address = _address(visit.tenant, visit.session)
-            writing = self._try(self._store.update(*address, values, counts))
-            await asyncio.wait([writing], timeout=_PATIENCE_SECONDS)
+            counts = asdict(context.usage) | {"turns": 1}
+            address = _address(context.tenant, context.session)
+            writing = self._start_logging_errors(self._store.update(*address, values, counts))
+            await asyncio.wait([writing], timeout=_TIMEOUT_SECONDS)
 
     async def describe(self, tenant: str | None, session: str) -> Record:
         if (found := await self._read(tenant, session)) is None:
@@ -91,7 +91,7 @@ class Sessions:
         except msgspec.ValidationError:
             return None
 
-    def _try(self, call: Coroutine[Any, Any, T]) -> asyncio.Task[T | None]:
+    def _start_logging_errors(self, call: Coroutine[Any, Any, T]) -> asyncio.Task[T | None]:
         async def attempt() -> T | None:
             try:
                 result = await call

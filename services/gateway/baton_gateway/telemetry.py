@@ -11,48 +11,48 @@ from opentelemetry.trace import Span
 from baton_core.tracing import mark_failed
 from baton_gateway.events import Usage
 from baton_gateway.request import Conversation, Request
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
 
 log = logging.getLogger(__name__)
 
 _TRACED_SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty")
 
 
-class Meter:
+class TokenMeter:
     """Times and counts the tokens of one choice as they come."""
 
-    def __init__(self, visit: Visit, *, counts_prompt: bool) -> None:
-        self._visit = visit
+    def __init__(self, context: RequestContext, *, counts_prompt: bool) -> None:
+        self._context = context
         self._counts_prompt = counts_prompt
         self._latest: float | None = None
         self._counted = Usage()
 
     def time(self, tokens: int) -> None:
         now = time.monotonic()
-        visit = self._visit
-        if visit.first_token_seconds is None:
-            visit.first_token_seconds = now - visit.started
-            visit.metrics.first_token.observe(visit.first_token_seconds)
+        context = self._context
+        if context.first_token_seconds is None:
+            context.first_token_seconds = now - context.started
+            context.metrics.first_token.observe(context.first_token_seconds)
         if self._latest is not None:
             for _ in range(tokens):  # tokens that come together share their wait
-                visit.metrics.inter_token.observe((now - self._latest) / tokens)
-        visit.metrics.output_tokens.inc(tokens)
+                context.metrics.inter_token.observe((now - self._latest) / tokens)
+        context.metrics.output_tokens.inc(tokens)
         self._latest = now
 
     def count(self, usage: Usage) -> None:
         """`usage` is the choice's so far. Its prompt's counts never change once they are known."""
-        visit = self._visit
+        context = self._context
         has_new_prompt = self._counts_prompt and not self._counted.prompt_tokens
         if has_new_prompt:
-            visit.metrics.prompt_tokens.inc(usage.prompt_tokens)
-            visit.metrics.cached_tokens.inc(usage.cached_tokens)
+            context.metrics.prompt_tokens.inc(usage.prompt_tokens)
+            context.metrics.cached_tokens.inc(usage.cached_tokens)
         new = Usage(
             usage.prompt_tokens,
             usage.cached_tokens,
             usage.output_tokens - self._counted.output_tokens,
             usage.reasoning_tokens - self._counted.reasoning_tokens,
         )
-        visit.usage = visit.usage.plus(new, same_prompt=not has_new_prompt)
+        context.usage = context.usage.plus(new, same_prompt=not has_new_prompt)
         self._counted = usage
 
 
@@ -78,52 +78,52 @@ def trace_request(span: Span, request: Request, model_name: str) -> None:
     _set_attributes(span, "gen_ai", attributes)
 
 
-def report(visit: Visit) -> None:
+def record_request(context: RequestContext) -> None:
     """Error messages stay out of it, since they may quote the request."""
-    seconds = time.monotonic() - visit.started
-    first = visit.first_token_seconds
-    visit.metrics.requests.labels(visit.route, int(visit.status)).inc()
-    if visit.finish_reasons:
-        visit.metrics.duration.observe(seconds)
+    seconds = time.monotonic() - context.started
+    first = context.first_token_seconds
+    context.metrics.requests.labels(context.route, int(context.status)).inc()
+    if context.finish_reasons:
+        context.metrics.duration.observe(seconds)
     known = {
-        "id": visit.id,
-        "route": visit.route,
-        "status": int(visit.status),
-        "code": visit.error_code,
+        "id": context.id,
+        "route": context.route,
+        "status": int(context.status),
+        "code": context.error_code,
         "seconds": round(seconds, 4),
         "first_token_seconds": first and round(first, 4),
-        **asdict(visit.usage),
-        "finish_reasons": sorted(set(visit.finish_reasons.values())),
-        "workers": sorted(visit.workers),
-        "failovers": visit.failovers,
+        **asdict(context.usage),
+        "finish_reasons": sorted(set(context.finish_reasons.values())),
+        "workers": sorted(context.workers),
+        "failovers": context.failovers,
     }
     facts = {name: value for name, value in known.items() if value is not None}
-    if visit.span.is_recording():
-        _set_attributes(visit.span, "baton", facts)
-        _trace_outcome(visit)
-    if trace_id := visit.span.get_span_context().trace_id:
+    if context.span.is_recording():
+        _set_attributes(context.span, "baton", facts)
+        _trace_outcome(context)
+    if trace_id := context.span.get_span_context().trace_id:
         facts["trace_id"] = f"{trace_id:032x}"
-    if visit.body is not None:
-        facts["body"] = visit.body.decode(errors="replace")
+    if context.body is not None:
+        facts["body"] = context.body.decode(errors="replace")
     log.info("request", extra={"fields": facts})
 
 
-def _trace_outcome(visit: Visit) -> None:
-    if visit.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        mark_failed(visit.span, HTTPStatus(visit.status).phrase)
-    if visit.status != HTTPStatus.OK:
-        visit.span.set_attribute("error.type", visit.error_code or str(int(visit.status)))
-    if visit.first_token_seconds is None:
+def _trace_outcome(context: RequestContext) -> None:
+    if context.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        mark_failed(context.span, HTTPStatus(context.status).phrase)
+    if context.status != HTTPStatus.OK:
+        context.span.set_attribute("error.type", context.error_code or str(int(context.status)))
+    if context.first_token_seconds is None:
         return
     attributes = {
-        "response.finish_reasons": [reason for _, reason in sorted(visit.finish_reasons.items())],
-        "response.time_to_first_chunk": visit.first_token_seconds,
-        "usage.input_tokens": visit.usage.prompt_tokens,
-        "usage.cache_read.input_tokens": visit.usage.cached_tokens,
-        "usage.output_tokens": visit.usage.output_tokens,
-        "usage.reasoning.output_tokens": visit.usage.reasoning_tokens,
+        "response.finish_reasons": [reason for _, reason in sorted(context.finish_reasons.items())],
+        "response.time_to_first_chunk": context.first_token_seconds,
+        "usage.input_tokens": context.usage.prompt_tokens,
+        "usage.cache_read.input_tokens": context.usage.cached_tokens,
+        "usage.output_tokens": context.usage.output_tokens,
+        "usage.reasoning.output_tokens": context.usage.reasoning_tokens,
     }
-    _set_attributes(visit.span, "gen_ai", attributes)
+    _set_attributes(context.span, "gen_ai", attributes)
 
 
 def _set_attributes(span: Span, namespace: str, attributes: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import tokenizers
 
 from baton_core.checkpoint.tokenizer import TokenizerFiles
 from baton_core.errors import StartupError
-from baton_gateway.output.scanner import Markers
+from baton_gateway.scanner import Markers
 
 # Put inside a control token's text to keep it text. No request can hold it: it is half a
 # surrogate pair, and `jsontext` replaces those.
@@ -76,7 +76,8 @@ class Tokenizer:
     def starts(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode` starts in `text`. An added one has no width."""
         [encoding] = self._full.encode_batch([text], add_special_tokens=add_special_tokens)
-        starts, reached = [], 0
+        starts = []
+        reached = 0
         for start, end in encoding.offsets:
             # Some post-processors leave a token's leading space out of its span.
             starts.append(min(start, reached) if end else reached)

@@ -15,7 +15,7 @@ def truncate(conversation: Conversation, fits: Callable[[Conversation], bool]) -
     The opening system messages and the last user message always stay. Whole turns go first, and
     then the oldest steps of the last turn, each a call with its results.
     """
-    messages = history.tidy(conversation).messages  # where each result follows its call
+    messages = history.normalize(conversation).messages  # where each result follows its call
     system = list(takewhile(lambda message: message.role == "system", messages))
     turns = [index for index, message in enumerate(messages) if message.role == "user"]
     last_turn = turns[-1] if turns else len(system) - 1

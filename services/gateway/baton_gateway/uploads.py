@@ -49,7 +49,7 @@ class Uploads:
             async with asyncio.timeout(limits.SILENCE_SECONDS) as deadline:
                 async for chunk in request.stream():
                     if chunk and not upload.is_evicted:
-                        self._hear(upload, deadline)
+                        self._mark_active(upload, deadline)
                         self._add(chunk, upload)
         except TimeoutError:
             if not upload.is_evicted:
@@ -78,7 +78,7 @@ class Uploads:
         if self._size > limits.UPLOAD_BYTES and upload.size > _SMALL_BYTES:
             self._evict(upload)
 
-    def _hear(self, upload: Upload, deadline: asyncio.Timeout) -> None:
+    def _mark_active(self, upload: Upload, deadline: asyncio.Timeout) -> None:
         deadline.reschedule(asyncio.get_running_loop().time() + limits.SILENCE_SECONDS)
         self._arriving.pop(upload, None)
         self._arriving[upload] = deadline

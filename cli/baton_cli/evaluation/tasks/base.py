@@ -62,7 +62,7 @@ class Answer:
     stated: bool = True  # or else it is a guess, such as the last number in the text
 
 
-class Task(ABC):
+class EvalTask(ABC):
     flags: ClassVar[frozenset[str]]  # the fields of a selection that apply, but offset and limit
     apis: ClassVar[Sequence[str]] = ("chat",)  # the first is the default
     max_tokens: ClassVar[int] = 512
@@ -79,7 +79,7 @@ class Task(ABC):
         return None
 
 
-class DataSet(Task):
+class DataSet(EvalTask):
     repository: ClassVar[str]
     questions_file: ClassVar[str]
     examples_file: ClassVar[str]

@@ -82,7 +82,8 @@ class MmluPro(DataSet):
 
 
 def _question(number: int, row: _Row) -> Question:
-    subject, letter = row.category.lower().replace("_", " "), row.answer.upper()
+    subject = row.category.lower().replace("_", " ")
+    letter = row.answer.upper()
     options = "".join(
         f"\n{mark}. {option}"
         for mark, option in zip(_LETTERS, row.options, strict=False)

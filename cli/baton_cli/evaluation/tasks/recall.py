@@ -4,14 +4,14 @@ import random
 
 from baton_cli.client.lookups import Table
 from baton_cli.client.reply import Reply
-from baton_cli.evaluation.tasks.base import Answer, Question, Selection, Task
+from baton_cli.evaluation.tasks.base import Answer, EvalTask, Question, Selection
 from baton_cli.evaluation.tasks.numbers import final_number
 
 _DEFAULT_LINES = 1000
 _PARTS = ("top", "middle", "bottom")
 
 
-class Recall(Task):
+class Recall(EvalTask):
     flags = frozenset({"lines", "seed"})
     max_tokens = 256
     when_unanswered = "The reply holds no number. Try fewer --lines to find where that begins."
@@ -23,7 +23,8 @@ class Recall(Task):
         return final_number(reply.text + "".join(call.arguments for call in reply.calls))
 
     def _question(self, number: int, selection: Selection) -> Question:
-        rng, part = random.Random(f"{selection.seed or 0}/{number}"), number % len(_PARTS)
+        rng = random.Random(f"{selection.seed or 0}/{number}")
+        part = number % len(_PARTS)
         depth = (part + rng.random()) / len(_PARTS)
         table = Table.draw(rng, selection.lines or _DEFAULT_LINES, depth)
         return Question(str(number), table.question, str(table.answer), group=_PARTS[part])

@@ -5,13 +5,14 @@ import random
 from collections.abc import Callable, Iterable
 
 from baton_cli.client.reply import Json, Reply
-from baton_cli.evaluation.tasks.base import Answer, Question, Selection, Task
+from baton_cli.evaluation.tasks.base import Answer, EvalTask, Question, Selection
 
 _Calls = list[tuple[str, object]]
 
 _CITIES = ("Oslo", "Lima", "Nairobi", "Hanoi", "Perth", "Quito", "Dakar", "Riga", "Osaka", "Cairo")
 _NAMES = ("parser", "router", "cache", "worker", "ledger", "sampler", "index", "queue")
-_STRING, _INTEGER = {"type": "string"}, {"type": "integer"}
+_STRING = {"type": "string"}
+_INTEGER = {"type": "integer"}
 
 
 def _tool(name: str, description: str, **properties: Json) -> Json:
@@ -32,7 +33,8 @@ _TOOLS = (
 
 
 def _plain(rng: random.Random) -> tuple[str, _Calls]:
-    path, lines = f"src/{rng.choice(_NAMES)}.py", rng.randrange(5, 200)
+    path = f"src/{rng.choice(_NAMES)}.py"
+    lines = rng.randrange(5, 200)
     return f"Show the first {lines} lines of {path}", [
         ("read_file", {"path": path, "lines": lines})
     ]
@@ -44,7 +46,8 @@ def _digits(rng: random.Random) -> tuple[str, _Calls]:
 
 
 def _boolean(rng: random.Random) -> tuple[str, _Calls]:
-    lamp, state = rng.randrange(1, 40), rng.choice(["on", "off"])
+    lamp = rng.randrange(1, 40)
+    state = rng.choice(["on", "off"])
     return f"Turn lamp {lamp} {state}.", [("switch_lamp", {"lamp": lamp, "on": state == "on"})]
 
 
@@ -81,7 +84,7 @@ _KINDS: dict[str, Callable[[random.Random], tuple[str, _Calls]]] = {
 }
 
 
-class ToolCalls(Task):
+class ToolCalls(EvalTask):
     flags = frozenset({"seed"})
     when_unanswered = (
         "The reply has no call. If the saved text holds one, the server's --tool-call-parser "

@@ -12,7 +12,8 @@ async def prefix_cache(probe: Probe) -> Finding:
     deployment = probe.deployment
     if deployment.workers and not any(worker.prefix_cache for worker in deployment.workers):
         raise Unchecked("the prefix cache is off")
-    page, hits = deployment.page_size, 0
+    page = deployment.page_size
+    hits = 0
     length = min(probe.lengths[-1], _PAGES * max(page, 16) + 1)
 
     async def compare(prompt: list[int], *earlier: list[int], handoff: bool = False) -> Gap:
@@ -32,7 +33,8 @@ async def prefix_cache(probe: Probe) -> Finding:
 
     async def spliced(*, handoff: bool = False) -> Gap:
         """The later pages are all cached too, but behind another beginning."""
-        start, rest = await probe.prompt(length), await probe.prompt(length)
+        start = await probe.prompt(length)
+        rest = await probe.prompt(length)
         cut = max(length // 2 // page, 1) * page + 1
         rest[cut - 1 : cut] = start[cut - 1 : cut]
         return await compare(start[:cut] + rest[cut:], start, rest, handoff=handoff)
@@ -40,14 +42,14 @@ async def prefix_cache(probe: Probe) -> Finding:
     async def continued() -> Gap:
         """A page that was filled by decoding, where drafts were also written and rejected."""
         prompt = await probe.prompt(max(length // page * page - NEW_TOKENS // 2, 2))
-        drafts = "speculation" in probe.sound
+        drafts = "speculation" in probe.passed_checks
         turn = await probe.trace(prompt, prefix_cache=True, speculation=drafts)
         return await compare(await probe.extended(turn))
 
     cases: dict[str, Trial] = {"a repeated prompt": repeated, "a shared beginning": spliced}
     if deployment.workers:
         cases["a continued reply"] = continued
-    if "hand-off" in probe.sound:
+    if "hand-off" in probe.passed_checks:
         cases["a handed-off remainder"] = lambda: spliced(handoff=True)
     results = await run_cases(probe, cases, probe.tolerances.within)
     if not (hits or results.failed):

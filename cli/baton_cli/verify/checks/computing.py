@@ -2,7 +2,7 @@
 
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.probe import NEW_TOKENS, Probe
-from baton_cli.verify.traces import Gap, gap_between, gap_in_writing
+from baton_cli.verify.traces import Gap, gap_between, output_gap
 from baton_cli.verify.trials import Results, run_cases, run_lengths
 from baton_core.tasks import all_of
 
@@ -14,7 +14,7 @@ async def decoding(probe: Probe) -> Finding:
     async def trial(length: int) -> Gap:
         decoded = await probe.trace(await probe.prompt(length))
         prefilled = await probe.trace(await probe.extended(decoded), 1, echo=True)
-        return gap_in_writing(decoded.written, prefilled.read[length:])
+        return output_gap(decoded.written, prefilled.read[length:])
 
     results = await run_lengths(probe, trial, probe.tolerances.at_first)
     probe.tolerances.allow_for(results.usual_gaps)
@@ -34,13 +34,14 @@ async def chunks(probe: Probe) -> Finding:
         raise Unchecked("the server names no chunk size")
     if size > probe.longest:
         raise Unchecked(f"a chunk of {size} tokens is beyond --max-length or the context")
-    length, handoff = max(size - NEW_TOKENS // 2, 2), "hand-off" in probe.sound
+    length = max(size - NEW_TOKENS // 2, 2)
+    handoff = "hand-off" in probe.passed_checks
 
     async def trial() -> Gap:
         whole = await probe.trace(await probe.prompt(length), 2 * NEW_TOKENS)
         longer = await probe.extended(whole, NEW_TOKENS)
         cut = await probe.trace(longer, echo=True, handoff=handoff)
-        return gap_in_writing(whole.written, cut.read[length:] + cut.written)
+        return output_gap(whole.written, cut.read[length:] + cut.written)
 
     results = await run_cases(probe, {size: trial}, probe.tolerances.within)
     part = f"chunked prefill{', or the hand-off of a second chunk' * handoff}"
@@ -50,26 +51,30 @@ async def chunks(probe: Probe) -> Finding:
 async def batching(probe: Probe) -> Finding:
     """A batch also spreads over the workers and replicas, so one that differs shows here."""
     replicas = sum(worker.dp_size for worker in probe.deployment.of_role("decode"))
-    size, lengths = min(max(_BATCH, 2 * replicas), _LARGEST_BATCH), probe.lengths[::-2]
-    strays: set[str] = set()
+    size = min(max(_BATCH, 2 * replicas), _LARGEST_BATCH)
+    lengths = probe.lengths[::-2]
+    differing: set[str] = set()
 
     async def trial() -> Gap:
         prompts = [await probe.prompt(lengths[i % len(lengths)] + i) for i in range(size)]
-        together = await all_of(probe.trace(p, pinned=False, **probe.sound_path) for p in prompts)
+        together = await all_of(
+            probe.trace(p, pinned=False, **probe.verified_switches) for p in prompts
+        )
         gaps = [gap_between(await probe.trace(trace.prompt), trace) for trace in together]
         worst, trace = max(zip(gaps, together, strict=True), key=lambda pair: pair[0].size)
         if trace.route and worst.size > probe.tolerances.within:
-            strays.add(f"replica {trace.route['dp_rank']} of {trace.route['worker']}")
+            differing.add(f"replica {trace.route['dp_rank']} of {trace.route['worker']}")
         return worst
 
     results = await run_cases(probe, {f"{size} at once": trial}, probe.tolerances.within)
-    where = f", or else {' or '.join(sorted(strays))}" if replicas > 1 else ""
+    where = f", or else {' or '.join(sorted(differing))}" if replicas > 1 else ""
     return results.finding("lone and batched requests", f"batching{where}")
 
 
 def needs_the_indexer(results: Results[int], probe: Probe) -> bool:
     """Whether the failures begin where attention turns sparse."""
-    topk, page = probe.deployment.index_topk, probe.deployment.page_size
+    topk = probe.deployment.index_topk
+    page = probe.deployment.page_size
     if not (results.failed and any(length + NEW_TOKENS <= topk for length in results.passed)):
         return False
     shortest = min(results.failed)

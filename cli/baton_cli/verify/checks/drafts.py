@@ -13,9 +13,12 @@ from baton_core.tasks import all_of
 
 _PROMPT_TOKENS = 200
 _REPLY_TOKENS = 24
-_FIRST_PAIRS, _FURTHER_PAIRS, _PAIR_TOKENS = 6, 24, 48
+_FIRST_PAIRS = 6
+_FURTHER_PAIRS = 24
+_PAIR_TOKENS = 48
 _POOR_ACCEPTANCE = 1.2
-_CLEAR_DROP, _BY_CHANCE = 0.05, 0.01
+_CLEAR_DROP = 0.05
+_BY_CHANCE = 0.01
 
 _Pair = tuple[Trace, Trace]  # one prompt, handed off and local
 
@@ -47,9 +50,10 @@ async def speculation(probe: Probe) -> Finding:
 async def draft_cache(probe: Probe) -> Finding:
     if not _has_draft_layer(probe):
         raise Unchecked("the server names no draft layer")
-    if "hand-off" not in probe.sound:
+    if "hand-off" not in probe.passed_checks:
         raise Unchecked("it needs a sound hand-off")
-    pairs, is_faulty = await _pairs(probe, _FIRST_PAIRS), False
+    pairs = await _pairs(probe, _FIRST_PAIRS)
+    is_faulty = False
     if _looks_worse(probe, pairs):
         pairs = await _pairs(probe, _FURTHER_PAIRS)
         is_clear = probe.deployment.is_exact or sign_test(_drops(pairs)) < _BY_CHANCE

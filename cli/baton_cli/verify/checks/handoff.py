@@ -9,10 +9,10 @@ import statistics
 from baton_cli.verify.checks.computing import needs_the_indexer
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.probe import Probe
-from baton_cli.verify.traces import Gap, gap_in_reading, gap_in_writing
+from baton_cli.verify.traces import Gap, output_gap, prompt_gap
 from baton_cli.verify.trials import run_lengths
 
-_STANDS_OUT = 1.5  # times the gap of any other rank
+_OUTLIER_RATIO = 1.5  # times the gap of any other rank
 
 
 async def prefill_worker(probe: Probe) -> Finding:
@@ -22,7 +22,7 @@ async def prefill_worker(probe: Probe) -> Finding:
         prompt = await probe.prompt(length)
         there = await probe.trace(prompt, 1, echo=True, handoff=True)
         here = await probe.trace(prompt, 1, echo=True)
-        return gap_in_reading(there.read[1:], here.read[1:])
+        return prompt_gap(there.read[1:], here.read[1:])
 
     results = await run_lengths(probe, trial, probe.tolerances.at_first)
     probe.tolerances.allow_for(results.usual_gaps)
@@ -39,21 +39,22 @@ async def prefill_worker(probe: Probe) -> Finding:
 
 async def handoff(probe: Probe) -> Finding:
     _need_prefill_worker(probe)
-    if "prefill worker" not in probe.sound:
+    if "prefill worker" not in probe.passed_checks:
         raise Unchecked("the prefill worker must be sound first")
 
     async def trial(length: int) -> Gap:
         handed = await probe.trace(await probe.prompt(length), handoff=True)
         if not handed.route["handed_off_tokens"]:
             return Gap(problem="nothing was handed off")
-        return gap_in_writing(handed.written, (await probe.trace(handed.prompt)).written)
+        return output_gap(handed.written, (await probe.trace(handed.prompt)).written)
 
     results = await run_lengths(probe, trial, probe.tolerances.within)
     if any(gap.problem for gap in results.failed.values()):
         reasons = [why for w in probe.deployment.workers for why in w.refused_peers.values()]
         part = f"the link between the workers: {'; '.join(reasons) or 'their logs say why'}"
     elif needs_the_indexer(results, probe):
-        topk, chunk = probe.deployment.index_topk, probe.deployment.chunk_size
+        topk = probe.deployment.index_topk
+        chunk = probe.deployment.chunk_size
         part = f"the index keys in the hand-off, since only tokens past index_topk ({topk}) differ"
         if max(results.passed) <= chunk + 1 < min(results.failed):
             part += "; or else a prompt's second chunk, which begins there too"
@@ -76,4 +77,4 @@ def _worst_rank(gaps: list[Gap], ranks: int) -> int | None:
         for rank in range(ranks)
     ]
     *_, second, worst = sorted(means)
-    return means.index(worst) if worst > _STANDS_OUT * second else None
+    return means.index(worst) if worst > _OUTLIER_RATIO * second else None

@@ -68,6 +68,6 @@ class Recording(Stored):
 
 async def _answer(probe: Probe, prompt: list[int]) -> Trace:
     try:
-        return await probe.trace(prompt, echo=True, **probe.sound_path)
+        return await probe.trace(prompt, echo=True, **probe.verified_switches)
     except (Refusal, Unchecked):  # not every server scores a prompt
-        return await probe.trace(prompt, **probe.sound_path)
+        return await probe.trace(prompt, **probe.verified_switches)

@@ -14,7 +14,7 @@ from baton_cli.verify.conversations import CONVERSATIONS, TOOL
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.mistakes import mistakes
 from baton_cli.verify.probe import Probe
-from baton_cli.verify.traces import RIVALS, Gap, gap_in_reading
+from baton_cli.verify.traces import TOP_LOGPROBS, Gap, prompt_gap
 from baton_cli.verify.trials import run_lengths
 from baton_core.checkpoint import locate, read_json
 from baton_core.errors import StartupError
@@ -86,9 +86,9 @@ class Reference:
             table = self._model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         positions = []
         for token, row in zip(tokens[1:], table, strict=True):
-            listed = [*row.topk(RIVALS).indices.tolist(), token]
+            listed = [*row.topk(TOP_LOGPROBS).indices.tolist(), token]
             positions.append(Position(str(token), {str(each): float(row[each]) for each in listed}))
-        return gap_in_reading(served, positions)
+        return prompt_gap(served, positions)
 
     def _known_mistake(self, failures: list[_Scored], tolerance: float) -> str | None:
         """The one that, made on purpose here, gives the server's scores."""

@@ -9,14 +9,15 @@ from baton_cli.client.server import Refusal
 from baton_cli.verify.conversations import TOOL
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.probe import Probe
-from baton_cli.verify.traces import RIVALS, Gap, gap_in_writing
+from baton_cli.verify.traces import TOP_LOGPROBS, Gap, output_gap
 from baton_cli.verify.trials import run_cases
 
-_LINES, _REPLY_TOKENS = 4, 32
+_LINES = 4
+_REPLY_TOKENS = 32
 
 
 async def streaming(probe: Probe) -> Finding:
-    scored = {"logprobs": True, "top_logprobs": RIVALS}
+    scored = {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
     # The most that the server takes, of what gives its parsers work.
     for fields in (scored | thinking_fields(True) | {"tools": [TOOL]}, scored, {}):
         with suppress(Refusal):
@@ -28,13 +29,14 @@ async def streaming(probe: Probe) -> Finding:
 
 async def _trial(probe: Probe, fields: Json) -> Gap:
     body = {"messages": probe.question(_LINES), "max_tokens": _REPLY_TOKENS, **fields}
-    is_cached = "prefix cache" in probe.sound
+    is_cached = "prefix cache" in probe.passed_checks
     whole = await probe.ask(body, prefix_cache=is_cached)
     streamed = await probe.ask(body | {"stream": True}, prefix_cache=is_cached)
-    gap = gap_in_writing(whole.positions, streamed.positions)
+    gap = output_gap(whole.positions, streamed.positions)
     if any(a.token != b.token for a, b in zip(whole.positions, streamed.positions, strict=False)):
         return gap  # the model went two ways, and the gap tells whether at a near tie
-    expected, found = _parts(whole), _parts(streamed)
+    expected = _parts(whole)
+    found = _parts(streamed)
     for name in expected:
         if expected[name] != found[name]:
             return Gap(problem=f"its {name} is {expected[name]!r}, but streams as {found[name]!r}")

@@ -19,7 +19,9 @@ class KeyGuard:
     """Stands before the router, so that no route can be left out. Sets `tenant` in the scope."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str], refusal: Callable[[str], ASGIApp]):
-        self._app, self._keys, self._refusal = app, keys, refusal
+        self._app = app
+        self._keys = keys
+        self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         presented = [value for name, value in scope["headers"] if name in _KEY_HEADERS]

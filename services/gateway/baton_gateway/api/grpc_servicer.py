@@ -21,7 +21,7 @@ from baton_gateway.dialects.writers import run_writer
 from baton_gateway.events import Event, Reply
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Conversation, Message, Prompt, Request, Role
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
 from baton_proto.v1 import gateway_pb2
 from baton_proto.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 
@@ -47,34 +47,35 @@ class GatewayServicer:
         handler = grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": generate})
         server.add_generic_rpc_handlers([handler])
 
-    async def _generate(self, content: bytes, context: Context) -> AsyncIterator[GenerateResponse]:
-        gateway, headers = self._gateway, metadata_of(context)
+    async def _generate(self, content: bytes, rpc: Context) -> AsyncIterator[GenerateResponse]:
+        gateway = self._gateway
+        headers = metadata_of(rpc)
         key = match_key([headers.get("authorization", "")], gateway.settings.api_keys)
-        with gateway.visit(f"{SERVICE_NAME}/Generate", headers, tenant_of(key)) as visit:
-            visit.size = len(content)
+        with gateway.open_request(f"{SERVICE_NAME}/Generate", headers, tenant_of(key)) as context:
+            context.size = len(content)
             try:
                 with gateway.uploads.open() as upload:
                     gateway.uploads.add_whole(content, upload)
-                    request = await visit.offload(self._read, content, visit)
-                gateway.admit(visit)
-                plan = await gateway.plan(request, visit)
-                async with aclosing(gateway.run(plan, visit)) as updates:
+                    request = await context.offload(self._read, content, context)
+                gateway.admit(context)
+                plan = await gateway.plan(request, context)
+                async with aclosing(gateway.run(plan, context)) as updates:
                     async for _, events in updates:
-                        yield await run_writer(_response, events, visit)
-                visit.status = HTTPStatus.OK
+                        yield await run_writer(_response, events, context)
+                context.status = HTTPStatus.OK
             except Exception as error:
-                failure = visit.fail(error)
+                failure = context.fail(error)
                 code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
-                await context.abort(code, failure.message)
+                await rpc.abort(code, failure.message)
 
-    def _read(self, content: bytes, visit: Visit) -> Request:
+    def _read(self, content: bytes, context: RequestContext) -> Request:
         try:
             message = GenerateRequest.FromString(content)
         except DecodeError as error:
             raise RequestError(f"The request is no GenerateRequest: {error}.") from None
-        visit.session = message.session_id
+        context.session = message.session_id
         if self._gateway.settings.log_requests:
-            visit.body = MessageToString(message).encode()
+            context.body = MessageToString(message).encode()
         return _request(message, self._gateway.model.vocab_size)
 
 

@@ -18,9 +18,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_core import __version__
 from baton_core.errors import RequestError
-from baton_core.records import StoreError
 from baton_gateway.api.access import KeyGuard
-from baton_gateway.api.exchange import Exchange, failure_response, json_response
+from baton_gateway.api.route_handler import RouteHandler, failure_response, json_response
 from baton_gateway.dialects import anthropic, chat, completions, responses, tokens
 from baton_gateway.dialects.base import Body
 from baton_gateway.dialects.responses.reader import ResponseReader
@@ -28,8 +27,9 @@ from baton_gateway.dialects.responses.store import ResponseStore
 from baton_gateway.dialects.responses.stored import Paging
 from baton_gateway.errors import Failure, NotFoundError, UnavailableError, describe
 from baton_gateway.gateway import Gateway
+from baton_gateway.request_context import RequestContext
 from baton_gateway.status_page import status_page
-from baton_gateway.visit import Visit
+from baton_gateway.store.records import StoreError
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _POSTS: dict[str, type[Body]] = {
@@ -46,13 +46,13 @@ _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 def create_app(gateway: Gateway) -> ASGIApp:
     """The POSTs pass FastAPI by, whose layers would tax every token and every refusal."""
-    exchanges: dict[tuple[str, str], ASGIApp] = {
-        ("POST", path): Exchange(gateway, body) for path, body in _POSTS.items()
+    handlers: dict[tuple[str, str], ASGIApp] = {
+        ("POST", path): RouteHandler(gateway, body) for path, body in _POSTS.items()
     }
     others = _other_routes(gateway)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        await exchanges.get((scope["method"], scope["path"]), others)(scope, receive, send)
+        await handlers.get((scope["method"], scope["path"]), others)(scope, receive, send)
 
     return KeyGuard(route, gateway.settings.api_keys, _refuse_caller)
 
@@ -149,35 +149,35 @@ def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
     path = "/v1/responses/{response_id}"
 
     @contextmanager
-    def visiting(request: Request) -> Iterator[Visit]:
-        with gateway.visit(path, request.headers, request["tenant"]) as visit:
+    def open_request(request: Request) -> Iterator[RequestContext]:
+        with gateway.open_request(path, request.headers, request["tenant"]) as context:
             try:
-                yield visit
+                yield context
             except Exception as error:
-                visit.fail(error)
+                context.fail(error)
                 raise
-            visit.status = HTTPStatus.OK
+            context.status = HTTPStatus.OK
 
     @app.get(path, summary="A stored response.")
     async def read_response(response_id: str, request: Request, stream: bool = False) -> Response:
         if stream:
             raise RequestError("stream is not supported.", "stream", "unsupported_parameter")
-        with visiting(request) as visit:
-            response = await ResponseReader(gateway, visit).get(response_id)
-            return await visit.offload(lambda: json_response(response.json()))
+        with open_request(request) as context:
+            response = await ResponseReader(gateway, context).get(response_id)
+            return await context.offload(lambda: json_response(response.json()))
 
     @app.get(f"{path}/input_items", summary="A page of a stored response's input.")
     async def list_input(
         response_id: str, request: Request, paging: Annotated[Paging, Query()]
     ) -> Response:
-        with visiting(request) as visit:
-            response = await ResponseReader(gateway, visit).get(response_id)
-            return await visit.offload(lambda: json_response(response.input_page(paging)))
+        with open_request(request) as context:
+            response = await ResponseReader(gateway, context).get(response_id)
+            return await context.offload(lambda: json_response(response.input_page(paging)))
 
     @app.delete(path, summary="Delete a stored response.")
     async def delete_response(response_id: str, request: Request) -> Response:
-        with visiting(request) as visit:
-            await ResponseStore(gateway, visit).delete(response_id)
+        with open_request(request) as context:
+            await ResponseStore(gateway, context).delete(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -229,7 +229,7 @@ async def _refuse_route(request: Request, error: Exception) -> Response:
 
 
 def _openapi(app: FastAPI) -> dict[str, Any]:
-    """FastAPI does not see the bodies, since `Exchange` reads them off the event loop."""
+    """FastAPI does not see the bodies, since `RouteHandler` reads them off the event loop."""
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in _POSTS.values()], ref_template=_SCHEMA_REFERENCE

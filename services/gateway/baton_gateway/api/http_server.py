@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from baton_gateway import limits
-from baton_gateway.api.exchange import failure_response
+from baton_gateway.api.route_handler import failure_response
 from baton_gateway.errors import Failure, StalledError, describe
 
 _LINGER_SECONDS = 5
@@ -46,7 +46,8 @@ class _Connection(HttpToolsProtocol):
                 )
                 self._refuse(Failure(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message))
                 return
-            piece, data = data[:room], data[room:]
+            piece = data[:room]
+            data = data[room:]
             self._head_bytes += len(piece)
             super().data_received(piece)
             if len(self.pipeline) > limits.PIPELINED_REQUESTS:

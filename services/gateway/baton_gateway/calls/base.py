@@ -9,8 +9,8 @@ from baton_gateway import jsontext
 from baton_gateway.events import CallEnd, CallStart, Event, Piece
 from baton_gateway.grammars import schemas
 from baton_gateway.grammars.lark import Lark, Origin
-from baton_gateway.output.scanner import Scanner, Steps
 from baton_gateway.request import Call, Schema, Tool
+from baton_gateway.scanner import Scanner, Steps
 
 # Names under which models wrap all of a call's arguments by mistake.
 _WRAPPERS = ("arguments", "args", "input", "parameters", "params")
@@ -18,7 +18,7 @@ _FIRST_KEY = re.compile(r'\s*\{\s*"([^"]*)"')
 _FIRST_KEY_WITHIN = 64
 
 
-class Calls:
+class CallCollector:
     """Turns the calls of one block into events."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Calls:
         self.quoted = False  # the block stands in Markdown code
         self.starts_line = True
         self.count = 0
-        self.was_mended = False
+        self.was_repaired = False
         self.consumed: list[str] = []  # the output that whole calls account for
         self.schema: Schema = {}  # of the open call
         self._tools = tools
@@ -47,7 +47,8 @@ class Calls:
         if not name or marked + (tool is not None) + (not self.quoted) < 2:
             return False
         self.schema = tool.parameters if tool else {}
-        self._fragments, self._streams = [], None
+        self._fragments = []
+        self._streams = None
         self._events.append(CallStart(f"call_{secrets.token_hex(12)}", name))
         return True
 
@@ -70,7 +71,7 @@ class Calls:
             return False
         if not self._streams:
             inner = self._unwrap(arguments)
-            self.was_mended |= inner is not None
+            self.was_repaired |= inner is not None
             self._events.append(Piece("call", text if inner is None else jsontext.dumps(inner)))
         self._events.append(CallEnd())
         self.count += 1
@@ -98,7 +99,7 @@ class Calls:
 class CallFormat(ABC):
     name: str
     openers: tuple[str, ...]  # what starts a block of calls
-    slips: tuple[str, ...] = ()  # what models write for an opener by mistake
+    malformed_openers: tuple[str, ...] = ()  # what models write for an opener by mistake
     control_tokens: tuple[str, ...]  # never hidden from the reader, even if flagged as special
 
     def appears_in(self, template: str) -> bool:
@@ -112,7 +113,7 @@ class CallFormat(ABC):
         """
 
     @abstractmethod
-    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+    def read(self, scan: Scanner, calls: CallCollector) -> Steps[bool]:
         """Read a block, from its opener on. False if what was consumed last is not a call."""
 
     @abstractmethod

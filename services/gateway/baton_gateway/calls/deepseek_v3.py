@@ -4,11 +4,17 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, as_declared, one_or_more
+from baton_gateway.calls.base import (
+    CallCollector,
+    CallFormat,
+    arguments_grammar,
+    as_declared,
+    one_or_more,
+)
 from baton_gateway.calls.json_reader import read_value
 from baton_gateway.grammars.lark import Lark, either
-from baton_gateway.output.scanner import Markers, Scanner, Steps
 from baton_gateway.request import Call, Tool
+from baton_gateway.scanner import Markers, Scanner, Steps
 
 OPEN_BLOCK = "<｜tool▁calls▁begin｜>"
 CLOSE_BLOCK = "<｜tool▁calls▁end｜>"
@@ -16,8 +22,10 @@ OPEN_CALL = "<｜tool▁call▁begin｜>"
 CLOSE_CALL = "<｜tool▁call▁end｜>"
 SEPARATOR = "<｜tool▁sep｜>"
 
-_OPEN_BLOCK, _CLOSE_BLOCK = Markers(OPEN_BLOCK), Markers(CLOSE_BLOCK)
-_OPEN_CALL, _CLOSE_CALL = Markers(OPEN_CALL), Markers(CLOSE_CALL)
+_OPEN_BLOCK = Markers(OPEN_BLOCK)
+_CLOSE_BLOCK = Markers(CLOSE_BLOCK)
+_OPEN_CALL = Markers(OPEN_CALL)
+_CLOSE_CALL = Markers(CLOSE_CALL)
 _AFTER_NAME = Markers(SEPARATOR, CLOSE_CALL, CLOSE_BLOCK, OPEN_CALL, "\n", "`", "{")
 _FENCE = Markers("```json", "```")
 
@@ -51,14 +59,14 @@ class _TokenDelimited(CallFormat):
     """The two generations differ only within a call, and either reads both."""
 
     openers = (OPEN_BLOCK,)
-    slips = (OPEN_CALL,)
+    malformed_openers = (OPEN_CALL,)
     control_tokens = (OPEN_BLOCK, CLOSE_BLOCK, OPEN_CALL, CLOSE_CALL, SEPARATOR)
     between_calls: str
 
     @abstractmethod
     def around_arguments(self, name: str) -> tuple[str, str]: ...
 
-    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+    def read(self, scan: Scanner, calls: CallCollector) -> Steps[bool]:
         yield from scan.accept(_OPEN_BLOCK)
         while (yield from scan.accept_after_space(_OPEN_CALL)):
             if not (yield from _read_call(scan, calls)):
@@ -84,7 +92,7 @@ class _TokenDelimited(CallFormat):
         return f"{calls} {lark.syntax(CLOSE_BLOCK)}"
 
 
-def _read_call(scan: Scanner, calls: Calls) -> Steps[bool]:
+def _read_call(scan: Scanner, calls: CallCollector) -> Steps[bool]:
     name, marker = yield from scan.read(_AFTER_NAME)
     if marker == SEPARATOR:
         second, marker = yield from scan.read(_AFTER_NAME)

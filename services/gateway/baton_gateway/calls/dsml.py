@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat, Calls
+from baton_gateway.calls.base import CallCollector, CallFormat
 from baton_gateway.calls.dsml_grammar import block_grammar
 from baton_gateway.calls.dsml_tags import (
     CLOSE_BLOCK,
@@ -27,8 +27,8 @@ from baton_gateway.calls.dsml_tags import (
 from baton_gateway.calls.json_reader import read_value
 from baton_gateway.grammars import schemas
 from baton_gateway.grammars.lark import Lark
-from baton_gateway.output.scanner import Markers, Scanner, Sink, Steps
 from baton_gateway.request import Call, Tool
+from baton_gateway.scanner import Markers, Scanner, Sink, Steps
 
 _DESCRIPTION = f"""\
 ## Tools
@@ -98,13 +98,13 @@ _ATTRIBUTE = re.compile(r"""\b(name|string)\s*=\s*(?:"([^"]*)"|'([^']*)'|([\w.-]
 class Dsml(CallFormat):
     name = "deepseekv32"
     openers = (OPEN_BLOCK,)
-    slips = (OPEN_INVOKE, _bare(OPEN_BLOCK), _bare(OPEN_INVOKE))
+    malformed_openers = (OPEN_INVOKE, _bare(OPEN_BLOCK), _bare(OPEN_INVOKE))
     control_tokens = (MARK,)
 
     def describe(self, tools: Sequence[Tool]) -> str:
         return _DESCRIPTION.format("\n".join(jsontext.dumps(tool.definition) for tool in tools))
 
-    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+    def read(self, scan: Scanner, calls: CallCollector) -> Steps[bool]:
         block = (yield from scan.accept(_OPEN_BLOCK)) or ""
         on_own_line = calls.starts_line or (block and (yield from scan.peek()) == "\n")
         while invoke := (yield from scan.accept_after_space(_OPEN_INVOKE)):
@@ -136,7 +136,7 @@ def _write_parameter(name: str, value: Any) -> str:
 # Reading
 
 
-def _read_invoke(scan: Scanner, calls: Calls, *, marked: bool) -> Steps[bool]:
+def _read_invoke(scan: Scanner, calls: CallCollector, *, marked: bool) -> Steps[bool]:
     attributes = yield from _read_attributes(scan)
     if attributes is None:
         return False
@@ -171,10 +171,10 @@ def _read_invoke(scan: Scanner, calls: Calls, *, marked: bool) -> Steps[bool]:
     return _close_invoke(scan, calls, tag)
 
 
-def _close_invoke(scan: Scanner, calls: Calls, tag: str | None) -> bool:
+def _close_invoke(scan: Scanner, calls: CallCollector, tag: str | None) -> bool:
     if tag and not tag.endswith("invoke>"):
         scan.put_back(tag)  # the closer was left out
-    calls.was_mended |= tag != CLOSE_INVOKE
+    calls.was_repaired |= tag != CLOSE_INVOKE
     return calls.end()
 
 
@@ -194,7 +194,7 @@ def _read_attributes(scan: Scanner) -> Steps[dict[str, str] | None]:
 
 
 def _read_parameter(
-    scan: Scanner, calls: Calls, attributes: dict[str, str], *, marked: bool
+    scan: Scanner, calls: CallCollector, attributes: dict[str, str], *, marked: bool
 ) -> Steps[bool]:
     """Write a value as JSON. Strings stream; anything else is checked first."""
     declared = schemas.properties(calls.schema).get(attributes["name"])

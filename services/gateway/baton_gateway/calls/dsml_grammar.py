@@ -38,7 +38,8 @@ def block_grammar(lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
 
 def _body(lark: Lark, tool: Tool) -> str:
     """Parameter tags in the schema's order; or JSON, where tags cannot keep to the schema."""
-    document, origin = arguments_schema(lark, tool), origin_of(tool)
+    document = arguments_schema(lark, tool)
+    origin = origin_of(tool)
     root = {keyword: value for keyword, value in document.items() if keyword != "$defs"}
     match schemas.branches(root, document):
         case [dict(schema)] if _fits_tags(schema):
@@ -60,7 +61,8 @@ def _tags(lark: Lark, schema: Schema, document: Schema, origin: Origin) -> str:
         values = either(dict.fromkeys(_values(lark, value, document, origin)))
         return lark.rule(rf'{lark.syntax(OPEN_PARAMETER)} {head} {values} "\n"')
 
-    declared, required = schemas.properties(schema), schemas.required(schema)
+    declared = schemas.properties(schema)
+    required = schemas.required(schema)
     tags = [
         tag(string(f'name="{name}" string="'), value) + ("" if name in required else "?")
         for name, value in declared.items()

@@ -1,6 +1,6 @@
 """Finds where a JSON value ends while it is still being written. Validation comes afterwards."""
 
-from baton_gateway.output.scanner import Markers, Scanner, Sink, Steps
+from baton_gateway.scanner import Markers, Scanner, Sink, Steps
 
 # Every tag starts with "<", which JSON has only within strings.
 _IN_CONTAINER = Markers('"', "{", "}", "[", "]", "<")

@@ -4,11 +4,17 @@ import json
 from collections.abc import Sequence
 
 from baton_gateway import jsontext
-from baton_gateway.calls.base import CallFormat, Calls, arguments_grammar, as_declared, one_or_more
+from baton_gateway.calls.base import (
+    CallCollector,
+    CallFormat,
+    arguments_grammar,
+    as_declared,
+    one_or_more,
+)
 from baton_gateway.calls.json_reader import read_value, read_whole_value
 from baton_gateway.grammars.lark import Lark, either, string
-from baton_gateway.output.scanner import Markers, Scanner, Steps
 from baton_gateway.request import Call, Tool
+from baton_gateway.scanner import Markers, Scanner, Steps
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
@@ -16,9 +22,12 @@ GRANITE_OPEN = "<|tool_call|>"
 
 _OPENERS = Markers(OPEN, GRANITE_OPEN)
 _CLOSE = Markers(CLOSE)
-_OPEN_LIST, _CLOSE_LIST = Markers("["), Markers("]")
-_OPEN_OBJECT, _CLOSE_OBJECT = Markers("{"), Markers("}")
-_COMMA, _COLON = Markers(","), Markers(":")
+_OPEN_LIST = Markers("[")
+_CLOSE_LIST = Markers("]")
+_OPEN_OBJECT = Markers("{")
+_CLOSE_OBJECT = Markers("}")
+_COMMA = Markers(",")
+_COLON = Markers(":")
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 
 _HERMES_DESCRIPTION = f"""\
@@ -46,7 +55,7 @@ ability to fulfill the request."""
 class _TaggedJson(CallFormat):
     """Each family strays into the other's form, so both read an object or a list, closed or not."""
 
-    def read(self, scan: Scanner, calls: Calls) -> Steps[bool]:
+    def read(self, scan: Scanner, calls: CallCollector) -> Steps[bool]:
         marked = (yield from scan.accept(_OPENERS)) == GRANITE_OPEN
         listed = yield from scan.accept_after_space(_OPEN_LIST)
         while (yield from scan.accept_after_space(_OPEN_OBJECT)):
@@ -62,9 +71,11 @@ class _TaggedJson(CallFormat):
         return True
 
 
-def _read_call(scan: Scanner, calls: Calls, *, marked: bool) -> Steps[bool]:
+def _read_call(scan: Scanner, calls: CallCollector, *, marked: bool) -> Steps[bool]:
     """Read an object's members. The arguments stream if the name came before them."""
-    name, arguments, streamed = "", None, False
+    name = ""
+    arguments = None
+    streamed = False
     while True:
         yield from scan.skip_space()
         key = yield from read_whole_value(scan)

@@ -11,10 +11,10 @@ from pydantic import Field
 from baton_gateway import jsontext, limits
 from baton_gateway.dialects import hosted
 from baton_gateway.dialects.anthropic_input import (
+    AnthropicMessage,
     AnyTool,
     ClientTool,
     HostedTool,
-    Turn,
     as_messages,
     tools_in_effect,
 )
@@ -31,7 +31,7 @@ from baton_gateway.dialects.base import (
 from baton_gateway.dialects.tokens import tokenize
 from baton_gateway.dialects.writers import BlockWriter
 from baton_gateway.errors import Failure
-from baton_gateway.events import Block, Usage
+from baton_gateway.events import ContentBlock, Usage
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import (
     Conversation,
@@ -41,7 +41,7 @@ from baton_gateway.request import (
     Schema,
     ToolChoice,
 )
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
 
 # Claude Code starts its system prompt with a line that differs in every request, and would cost
 # the whole prefix cache.
@@ -91,7 +91,9 @@ class CountTokensRequest(Body):
 
     model: str | None = None
     system: Annotated[list[SystemBlock], Field(fail_fast=True)] | str = ""
-    messages: Annotated[list[Turn], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
+    messages: Annotated[
+        list[AnthropicMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
+    ]
     tools: Annotated[list[AnyTool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
     tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Thinking | None = None
@@ -124,8 +126,8 @@ class CountTokensRequest(Body):
             ending="continue" if messages and messages[-1].role == "assistant" else "reply",
         )
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
-        tokens = await visit.offload(lambda: tokenize(gateway.model, self.conversation()))
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
+        tokens = await context.offload(lambda: tokenize(gateway.model, self.conversation()))
         return {"input_tokens": len(tokens)}
 
 
@@ -139,16 +141,16 @@ class MessagesRequest(CountTokensRequest, Generating):
     top_k: int | None = None
     top_p: float | None = None
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
         request = Request(
-            [await visit.offload(self.conversation)],
+            [await context.offload(self.conversation)],
             max_tokens=self.max_tokens,
             clamps_max_tokens=True,
             sampling=self.model_dump(include={"temperature", "top_k", "top_p"}, exclude_none=True),
             stop=self.stop_sequences,
         )
-        writer = _MessageWriter(gateway, await gateway.plan(request, visit))
-        return await writer.respond(visit, stream=self.stream)
+        writer = _MessageWriter(gateway, await gateway.plan(request, context))
+        return await writer.respond(context, stream=self.stream)
 
 
 class _MessageWriter(BlockWriter):
@@ -166,11 +168,11 @@ class _MessageWriter(BlockWriter):
         message: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._message() | message}]
 
-    def open_block(self, index: int, block: Block) -> Frames:
-        empty = _content(Block(block.kind, block.call_id, block.name))
+    def open_block(self, index: int, block: ContentBlock) -> Frames:
+        empty = _content(ContentBlock(block.kind, block.call_id, block.name))
         return [{"type": "content_block_start", "index": index, "content_block": empty}]
 
-    def grow_block(self, index: int, block: Block, text: str) -> Frames:
+    def grow_block(self, index: int, block: ContentBlock, text: str) -> Frames:
         match block.kind:
             case "text":
                 return [_delta(index, type="text_delta", text=text)]
@@ -179,7 +181,7 @@ class _MessageWriter(BlockWriter):
             case "call":
                 return [_delta(index, type="input_json_delta", partial_json=text)]
 
-    def close_block(self, index: int, block: Block) -> Frames:
+    def close_block(self, index: int, block: ContentBlock) -> Frames:
         if block.kind == "reasoning":
             yield _delta(index, type="signature_delta", signature=_signature(block.text))
         yield {"type": "content_block_stop", "index": index}
@@ -201,7 +203,7 @@ class _MessageWriter(BlockWriter):
         assert finish is not None
         if finish.stop_string and finish.cause == "stop":
             return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_string}
-        if finish.cause == "length" and self.plan.tasks[0].fills_context:
+        if finish.cause == "length" and self.plan.prompts[0].fills_context:
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[finish.cause], "stop_sequence": None}
 
@@ -216,7 +218,7 @@ def _describe_usage(usage: Usage) -> Json:
     }
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     text = block.text
     match block.kind:
         case "text":

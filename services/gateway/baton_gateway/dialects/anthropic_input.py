@@ -121,7 +121,7 @@ AnyBlock = Annotated[
 ]
 
 
-class Turn(Fields):
+class AnthropicMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[AnyBlock], Field(fail_fast=True)] | str
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -162,7 +162,7 @@ def _readable(block: Any, is_reply: bool) -> Any:
     return with_notes([block])[0] if is_reply and kind not in _OWN_BLOCKS else block
 
 
-def as_messages(turns: Sequence[Turn]) -> list[Message]:
+def as_messages(turns: Sequence[AnthropicMessage]) -> list[Message]:
     inputs = (call.input for turn in turns for call in turn.blocks(ToolUseBlock))
     check_arguments(each for each in inputs if isinstance(each, str))
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
@@ -176,7 +176,7 @@ def as_messages(turns: Sequence[Turn]) -> list[Message]:
     return messages
 
 
-def tools_in_effect(tools: Sequence[AnyTool], turns: Sequence[Turn]) -> list[AnyTool]:
+def tools_in_effect(tools: Sequence[AnyTool], turns: Sequence[AnthropicMessage]) -> list[AnyTool]:
     """The request's tools, after the changes that its messages make."""
     defined: dict[str, AnyTool] = {}
     removed: set[str] = set()
@@ -193,7 +193,7 @@ def tools_in_effect(tools: Sequence[AnyTool], turns: Sequence[Turn]) -> list[Any
     return [tool for tool in known if tool.name not in removed]
 
 
-def _tool_changes(turns: Sequence[Turn]) -> Iterator[ToolChangeBlock]:
+def _tool_changes(turns: Sequence[AnthropicMessage]) -> Iterator[ToolChangeBlock]:
     for turn in turns:
         for compaction in turn.blocks(CompactionBlock):
             yield from compaction.tool_changes

@@ -13,8 +13,8 @@ from baton_core.errors import RequestError
 from baton_gateway import jsontext, limits
 from baton_gateway.errors import Failure
 from baton_gateway.gateway import Gateway
+from baton_gateway.request_context import RequestContext
 from baton_gateway.threads import stop_if_abandoned
-from baton_gateway.visit import Visit
 
 Json = dict[str, Any]
 Frames = Iterable[Json]
@@ -45,7 +45,7 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, given: Any) -> Any:
+    def _check_supported(cls, given: Any) -> Any:
         stop_if_abandoned()
         if not isinstance(given, dict):
             return given
@@ -65,7 +65,7 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise _most_telling(error.errors(include_url=False), given) from None
+            raise _most_specific(error.errors(include_url=False), given) from None
 
 
 class Body(Fields):
@@ -82,7 +82,7 @@ class Body(Fields):
         return {"error": {"type": kind, **details}}
 
     @abstractmethod
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream: ...
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream: ...
 
 
 class Generating(Body):
@@ -91,7 +91,7 @@ class Generating(Body):
     prompt_cache_key: str | None = None  # names the session, unless a header does
 
 
-def _most_telling(errors: list[ErrorDetails], given: Json) -> RequestError:
+def _most_specific(errors: list[ErrorDetails], given: Json) -> RequestError:
     """A union has an error for each of its forms. The form that was meant has the deepest, and
     one that is not about the value's type."""
     error = max(errors, key=lambda e: (len(_path(e, given)), not e["type"].endswith("_type")))

@@ -26,9 +26,9 @@ from baton_gateway.dialects.openai import (
 )
 from baton_gateway.events import CallStart, Event, Finish, Piece, Reply, Tokens
 from baton_gateway.gateway import Gateway
-from baton_gateway.planning import Plan
+from baton_gateway.planning import RequestPlan
 from baton_gateway.request import Conversation, ToolChoice
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
 
 
 class Thinking(Fields):
@@ -124,20 +124,20 @@ class ChatRequest(ChatFields, GenerationBody):
     top_logprobs: Alternatives = 0
     skip_special_tokens: bool = False
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         request = self.request_for(
-            [await visit.offload(self.conversation)],
+            [await context.offload(self.conversation)],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             skip_special_tokens=self.skip_special_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
         )
-        writer = _ChatWriter(gateway, await gateway.plan(request, visit), self)
+        writer = _ChatWriter(gateway, await gateway.plan(request, context), self)
         copies = self.n if self.stream else 1
         writer.check_echo(copies * self.return_token_ids + scores_per_token(self.prompt_logprobs))
-        return await writer.respond(visit, stream=self.stream)
+        return await writer.respond(context, stream=self.stream)
 
 
 def message_of(reply: Reply) -> Json:
@@ -163,7 +163,7 @@ class _ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, gateway: Gateway, plan: Plan, body: ChatRequest) -> None:
+    def __init__(self, gateway: Gateway, plan: RequestPlan, body: ChatRequest) -> None:
         super().__init__(gateway, plan, body)
         self._body = body
         self._wants_tokens = body.logprobs or body.return_token_ids
@@ -215,7 +215,7 @@ class _ChatWriter(ChoicesWriter):
     def _token_details(self, new: Reply) -> Json:
         details: Json = {"logprobs": None}
         if self._body.logprobs:
-            stop_tokens = self.plan.tasks[0].choices[0].stop_tokens
+            stop_tokens = self.plan.prompts[0].choices[0].stop_tokens
             scored = zip(new.tokens, new.logprobs, strict=True)
             shown = ((token, score) for token, score in scored if token not in stop_tokens)
             details["logprobs"] = {"content": self.logprobs.for_chat(shown)}
@@ -225,4 +225,4 @@ class _ChatWriter(ChoicesWriter):
 
     def _prompt_token_ids(self) -> Json:
         wanted = self._body.return_token_ids
-        return {"prompt_token_ids": self.plan.tasks[0].prompt} if wanted else {}
+        return {"prompt_token_ids": self.plan.prompts[0].tokens} if wanted else {}

@@ -63,7 +63,7 @@ class ChatMessage(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _spare_history(cls, given: Any) -> Any:
+    def _accept_any_history(cls, given: Any) -> Any:
         if not isinstance(given, dict) or given.get("role") not in (
             "assistant",
             "tool",

@@ -21,10 +21,10 @@ from baton_gateway.dialects.openai import (
 )
 from baton_gateway.events import Event, Reply
 from baton_gateway.gateway import Gateway
-from baton_gateway.planning import Plan
+from baton_gateway.planning import RequestPlan
 from baton_gateway.request import Prompt
+from baton_gateway.request_context import RequestContext
 from baton_gateway.tokenizer import Tokenizer
-from baton_gateway.visit import Visit
 
 # Failing fast keeps a long list of the wrong form from costing an error for each item.
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -53,7 +53,7 @@ class CompletionRequest(GenerationBody):
                 return self.prompt  # type: ignore[return-value]
         return [self.prompt]  # type: ignore[list-item]
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
         wanted = (self.prompt_logprobs, self.logprobs if self.echo else None)
         request = self.request_for(
             self.prompts,
@@ -63,17 +63,19 @@ class CompletionRequest(GenerationBody):
             logprobs=self.logprobs,
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
-        writer = _CompletionWriter(gateway, await gateway.plan(request, visit), self)
+        writer = _CompletionWriter(gateway, await gateway.plan(request, context), self)
         scores = sum(map(scores_per_token, wanted))
         writer.check_echo(self.n * (self.echo + self.return_token_ids + scores))
         if self.echo and self.n > 1:
-            await visit.offload(_check_echoed_text, writer.plan, gateway.model.tokenizer)
-        return await writer.respond(visit, stream=self.stream)
+            await context.offload(_check_echoed_text, writer.plan, gateway.model.tokenizer)
+        return await writer.respond(context, stream=self.stream)
 
 
-def _check_echoed_text(plan: Plan, tokenizer: Tokenizer) -> None:
+def _check_echoed_text(plan: RequestPlan, tokenizer: Tokenizer) -> None:
     """A token may stand for over a hundred bytes."""
-    size = plan.n * sum(len(tokenizer.piece(token)) for task in plan.tasks for token in task.prompt)
+    size = plan.n * sum(
+        len(tokenizer.piece(token)) for prompt_plan in plan.prompts for token in prompt_plan.tokens
+    )
     if size > limits.ECHOED_BYTES:
         raise RequestError(
             f"The choices would echo {size} bytes, above the limit of {limits.ECHOED_BYTES}.", "n"
@@ -123,11 +125,11 @@ class _CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, gateway: Gateway, plan: Plan, body: CompletionRequest) -> None:
+    def __init__(self, gateway: Gateway, plan: RequestPlan, body: CompletionRequest) -> None:
         super().__init__(gateway, plan, body)
         self._body = body
         self._tokenizer = gateway.model.tokenizer
-        self._echoes = [_NO_ECHO] * len(plan.tasks)
+        self._echoes = [_NO_ECHO] * len(plan.prompts)
         self._progress: dict[int, _Progress] = {}  # of the choices that have begun
 
     def begin_prompt(self, number: int, scores: list[TokenLogprobs | None]) -> None:
@@ -135,7 +137,7 @@ class _CompletionWriter(ChoicesWriter):
         if not self._body.echo:
             return
         given = self._body.prompts[number]
-        tokens = self.plan.tasks[number].prompt
+        tokens = self.plan.prompts[number].tokens
         text = given if isinstance(given, str) else self._tokenizer.decode(tokens)
         logprobs = {}
         if (alternatives := self._body.logprobs) is not None:
@@ -151,16 +153,16 @@ class _CompletionWriter(ChoicesWriter):
 
     def chunk_choice(self, index: int, events: list[Event]) -> Json | None:
         choice = self._choice(index, Reply(events))
-        is_news = choice["text"] or choice["finish_reason"] or choice["logprobs"]
-        return choice if is_news or self._body.return_token_ids else None
+        has_content = choice["text"] or choice["finish_reason"] or choice["logprobs"]
+        return choice if has_content or self._body.return_token_ids else None
 
     def _choice(self, index: int, new: Reply) -> Json:
         """What is `new` in a choice, after its prompt if this is the first of it and echo is on."""
-        task = self.plan.task_of(index)
+        prompt_plan = self.plan.prompt_of(index)
         is_first = index not in self._progress
         echo = self._echoes[index // self.plan.n] if is_first else _NO_ECHO
         if is_first:
-            hidden = task.reading.hidden_tokens
+            hidden = prompt_plan.output_options.hidden_tokens
             self._progress[index] = _Progress(self._tokenizer, hidden, len(echo.text))
         choice: Json = {
             "index": index,
@@ -173,7 +175,7 @@ class _CompletionWriter(ChoicesWriter):
             choice["logprobs"] = {name: echo.logprobs.get(name, []) + own[name] for name in own}
         if self._body.return_token_ids:
             choice["token_ids"] = new.tokens
-            choice["prompt_token_ids"] = task.prompt if is_first else None
+            choice["prompt_token_ids"] = prompt_plan.tokens if is_first else None
         return choice
 
     def _prompt_offsets(self, given: Prompt, tokens: list[int]) -> list[int]:

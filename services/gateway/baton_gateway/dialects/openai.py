@@ -26,7 +26,7 @@ from baton_gateway.dialects.writers import Writer
 from baton_gateway.errors import Failure
 from baton_gateway.events import Event, Finish, PromptLogprobs, Reply, Usage
 from baton_gateway.gateway import Gateway
-from baton_gateway.planning import Plan
+from baton_gateway.planning import RequestPlan
 from baton_gateway.request import Prompt, Request
 
 _SAMPLING_FIELDS = {
@@ -119,7 +119,7 @@ class ChoicesWriter(Writer):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, gateway: Gateway, plan: Plan, body: GenerationBody) -> None:
+    def __init__(self, gateway: Gateway, plan: RequestPlan, body: GenerationBody) -> None:
         super().__init__(gateway, plan)
         self._include_usage = body.stream_options.include_usage
         self._prompt_alternatives = body.prompt_logprobs
@@ -128,7 +128,7 @@ class ChoicesWriter(Writer):
         )
         self.prompt_logprobs: dict[int, Encoded] = {}  # by prompt, if they were asked for
         self._begun: set[int] = set()  # prompts
-        self._wants_account = body.baton is not None
+        self._wants_stats = body.baton is not None
         self._head = {
             "id": self.response_id,
             "object": self.chunk_object,
@@ -142,7 +142,9 @@ class ChoicesWriter(Writer):
 
     def check_echo(self, values_per_token: int) -> None:
         """Refuse a reply that would be too large for what it returns of each prompt token."""
-        values = values_per_token * sum(len(task.prompt) for task in self.plan.tasks)
+        values = values_per_token * sum(
+            len(prompt_plan.tokens) for prompt_plan in self.plan.prompts
+        )
         if values > limits.ECHOED_VALUES:
             raise RequestError(
                 f"The reply would hold {values} prompt tokens and their log-probabilities, over "
@@ -153,7 +155,7 @@ class ChoicesWriter(Writer):
     def begin_prompt(self, number: int, scores: list[TokenLogprobs | None]) -> None:
         """Write once what all the choices of a prompt say of it."""
         if (alternatives := self._prompt_alternatives) is not None:
-            prompt = self.plan.tasks[number].prompt
+            prompt = self.plan.prompts[number].tokens
             self.prompt_logprobs[number] = self.logprobs.for_prompt(prompt, scores, alternatives)
 
     @abstractmethod
@@ -165,7 +167,7 @@ class ChoicesWriter(Writer):
 
     def whole(self) -> Json:
         choices = [
-            self.whole_choice(index, reply) | self._account(reply.finish)
+            self.whole_choice(index, reply) | self._finish_details(reply.finish)
             for index, reply in enumerate(self.replies)
         ]
         return self._head | {
@@ -181,7 +183,7 @@ class ChoicesWriter(Writer):
         choice = self.chunk_choice(index, self._after_prompt(index, events))
         if choice and events and isinstance(finish := events[-1], Finish):
             self.replies[index].add(finish)  # of a streamed reply, only the usage is wanted later
-            choice |= self._account(finish)
+            choice |= self._finish_details(finish)
         return [self.chunk(choice)] if choice else ()
 
     def chunk(self, choice: Json) -> Json:
@@ -201,12 +203,12 @@ class ChoicesWriter(Writer):
         self.begin_prompt(number, [None, *Reply(events).prompt_logprobs])
         return [event for event in events if not isinstance(event, PromptLogprobs)]
 
-    def _account(self, finish: Finish | None) -> Json:
+    def _finish_details(self, finish: Finish | None) -> Json:
         """Why and how a choice ended. `matched_stop` is SGLang's name."""
         if finish is None:
             return {}
         stop = {"matched_stop": finish.stop_string} if finish.stop_string else {}
-        return stop | ({"baton": finish.account} if self._wants_account else {})
+        return stop | ({"baton": finish.stats} if self._wants_stats else {})
 
     def _usage(self) -> Json:
         usage = Usage()

@@ -16,7 +16,7 @@ from baton_gateway.dialects.completions import TokenIds
 from baton_gateway.gateway import Gateway
 from baton_gateway.model import Model
 from baton_gateway.request import Conversation
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
 
 
 def tokenize(model: Model, prompt: Conversation | str, *, add_special: bool = False) -> list[int]:
@@ -32,10 +32,10 @@ class TokenizeRequest(ChatFields, Body):
     add_special_tokens: bool | None = None
     messages: Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json:
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
-        tokens = await visit.offload(self._tokenize, gateway.model)
+        tokens = await context.offload(self._tokenize, gateway.model)
         limit = gateway.router.context_length()
         return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
 
@@ -50,8 +50,8 @@ class DetokenizeRequest(Body):
 
     tokens: Annotated[TokenIds, Field(max_length=limits.COUNTED_TOKENS)]
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json:
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json:
         model = gateway.model
         check_tokens("tokens", self.tokens, model.vocab_size)
-        text = await visit.offload(model.tokenizer.decode, self.tokens)
+        text = await context.offload(model.tokenizer.decode, self.tokens)
         return {"prompt": text.removeprefix(" ") if model.tokenizer.pads_first_word else text}

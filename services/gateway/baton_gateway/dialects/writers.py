@@ -10,11 +10,11 @@ from baton_core.errors import RequestError
 from baton_gateway import limits
 from baton_gateway.dialects.base import Frames, Json, Stream
 from baton_gateway.errors import Failure
-from baton_gateway.events import Block, Event, Piece, PromptLogprobs, Reply, Tokens, Usage
+from baton_gateway.events import ContentBlock, Event, Piece, PromptLogprobs, Reply, Tokens, Usage
 from baton_gateway.fanout import Update
 from baton_gateway.gateway import Gateway
-from baton_gateway.planning import Plan
-from baton_gateway.visit import Visit
+from baton_gateway.planning import RequestPlan
+from baton_gateway.request_context import RequestContext
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Writer(ABC):
 
     terminator: ClassVar[bytes] = b""
 
-    def __init__(self, gateway: Gateway, plan: Plan) -> None:
+    def __init__(self, gateway: Gateway, plan: RequestPlan) -> None:
         self.gateway = gateway
         self.plan = plan
         self.replies = [Reply() for _ in range(plan.size)]
@@ -38,16 +38,16 @@ class Writer(ABC):
         """What the client knows the reply by."""
         return self.plan.id
 
-    async def respond(self, visit: Visit, *, stream: bool) -> Json | Stream:
-        visit.span.set_attribute("gen_ai.response.id", self.response_id)
-        visit.span.set_attribute("gen_ai.request.stream", stream)
-        updates = self.gateway.run(self.plan, visit)
+    async def respond(self, context: RequestContext, *, stream: bool) -> Json | Stream:
+        context.span.set_attribute("gen_ai.response.id", self.response_id)
+        context.span.set_attribute("gen_ai.request.stream", stream)
+        updates = self.gateway.run(self.plan, context)
         if stream:
-            return Stream(self._frames(updates, visit), self.failure, self.terminator)
+            return Stream(self._frames(updates, context), self.failure, self.terminator)
         held = 0
         async with aclosing(updates):
             async for index, events in updates:
-                await run_writer(partial(self.collect, index), events, visit)
+                await run_writer(partial(self.collect, index), events, context)
                 held += sum(_scores_in(event) for event in events if isinstance(event, Tokens))
                 if held > limits.HELD_LOGPROBS:
                     raise RequestError(
@@ -55,23 +55,23 @@ class Writer(ABC):
                         "log-probabilities. Ask for fewer, or for a stream.",
                         "logprobs",
                     )
-        await self.conclude(visit)
-        return await visit.threads.run(held * _SCORE_BYTES, self.whole)
+        await self.conclude(context)
+        return await context.threads.run(held * _SCORE_BYTES, self.whole)
 
     async def _frames(
-        self, updates: AsyncGenerator[Update], visit: Visit
+        self, updates: AsyncGenerator[Update], context: RequestContext
     ) -> AsyncGenerator[Frames]:
         async with aclosing(updates):
             index, events = await anext(updates)
-            self.opening_usage = visit.usage
+            self.opening_usage = context.usage
             opening = list(self.opening())
-            yield opening + await run_writer(partial(self._news, index), events, visit)
+            yield opening + await run_writer(partial(self._update_frames, index), events, context)
             async for index, events in updates:
-                yield await run_writer(partial(self._news, index), events, visit)
-        await self.conclude(visit)
+                yield await run_writer(partial(self._update_frames, index), events, context)
+        await self.conclude(context)
         yield self.closing()
 
-    def _news(self, index: int, events: list[Event]) -> list[Json]:
+    def _update_frames(self, index: int, events: list[Event]) -> list[Json]:
         return list(self.update(index, events))
 
     def collect(self, index: int, events: list[Event]) -> None:
@@ -89,7 +89,7 @@ class Writer(ABC):
     def update(self, index: int, events: list[Event]) -> Frames:
         """Add the events to their reply, and say what is new."""
 
-    async def conclude(self, visit: Visit) -> None:  # noqa: B027
+    async def conclude(self, context: RequestContext) -> None:  # noqa: B027
         """Runs once the replies are complete, before the client is told so."""
 
     @abstractmethod
@@ -99,12 +99,14 @@ class Writer(ABC):
     def failure(self, failure: Failure) -> Frames: ...
 
 
-async def run_writer(write: Callable[[list[Event]], T], events: list[Event], visit: Visit) -> T:
+async def run_writer(
+    write: Callable[[list[Event]], T], events: list[Event], context: RequestContext
+) -> T:
     """Most updates hold a token or two. A whole prompt's scores would hold up the event loop."""
     scores = sum(map(_scores_in, events))
     if scores <= _SCORES_ON_LOOP:
         return write(events)
-    return await visit.threads.run(scores * _SCORE_BYTES, partial(write, events))
+    return await context.threads.run(scores * _SCORE_BYTES, partial(write, events))
 
 
 def _scores_in(event: Event) -> int:
@@ -133,10 +135,10 @@ class BlockWriter(Writer):
                 yield from self.grow_block(len(blocks) - 1, blocks[-1], event.text)
 
     @abstractmethod
-    def open_block(self, index: int, block: Block) -> Frames: ...
+    def open_block(self, index: int, block: ContentBlock) -> Frames: ...
 
     @abstractmethod
-    def grow_block(self, index: int, block: Block, text: str) -> Frames: ...
+    def grow_block(self, index: int, block: ContentBlock, text: str) -> Frames: ...
 
     @abstractmethod
-    def close_block(self, index: int, block: Block) -> Frames: ...
+    def close_block(self, index: int, block: ContentBlock) -> Frames: ...

@@ -83,7 +83,8 @@ def _read_group(tokens: deque[re.Match[str]], depth: int) -> _Expression:
         raise EbnfError(f"its groups nest deeper than the limit of {_MOST_NESTING}")
     group = _Expression(alternatives=[[]])
     while tokens and tokens[0].lastgroup != "head" and tokens[0][0] != ")":
-        token, sequence = tokens.popleft(), group.alternatives[-1]
+        token = tokens.popleft()
+        sequence = group.alternatives[-1]
         if token[0] == "|":
             group.alternatives.append([])
         elif token.lastgroup != "count":

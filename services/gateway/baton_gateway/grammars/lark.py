@@ -11,8 +11,8 @@ from llguidance import regex_to_lark
 from baton_core.errors import RequestError
 from baton_gateway.grammars.budget import Budget
 from baton_gateway.grammars.rewriting import SchemaError, rewrite
-from baton_gateway.output.scanner import Markers
 from baton_gateway.request import Schema
+from baton_gateway.scanner import Markers
 
 ANY_TEXT = "/(?s:.*)/"
 # Room to indent, but not to write blanks until the token limit.

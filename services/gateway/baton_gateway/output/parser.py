@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from baton_gateway.calls.base import CallFormat, Calls
+from baton_gateway.calls.base import CallCollector, CallFormat
 from baton_gateway.events import Event, Piece
-from baton_gateway.output.scanner import Markers, Scanner, Steps
 from baton_gateway.request import Tool
+from baton_gateway.scanner import Markers, Scanner, Steps
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 _END_THINK = Markers(END_THINK)
 _THINK_TAGS = Markers(THINK, END_THINK)
@@ -36,13 +37,15 @@ class Parser:
         self._syntax = syntax
         self._tools = {tool.name: tool for tool in syntax.tools}
         self._openers: tuple[str, ...] = ()
-        self._slips: tuple[str, ...] = ()
+        self._malformed_openers: tuple[str, ...] = ()
         if syntax.call_format and syntax.tools:
-            self._slips = () if syntax.constrained else syntax.call_format.slips
-            self._openers = syntax.call_format.openers + self._slips
+            self._malformed_openers = (
+                () if syntax.constrained else syntax.call_format.malformed_openers
+            )
+            self._openers = syntax.call_format.openers + self._malformed_openers
         self._scan = Scanner()
         self._events: list[Event] = []
-        self._place = _Place()
+        self._position = _MarkdownPosition()
         self._blank: list[str] = []  # held back, since it belongs to a call if one follows
         self._has_answered = False
         self._steps = self._read_reply()
@@ -52,7 +55,8 @@ class Parser:
         return self._resume()
 
     def finish(self, *, truncated: bool) -> list[Event]:
-        self._scan.ended, self._scan.truncated = True, truncated
+        self._scan.ended = True
+        self._scan.truncated = truncated
         return self._resume()
 
     def _resume(self) -> list[Event]:
@@ -78,12 +82,12 @@ class Parser:
     def _read_reasoning(self) -> Steps[None]:
         ends = _markers(END_THINK, *(() if self._syntax.constrained else self._openers))
         while self.is_reasoning:
-            marker = yield from self._scan.until(ends, self._reason)
+            marker = yield from self._scan.until(ends, self._emit_reasoning)
             if marker is None or marker == END_THINK:
                 self.is_reasoning = False
             else:
                 yield from self._read_calls_in_reasoning(marker)
-        self._place = _Place()
+        self._position = _MarkdownPosition()
         while (yield from self._scan.peek()) == "\n":
             yield from self._scan.take()
 
@@ -91,12 +95,12 @@ class Parser:
         """A whole call ends the reasoning, unless the model thinks on after it: that is a draft."""
         calls, _, rest = yield from self._read_block(opener, events=[])
         if not calls.count:
-            self._reason("" if self._is_cut_off(calls) else rest)
+            self._emit_reasoning("" if self._is_cut_off(calls) else rest)
             return
         block = "".join(calls.consumed) + rest
         after, marker = yield from self._scan.read(_END_THINK)
         if after.strip() and (marker or self._scan.truncated):
-            self._reason(block + after)
+            self._emit_reasoning(block + after)
         else:
             self._scan.replay(block + after)
             self.recoveries += 1
@@ -104,17 +108,19 @@ class Parser:
 
     def _read_answer(self) -> Steps[None]:
         openers = _markers(*self._openers)
-        while opener := (yield from self._scan.until(openers, self._answer)):
+        while opener := (yield from self._scan.until(openers, self._emit_answer)):
             calls, is_whole, rest = yield from self._read_block(opener, self._events)
             if self._is_cut_off(calls):
                 return
             if calls.count:
-                self.recoveries += opener in self._slips or calls.was_mended or not is_whole
+                self.recoveries += (
+                    opener in self._malformed_openers or calls.was_repaired or not is_whole
+                )
                 # Text on both sides of the calls is set apart as two paragraphs.
                 self._blank = ["\n\n"] if self._has_answered else []
-                self._place = _Place()
+                self._position = _MarkdownPosition()
             if not is_whole:
-                self._answer(rest.lstrip() if calls.count else rest)
+                self._emit_answer(rest.lstrip() if calls.count else rest)
                 continue
             yield from self._scan.skip_space()
             if not (yield from self._scan.peek()):
@@ -122,25 +128,28 @@ class Parser:
         if self._blank:
             self._events.append(Piece("text", "".join(self._blank)))
 
-    def _read_block(self, opener: str, events: list[Event]) -> Steps[tuple[Calls, bool, str]]:
+    def _read_block(
+        self, opener: str, events: list[Event]
+    ) -> Steps[tuple[CallCollector, bool, str]]:
         """The calls, whether the block ended well, and the output that no call accounts for."""
         assert self._syntax.call_format is not None
-        calls = Calls(self._tools, self._scan, events, repair=not self._syntax.constrained)
+        calls = CallCollector(self._tools, self._scan, events, repair=not self._syntax.constrained)
         if not self._syntax.constrained:
-            calls.quoted, calls.starts_line = self._place.in_code, self._place.starts_line
+            calls.quoted = self._position.in_code
+            calls.starts_line = self._position.starts_line
         self._scan.put_back(opener)
         self._scan.mark()
         is_whole = yield from self._syntax.call_format.read(self._scan, calls)
         return calls, is_whole, self._scan.release()
 
-    def _is_cut_off(self, calls: Calls) -> bool:
+    def _is_cut_off(self, calls: CallCollector) -> bool:
         return self._scan.truncated and self._scan.ran_out and not calls.quoted
 
-    def _reason(self, text: str) -> None:
+    def _emit_reasoning(self, text: str) -> None:
         if text := self._advance(text) if self._openers else text:
             self._events.append(Piece("reasoning", text))
 
-    def _answer(self, text: str) -> None:
+    def _emit_answer(self, text: str) -> None:
         if not self._openers:
             self._events.append(Piece("text", text))
             return
@@ -155,12 +164,12 @@ class Parser:
     def _advance(self, text: str) -> str:
         """Move past `text`, and return it without the stump of an opener that a limit cut."""
         end = _markers(*self._openers).undecided(text) if self._scan.truncated else len(text)
-        self._place.advance(text[:end])
-        is_stump = self._place.starts_line or text.startswith(("<｜", "<|"), end)
-        return text[:end] if is_stump else text
+        self._position.advance(text[:end])
+        is_partial_opener = self._position.starts_line or text.startswith(("<｜", "<|"), end)
+        return text[:end] if is_partial_opener else text
 
 
-class _Place:
+class _MarkdownPosition:
     """Where the text so far leaves off: at the start of a line, or in Markdown code."""
 
     def __init__(self) -> None:
@@ -178,7 +187,8 @@ class _Place:
             if part[0] == "`":
                 self._run += len(part)
             else:
-                self._opening, self._run = self._opening_after_run(), 0
+                self._opening = self._opening_after_run()
+                self._run = 0
             if part == "\n" and self._opening < 3:
                 self._opening = 0  # only a fence spans lines
             self._column = 0 if part == "\n" else self._column + len(part)

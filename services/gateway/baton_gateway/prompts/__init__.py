@@ -7,5 +7,5 @@ from baton_gateway.request import Conversation
 
 class PromptFormat(Protocol):
     def render(self, conversation: Conversation) -> str:
-        """`conversation` has been through `history.tidy`."""
+        """`conversation` has been through `history.normalize`."""
         ...

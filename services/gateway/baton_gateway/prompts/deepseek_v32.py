@@ -36,38 +36,40 @@ def _render(conversation: Conversation) -> Iterator[str]:
 
     # Reasoning is kept through a tool loop, and dropped once the user speaks again.
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=-1)
-    heard: list[Message] = []  # since the assistant's last turn
-    has_spoken = False
+    inputs: list[Message] = []  # since the assistant's last turn
+    has_replied = False
     for index, message in enumerate(messages):
         if message.role != "assistant":
-            heard.append(message)
+            inputs.append(message)
             continue
         thinks = bool(conversation.thinking) and index > last_user
         is_open = conversation.ending == "continue" and index == len(messages) - 1
-        if heard or is_open or not has_spoken:
-            yield from _hand_over(heard, thinks=thinks)
+        if inputs or is_open or not has_replied:
+            yield from _render_inputs(inputs, thinks=thinks)
             if thinks:
                 still_reasons = is_open and not message.content
                 yield message.reasoning if still_reasons else message.reasoning + END_THINK
         yield message.content + (Dsml().write(message.calls) if message.calls else "")
         if not is_open:
             yield EOS
-        heard, has_spoken = [], True
+        inputs = []
+        has_replied = True
     if conversation.ending != "continue":
-        *said, role, think_tag = _hand_over(heard, thinks=bool(conversation.thinking))
-        yield from said if conversation.ending == "closed" else (*said, role, think_tag)
+        *rendered, role, think_tag = _render_inputs(inputs, thinks=bool(conversation.thinking))
+        yield from rendered if conversation.ending == "closed" else (*rendered, role, think_tag)
 
 
-def _hand_over(heard: Sequence[Message], *, thinks: bool) -> Iterator[str]:
+def _render_inputs(inputs: Sequence[Message], *, thinks: bool) -> Iterator[str]:
     """All that came since the assistant last spoke, then its role token and a think tag.
 
     DeepSeek's encoder opens an assistant turn after every user message, so it has the model say
     nothing to the first of two, and speak a late system message itself. Here they share one turn.
     """
-    results = [message for message in heard if message.role == "tool"]
-    others = heard[len(results) :]
+    results = [message for message in inputs if message.role == "tool"]
+    others = inputs[len(results) :]
     first_user = next((i for i, each in enumerate(others) if each.role == "user"), len(others))
-    notes, turn = others[:first_user], others[first_user:]
+    notes = others[:first_user]
+    turn = others[first_user:]
     if results:
         listed = "".join(f"\n<result>{result.content}</result>" for result in results)
         yield f"\n\n<function_results>{listed}\n</function_results>\n\n"

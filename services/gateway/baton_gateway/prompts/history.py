@@ -15,7 +15,7 @@ T = TypeVar("T")
 MISSING_RESULT = "(no result)"
 
 
-def tidy(conversation: Conversation) -> Conversation:
+def normalize(conversation: Conversation) -> Conversation:
     """Check the conversation, and follow each assistant's calls with one result each, in order."""
     _check_messages(conversation)
     _check_tools(conversation)
@@ -68,7 +68,8 @@ def _check_messages(conversation: Conversation) -> None:
 
 
 def _check_tools(conversation: Conversation) -> None:
-    tools, choice = conversation.tools, conversation.tool_choice
+    tools = conversation.tools
+    choice = conversation.tool_choice
     if len(tools) > limits.TOOLS:
         raise RequestError(f"{len(tools)} tools are above the limit of {limits.TOOLS}.", "tools")
     names: set[str] = set()
@@ -104,7 +105,8 @@ def _pair_results(messages: Sequence[Message]) -> Iterator[Message]:
         if message.role == "assistant":
             yield from _results_first(calls, turn)
             yield message
-            calls, turn = message.calls, []
+            calls = message.calls
+            turn = []
             tool_of |= {call.id: call.name for call in calls if call.id}
             unanswered = Counter(call.id for call in calls)
         elif message.role != "tool" or message.call_id not in tool_of:

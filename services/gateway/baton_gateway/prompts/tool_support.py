@@ -11,7 +11,9 @@ from baton_gateway.prompts.history import result_as_user_message
 from baton_gateway.request import Call, Conversation, Message, Tool
 
 # What a template leaves out is found by rendering these, and looking for them in the prompt.
-_TOOL_MARK, _CALL_MARK, _RESULT_MARK = "tool_7f3a9c1e", "call_7f3a9c1e", "result_7f3a9c1e"
+_TOOL_MARK = "tool_7f3a9c1e"
+_CALL_MARK = "call_7f3a9c1e"
+_RESULT_MARK = "result_7f3a9c1e"
 
 
 class ToolSupport:
@@ -76,7 +78,8 @@ def _tool_loop(rounds: int) -> Conversation:
 def _placements(description: str, messages: list[Message]) -> Iterator[list[Message]]:
     """After the system prompt, where the formats put it, or else before the user's first words."""
     first = next((i for i, each in enumerate(messages) if each.role != "system"), len(messages))
-    system, rest = messages[:first], messages[first:]
+    system = messages[:first]
+    rest = messages[first:]
     if system:
         extended = replace(system[-1], content=f"{system[-1].content}\n\n{description}")
         yield [*system[:-1], extended, *rest]

@@ -20,10 +20,10 @@ from baton_core.generation import Delta, GenerationRequest
 from baton_core.settings import Settings
 from baton_core.tracing import Tracing, mark_failed, trace_metadata
 from baton_gateway.errors import OverloadedError, UnavailableError
-from baton_gateway.routing.lines import Attempt, AttemptError
-from baton_gateway.routing.losses import Losses
-from baton_gateway.routing.router import Placement, Router, Target, same_weights
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
+from baton_gateway.routing.losses import WorkerLosses
+from baton_gateway.routing.router import Placement, Replica, Router, same_weights
+from baton_gateway.routing.worker_client import Attempt, AttemptError
 from baton_proto.v1.decode_pb2 import PrefillPeer
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
@@ -32,13 +32,13 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
 
 
-class Relay:
+class FailoverStream:
     def __init__(
         self,
         request: GenerationRequest,
         index: int,
         placement: Placement,
-        visit: Visit,
+        context: RequestContext,
         router: Router,
         tracing: Tracing,
         settings: Settings,
@@ -46,15 +46,20 @@ class Relay:
         self.failovers = 0
         self.worker = ""
         self.dp_rank = 0
-        self._request, self._index, self._placement, self._visit = request, index, placement, visit
-        self._router, self._tracing, self._settings = router, tracing, settings
+        self._request = request
+        self._index = index
+        self._placement = placement
+        self._context = context
+        self._router = router
+        self._tracing = tracing
+        self._settings = settings
         self._output: list[int] = []
         self._source: WorkerStatus | None = None  # a worker that the output came from
         self._refusals: dict[str, AttemptError] = {}  # by worker
         self._attempts = 0
-        self._losses = Losses(settings.max_failovers)
+        self._losses = WorkerLosses(settings.max_failovers)
         self._deadline = inf  # for finding the next worker
-        self._prefill: Target | None = None
+        self._prefill: Replica | None = None
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Ends with a delta that has a finish reason. Closing it early stops the worker."""
@@ -64,44 +69,44 @@ class Relay:
                 with self._attempt(decode, prefill) as attempt:
                     while True:
                         delta = await attempt.read()
-                        self._keep(delta.tokens, decode.status)
+                        self._record_output(delta.tokens, decode.status)
                         yield delta
                         if delta.finish_reason:
                             return
             except AttemptError as error:
-                await self._weigh(error, decode, attempt.is_accepted)
+                await self._handle_failure(error, decode, attempt.is_accepted)
 
     def accepted(self) -> None:
         self._deadline = inf
-        self._visit.workers.add(self.worker)
-        self._visit.accepted.set()
+        self._context.workers.add(self.worker)
+        self._context.accepted.set()
 
     def prefilled(self) -> None:
         if prefill := self._prefill:
-            prefill.line.own_load[prefill.replica] -= 1
+            prefill.client.own_load[prefill.dp_rank] -= 1
         self._prefill = None
 
     def finished(self) -> None:
-        self._visit.unfinished.discard(self._index)
+        self._context.unfinished.discard(self._index)
 
-    def _keep(self, tokens: list[int], worker: WorkerStatus) -> None:
+    def _record_output(self, tokens: list[int], worker: WorkerStatus) -> None:
         self._output += tokens
         self._losses.note_progress()
         if self._source is None or worker.weights_digest:
             self._source = worker
 
-    async def _find_workers(self) -> tuple[Target, Target | None]:
+    async def _find_workers(self) -> tuple[Replica, Replica | None]:
         """A reply that has begun waits for a worker to come up. A new one is refused at once."""
         request = self._request
         reuses_pages = request.switches.prefix_cache and request.prompt_logprobs is None
         tokens = request.prompt + self._output if reuses_pages else []
         self._deadline = min(self._deadline, time.monotonic() + self._settings.failover_timeout)
-        while not (chosen := self._router.choose(tokens, self._placement, self._suits)):
-            if not self._visit.accepted.is_set():
+        while not (chosen := self._router.choose(tokens, self._placement, self._is_eligible)):
+            if not self._context.accepted.is_set():
                 codes = {refusal.code for refusal in self._refusals.values()}
                 if grpc.StatusCode.RESOURCE_EXHAUSTED in codes:
                     raise OverloadedError
-                raise self._last_refusal() or self._no_suitable_worker()
+                raise self._last_refusal() or self._no_eligible_worker_error()
             if time.monotonic() >= self._deadline:
                 raise UnavailableError(
                     f"The decode worker {self.worker} was lost, and no other took over within "
@@ -111,7 +116,7 @@ class Relay:
             self._refusals.clear()
         return chosen
 
-    def _suits(self, worker: WorkerStatus) -> bool:
+    def _is_eligible(self, worker: WorkerStatus) -> bool:
         return worker.id not in self._refusals and self._mismatch(worker) is None
 
     def _mismatch(self, worker: WorkerStatus) -> str | None:
@@ -131,15 +136,18 @@ class Relay:
         causes = {worker.id: self._mismatch(worker) for worker in self._router.workers("decode")}
         return "".join(f" {worker} {cause}." for worker, cause in causes.items() if cause)
 
-    def _no_suitable_worker(self) -> UnavailableError:
+    def _no_eligible_worker_error(self) -> UnavailableError:
         if mismatches := self._mismatches():
             return UnavailableError(f"No decode worker can serve this request.{mismatches}")
-        return self._router.no_worker()
+        return self._router.no_worker_error()
 
     @contextmanager
-    def _attempt(self, decode: Target, prefill: Target | None) -> Iterator[Attempt]:
-        self.worker, self.dp_rank, self._prefill = decode.status.id, decode.replica, prefill
-        self._placement.decode, self._placement.dp_rank = self.worker, self.dp_rank
+    def _attempt(self, decode: Replica, prefill: Replica | None) -> Iterator[Attempt]:
+        self.worker = decode.status.id
+        self.dp_rank = decode.dp_rank
+        self._prefill = prefill
+        self._placement.decode = self.worker
+        self._placement.dp_rank = self.dp_rank
         self._placement.prefill = prefill.status.id if prefill else None
         # A fresh id, so that nothing from an earlier attempt can pass for this one's.
         self._attempts += 1
@@ -148,12 +156,13 @@ class Relay:
             replace(self._request, id=attempt_id, output=tuple(self._output)),
             PrefillPeer(id=prefill.status.id, address=prefill.status.address) if prefill else None,
         )
-        message.dp_rank, message.admitted = decode.replica, self._visit.accepted.is_set()
-        with self._tracing.call("attempt", self._visit.span) as span:
+        message.dp_rank = decode.dp_rank
+        message.admitted = self._context.accepted.is_set()
+        with self._tracing.call("attempt", self._context.span) as span:
             span.set_attributes({"baton.worker": self.worker, "baton.resumed": len(self._output)})
-            attempt = decode.line.attempt(message, trace_metadata(span), self)
+            attempt = decode.client.attempt(message, trace_metadata(span), self)
             if prefill:
-                prefill.line.own_load[prefill.replica] += 1
+                prefill.client.own_load[prefill.dp_rank] += 1
             try:
                 yield attempt
             except AttemptError as error:
@@ -163,7 +172,9 @@ class Relay:
                 attempt.end()
                 self.prefilled()
 
-    async def _weigh(self, error: AttemptError, decode: Target, was_accepted: bool) -> None:
+    async def _handle_failure(
+        self, error: AttemptError, decode: Replica, was_accepted: bool
+    ) -> None:
         """Returns if another attempt is in order."""
         if error.code is grpc.StatusCode.INVALID_ARGUMENT:
             raise RequestError(str(error)) from None
@@ -181,7 +192,7 @@ class Relay:
         if was_accepted:
             log.info("%s leaves %s: %s", self._request.id, worker.id, error)
             self.failovers += 1
-            self._visit.count_failover()
+            self._context.count_failover()
 
     def _last_refusal(self) -> UnavailableError | None:
         for worker, error in reversed(self._refusals.items()):
@@ -189,6 +200,6 @@ class Relay:
         return None
 
 
-async def _is_lost(decode: Target, error: AttemptError) -> bool:
+async def _is_lost(decode: Replica, error: AttemptError) -> bool:
     """A worker that only refused the request still answers."""
-    return error.code is grpc.StatusCode.UNAVAILABLE and not await decode.line.member.probe()
+    return error.code is grpc.StatusCode.UNAVAILABLE and not await decode.client.state.probe()

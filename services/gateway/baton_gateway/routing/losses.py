@@ -6,7 +6,7 @@ _IN_A_ROW = 2
 
 
 @dataclass(slots=True)
-class Losses:
+class WorkerLosses:
     max_failovers: int
     running: int = 0  # workers that were lost while they ran the request
     since_last_token: int = 0  # the latest of those

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from functools import cache
 from math import inf
 
-from baton_core.discovery import Discovery
 from baton_core.layout import Role
-from baton_core.members import Member
 from baton_core.prefixes import page_keys, short_key
 from baton_gateway.errors import UnavailableError
-from baton_gateway.routing.lines import Line
+from baton_gateway.routing.discovery import Discovery
+from baton_gateway.routing.worker_client import WorkerClient
+from baton_gateway.routing.worker_state import WorkerState
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _TOKENS_PER_REQUEST = 24  # a request more on a replica weighs as much as this many uncached tokens
-_LOPSIDED = 8  # or a popular prefix would draw every request to the one replica that has it
-_SILENT_BEATS = 3  # a worker that has missed more is about to be dropped
+_IMBALANCE_REQUESTS = (
+    8  # or a popular prefix would draw every request to the one replica that has it
+)
+_MISSED_HEARTBEATS = 3  # a worker that has missed more is about to be dropped
 
 
 @dataclass(slots=True)
@@ -30,14 +32,14 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
-    line: Line
-    replica: int
+class Replica:
+    client: WorkerClient
+    dp_rank: int
     load: int
 
     @property
     def status(self) -> WorkerStatus:
-        return self.line.member.status
+        return self.client.state.status
 
     @property
     def would_queue(self) -> bool:
@@ -50,30 +52,32 @@ class Router:
         self._model_name = model_name
         self._awaited = awaited
         self._discovery = discovery
-        self._lines: dict[str, Line] = {}
-        discovery.on_heartbeat, discovery.on_departure = self._hear, self._part_with
+        self._clients: dict[str, WorkerClient] = {}
+        discovery.on_heartbeat = self._handle_heartbeat
+        discovery.on_departure = self._remove_worker
 
     def workers(self, role: Role) -> list[WorkerStatus]:
         """Those that take requests, as their last heartbeats describe them."""
-        return [line.member.status for line in self._open_lines(role)]
+        return [client.state.status for client in self._available_clients(role)]
 
     async def probe(self, role: Role | None = None) -> list[WorkerStatus]:
         """Those that answer, as they describe themselves now."""
-        members = [line.member for line in self._lines.values()]
-        asked = [member.probe() for member in members if role in (None, member.status.role)]
+        states = [client.state for client in self._clients.values()]
+        asked = [state.probe() for state in states if role in (None, state.status.role)]
         return [status for status in await asyncio.gather(*asked) if status]
 
     async def check_health(self) -> None:
         """Raises unless a request would be served, by the whole mesh if it is just starting."""
         answers = [
-            asyncio.ensure_future(line.member.probe()) for line in self._open_lines("decode")
+            asyncio.ensure_future(client.state.probe())
+            for client in self._available_clients("decode")
         ]
         for answer in asyncio.as_completed(answers):  # a frozen worker must not slow the check
             if (status := await answer) and not status.draining:
                 break
         else:
-            raise self.no_worker()
-        if (seen := len(self._lines)) < self._awaited:
+            raise self.no_worker_error()
+        if (seen := len(self._clients)) < self._awaited:
             raise UnavailableError(f"{seen} of {self._awaited} workers have started.")
         self._awaited = 0
 
@@ -87,9 +91,9 @@ class Router:
         return sum(worker.max_running + worker.max_queued or inf for worker in workers) or inf
 
     def choose(
-        self, tokens: list[int], home: Placement, suits: Callable[[WorkerStatus], bool]
-    ) -> tuple[Target, Target | None] | None:
-        """A decode worker that `suits`, and a prefill worker for it if there is one."""
+        self, tokens: list[int], affinity: Placement, is_eligible: Callable[[WorkerStatus], bool]
+    ) -> tuple[Replica, Replica | None] | None:
+        """A decode worker that `is_eligible`, and a prefill worker for it if there is one."""
 
         @cache
         def keys(page_size: int, lookahead: int) -> list[int]:
@@ -97,40 +101,44 @@ class Router:
                 list(map(short_key, page_keys(tokens, page_size, lookahead))) if page_size else []
             )
 
-        decoders = (line for line in self._open_lines("decode") if suits(line.member.status))
-        if (decode := _best(decoders, keys, home.decode, home.dp_rank)) is None:
-            return None
-        partners = (
-            line
-            for line in self._open_lines("prefill")
-            if _may_pair(line.member.status, decode.status)
+        decoders = (
+            client
+            for client in self._available_clients("decode")
+            if is_eligible(client.state.status)
         )
-        return decode, _best(partners, keys, home.prefill, None)
+        if (decode := _best_replica(decoders, keys, affinity.decode, affinity.dp_rank)) is None:
+            return None
+        prefillers = (
+            client
+            for client in self._available_clients("prefill")
+            if _may_pair(client.state.status, decode.status)
+        )
+        return decode, _best_replica(prefillers, keys, affinity.prefill, None)
 
-    def no_worker(self) -> UnavailableError:
-        models = {member.status.model for member in self._discovery.members.values()}
+    def no_worker_error(self) -> UnavailableError:
+        models = {state.status.model for state in self._discovery.workers.values()}
         others = sorted(models - {self._model_name})
         hint = f" Other workers serve {', '.join(others)}." if others else ""
         return UnavailableError(f"No decode worker for {self._model_name} is up.{hint}")
 
-    def _open_lines(self, role: Role) -> list[Line]:
+    def _available_clients(self, role: Role) -> list[WorkerClient]:
         return [
-            line
-            for line in self._lines.values()
-            if line.member.status.role == role
-            and not (line.member.is_suspect or line.member.status.draining)
+            client
+            for client in self._clients.values()
+            if client.state.status.role == role
+            and not (client.state.is_suspect or client.state.status.draining)
         ]
 
-    def _hear(self, member: Member) -> None:
-        if member.status.model == self._model_name:
-            self.roles_seen.add(member.status.role)
-            if member.status.id not in self._lines:
-                self._lines[member.status.id] = Line(member)
-            self._lines[member.status.id].hear_heartbeat()
+    def _handle_heartbeat(self, state: WorkerState) -> None:
+        if state.status.model == self._model_name:
+            self.roles_seen.add(state.status.role)
+            if state.status.id not in self._clients:
+                self._clients[state.status.id] = WorkerClient(state)
+            self._clients[state.status.id].handle_heartbeat()
 
-    def _part_with(self, member: Member) -> None:
-        if line := self._lines.pop(member.status.id, None):
-            line.drop("it left the mesh, or fell silent")
+    def _remove_worker(self, state: WorkerState) -> None:
+        if client := self._clients.pop(state.status.id, None):
+            client.fail_attempts("it left the mesh, or fell silent")
 
 
 def same_weights(one: WorkerStatus, other: WorkerStatus) -> bool:
@@ -144,29 +152,29 @@ def _may_pair(prefill: WorkerStatus, decode: WorkerStatus) -> bool:
     return same_weights(prefill, decode) and prefill.id not in decode.refused_peers
 
 
-def _best(
-    lines: Iterable[Line],
+def _best_replica(
+    clients: Iterable[WorkerClient],
     keys: Callable[[int, int], list[int]],
-    home: str | None,
-    home_replica: int | None,
-) -> Target | None:
-    targets = [Target(line, *each) for line in lines for each in enumerate(line.loads())]
-    if len(targets) < 2:
-        return next(iter(targets), None)
-    lightest = min(target.load for target in targets)
+    affinity: str | None,
+    affinity_dp_rank: int | None,
+) -> Replica | None:
+    replicas = [Replica(client, *each) for client in clients for each in enumerate(client.loads())]
+    if len(replicas) < 2:
+        return next(iter(replicas), None)
+    lightest = min(replica.load for replica in replicas)
 
-    def cost(target: Target) -> tuple[bool, bool, bool, bool, int]:
-        status = target.status
-        is_home = status.id == home and home_replica in (None, target.replica)
+    def cost(replica: Replica) -> tuple[bool, bool, bool, bool, int]:
+        status = replica.status
+        has_affinity = status.id == affinity and affinity_dp_rank in (None, replica.dp_rank)
         own_keys = keys(status.page_size, status.key_lookahead)
-        cached = target.line.member.cache.leading(target.replica, own_keys) * status.page_size
+        cached = replica.client.state.cache.leading(replica.dp_rank, own_keys) * status.page_size
         return (
-            target.line.member.missed_beats > _SILENT_BEATS,
-            target.would_queue,
-            not is_home,
-            target.load > 2 * lightest + _LOPSIDED,
-            target.load * _TOKENS_PER_REQUEST - cached,
+            replica.client.state.missed_heartbeats > _MISSED_HEARTBEATS,
+            replica.would_queue,
+            not has_affinity,
+            replica.load > 2 * lightest + _IMBALANCE_REQUESTS,
+            replica.load * _TOKENS_PER_REQUEST - cached,
         )
 
-    random.shuffle(targets)  # or every gateway would break a tie the same way
-    return min(targets, key=cost)
+    random.shuffle(replicas)  # or every gateway would break a tie the same way
+    return min(replicas, key=cost)

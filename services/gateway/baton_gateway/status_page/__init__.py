@@ -20,7 +20,8 @@ def status_page(status: int = 200, headers: Mapping[str, str] | None = None) -> 
 @cache
 def _assemble() -> tuple[str, str]:
     """One document, and a policy under which only its own script runs and no text turns markup."""
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style = _read("style.css")
+    script = "\n".join(map(_read, _SCRIPTS))
     policy = [
         "default-src 'none'",
         f"style-src {_digest(style)}",

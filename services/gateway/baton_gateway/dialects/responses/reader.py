@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton_core.errors import RequestError
-from baton_core.records import StoreError
 from baton_gateway.dialects.responses import records
 from baton_gateway.dialects.responses.items import Item, response_id_of
 from baton_gateway.dialects.responses.records import Record, Turn
 from baton_gateway.dialects.responses.stored import StoredResponse
 from baton_gateway.errors import NotFoundError
 from baton_gateway.gateway import Gateway
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
+from baton_gateway.store.records import StoreError
 
 # What one request may read from the store.
 READ_BYTES = 128 << 20
@@ -51,7 +51,7 @@ def _own_record(request_id: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class TurnLocation:
     """Where a turn was found."""
 
     name: str
@@ -63,17 +63,17 @@ class Place:
 @dataclass(frozen=True, slots=True)
 class Chain:
     response: StoredResponse
-    last: Place
+    last: TurnLocation
     names: list[str]  # of all its records
 
 
 class ResponseReader:
     """Reads for one request, and sees only what its key may."""
 
-    def __init__(self, gateway: Gateway, visit: Visit) -> None:
+    def __init__(self, gateway: Gateway, context: RequestContext) -> None:
         self._store = gateway.store
-        self._visits = gateway.visits
-        self._visit = visit
+        self._in_flight = gateway.in_flight
+        self._context = context
         self._bytes_read = 0
         self._items_read = 0
         self._records_read = 0
@@ -91,7 +91,7 @@ class ResponseReader:
                 response = await self.get(response_id_of(wanted))
             except NotFoundError as error:
                 raise _item_not_found(wanted, str(error)) from None
-            found |= await self._visit.offload(response.input_by_id)
+            found |= await self._context.offload(response.input_by_id)
             found |= {item.id: item for item in response.output}
             if wanted not in found:
                 raise _item_not_found(wanted, "Its response has no such item.")
@@ -99,23 +99,23 @@ class ResponseReader:
 
     async def chain(self, response_id: str) -> Chain:
         last = await self.find(response_id)
-        place = last
+        location = last
         names: list[str] = []
         runs: list[list[Turn]] = []
         while True:
-            self._count(place.record)
-            names.append(place.name)
-            runs.append(place.record.turns[: place.position + 1])
-            if place.record.parent is None:
+            self._count(location.record)
+            names.append(location.name)
+            runs.append(location.record.turns[: location.position + 1])
+            if location.record.parent is None:
                 break
             try:
-                place = await self.find(place.record.parent, even_if_deleted=True)
+                location = await self.find(location.record.parent, even_if_deleted=True)
             except NotFoundError:
                 raise _not_found(response_id, "continues one that is no longer stored") from None
         turns = [turn for run in reversed(runs) for turn in run]
-        return Chain(await self._visit.offload(StoredResponse.of, turns), last, names)
+        return Chain(await self._context.offload(StoredResponse.of, turns), last, names)
 
-    async def find(self, response_id: str, *, even_if_deleted: bool = False) -> Place:
+    async def find(self, response_id: str, *, even_if_deleted: bool = False) -> TurnLocation:
         names = record_names(response_id)
         for name, stored in zip(names, await self._store.read(records.KIND, names), strict=True):
             if stored is None:
@@ -126,26 +126,26 @@ class ResponseReader:
                 reason = "is stored in an unknown format, perhaps by a newer gateway"
                 raise _not_found(response_id, reason) from None
             # One that was stored without a key stays open to all who know its id.
-            if record.tenant not in (None, self._visit.tenant):
+            if record.tenant not in (None, self._context.tenant):
                 continue
             for position, turn in enumerate(record.turns):
                 if turn.id == response_id and (even_if_deleted or not turn.is_deleted):
-                    return Place(name, stored, record, position)
+                    return TurnLocation(name, stored, record, position)
         raise _not_found(response_id, "was not stored, or has expired")
 
     async def _decode(self, name: str, stored: bytes) -> Record:
         self._hold(len(stored))
-        record = await self._visit.threads.run(len(stored), partial(records.decode, name, stored))
+        record = await self._context.threads.run(len(stored), partial(records.decode, name, stored))
         self._hold(max(record.size - len(stored), 0))
         return record
 
     def _hold(self, size: int) -> None:
-        self._visit.size += size
+        self._context.size += size
         self._bytes_read += size
         if self._bytes_read <= LARGE_BYTES:
             return
-        others = sum(visit.size for visit in self._visits if visit is not self._visit)
-        if others and others + self._visit.size > SHARED_BYTES:
+        others = sum(context.size for context in self._in_flight if context is not self._context)
+        if others and others + self._context.size > SHARED_BYTES:
             raise StoreError(
                 f"The requests in flight hold more than the limit of {SHARED_BYTES} bytes of "
                 "history. Try again shortly."

@@ -19,9 +19,9 @@ from baton_gateway.dialects.responses.items import Item, as_messages
 from baton_gateway.dialects.responses.store import History, ResponseStore
 from baton_gateway.dialects.responses.tools import (
     Callee,
-    Choice,
     HostedTool,
     Mode,
+    ToolChoiceField,
     Tools,
     describe_tools,
 )
@@ -29,8 +29,8 @@ from baton_gateway.dialects.responses.writer import ResponseWriter
 from baton_gateway.errors import TooLargeError
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Conversation, Message, Request, ToolChoice
+from baton_gateway.request_context import RequestContext
 from baton_gateway.threads import stop_if_abandoned
-from baton_gateway.visit import Visit
 
 _SAMPLING = {"temperature", "top_p", "presence_penalty", "frequency_penalty"}
 _ECHOED = {
@@ -59,7 +59,7 @@ class ResponseRequest(Generating):
     store: bool = True
     stream: bool = False
     tools: Tools = []
-    tool_choice: Choice | Mode = "auto"
+    tool_choice: ToolChoiceField | Mode = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = None  # counts only the calls of hosted tools
     text: TextOptions = TextOptions()
@@ -79,30 +79,30 @@ class ResponseRequest(Generating):
             raise ValueError("this server does not compact conversations, so the client must")
         return given
 
-    async def answer(self, gateway: Gateway, visit: Visit) -> Json | Stream:
-        store = ResponseStore(gateway, visit)
-        history = await self._history(store, visit)
-        configuration = await visit.offload(self._configuration, history.items)
-        callees = await visit.offload(configuration.callees)
+    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
+        store = ResponseStore(gateway, context)
+        history = await self._history(store, context)
+        configuration = await context.offload(self._configuration, history.items)
+        callees = await context.offload(configuration.callees)
         request = Request(
-            [await visit.offload(self._conversation, history.items, configuration, callees)],
+            [await context.offload(self._conversation, history.items, configuration, callees)],
             max_tokens=self.max_output_tokens,
             truncates=self.truncation == "auto",
             sampling=self.model_dump(include=_SAMPLING, exclude_none=True),
         )
-        plan = await gateway.plan(request, visit)
-        sampling = plan.tasks[0].choices[0].sampling
-        options = await visit.offload(self._describe, configuration)
+        plan = await gateway.plan(request, context)
+        sampling = plan.prompts[0].choices[0].sampling
+        options = await context.offload(self._describe, configuration)
         options |= {name: getattr(sampling, name) for name in _SAMPLING}
         writer = ResponseWriter(gateway, plan, options, callees, store, history)
-        return await writer.respond(visit, stream=self.stream)
+        return await writer.respond(context, stream=self.stream)
 
-    async def _history(self, store: ResponseStore, visit: Visit) -> History:
+    async def _history(self, store: ResponseStore, context: RequestContext) -> History:
         if isinstance(self.input, str):
             items = [Item("message", self.input, role="user")]
         else:
             ids = [each.id for each in self.input if isinstance(each, ItemReference)]
-            items = await visit.offload(_written_out, self.input, await store.reader.items(ids))
+            items = await context.offload(_written_out, self.input, await store.reader.items(ids))
         if self.previous_response_id is not None:
             return await store.continued(self.previous_response_id, items)
         return await store.recognised(items) if self.store else History(items)
@@ -131,7 +131,7 @@ class ResponseRequest(Generating):
         )
 
     def _tool_choice(self, callees: Sequence[Callee]) -> ToolChoice:
-        if isinstance(self.tool_choice, Choice):
+        if isinstance(self.tool_choice, ToolChoiceField):
             return self.tool_choice.typed(parallel=self.parallel_tool_calls)
         left_out = [tool.original_type for tool in self.tools if isinstance(tool, HostedTool)]
         if self.tool_choice == "required" and left_out and not callees:
@@ -144,7 +144,7 @@ class ResponseRequest(Generating):
         effort = configuration.reasoning.effort
         return self.model_dump(include=_ECHOED) | {
             "tools": describe_tools(self.tools),
-            "tool_choice": choice.describe() if isinstance(choice, Choice) else choice,
+            "tool_choice": choice.describe() if isinstance(choice, ToolChoiceField) else choice,
             "text": {"format": configuration.text.format.describe()},
             "reasoning": {"effort": effort if effort in _EFFORTS else None, "summary": None},
             "background": False,

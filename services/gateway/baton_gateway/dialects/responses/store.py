@@ -11,14 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from baton_core.errors import RequestError
-from baton_core.records import StoreError
 from baton_gateway.dialects.base import Json
 from baton_gateway.dialects.responses import records
 from baton_gateway.dialects.responses.items import Item
 from baton_gateway.dialects.responses.reader import (
     Chain,
-    Place,
     ResponseReader,
+    TurnLocation,
     record_names,
     response_id_for,
 )
@@ -26,7 +25,8 @@ from baton_gateway.dialects.responses.records import KIND, POINTER_KIND, Record,
 from baton_gateway.dialects.responses.stored import StoredResponse, as_history
 from baton_gateway.errors import NotFoundError
 from baton_gateway.gateway import Gateway
-from baton_gateway.visit import Visit
+from baton_gateway.request_context import RequestContext
+from baton_gateway.store.records import StoreError
 
 _RECORD_BYTES = 256 << 10  # a record is rewritten to add a turn, so a larger one takes no more
 _NEW_ITEMS = 64  # how many of an input's last items may be new, for the rest to be recognised
@@ -45,10 +45,10 @@ class History:
 class ResponseStore:
     """Writes for one request."""
 
-    def __init__(self, gateway: Gateway, visit: Visit) -> None:
-        self.reader = ResponseReader(gateway, visit)
+    def __init__(self, gateway: Gateway, context: RequestContext) -> None:
+        self.reader = ResponseReader(gateway, context)
         self._store = gateway.store
-        self._visit = visit
+        self._context = context
 
     async def continued(self, response_id: str, items: list[Item]) -> History:
         """The history of a request that names the response before it."""
@@ -62,7 +62,7 @@ class ResponseStore:
 
     async def recognised(self, items: list[Item]) -> History:
         """The history of a request that sends it all. It may start with an earlier one's input."""
-        *prefixes, digest = await self._visit.offload(_digests, self._visit.tenant, items)
+        *prefixes, digest = await self._context.offload(_digests, self._context.tenant, items)
         candidates = prefixes[1:][-_NEW_ITEMS:]
         with suppress(StoreError, RequestError):  # then all of it is stored anew
             for pointer in reversed(await self._store.read(POINTER_KIND, candidates)):
@@ -87,11 +87,11 @@ class ResponseStore:
     async def delete(self, response_id: str) -> None:
         """Its text goes at once, unless a later response has it as input."""
         while True:
-            place = await self.reader.find(response_id)
-            turns = _marked(place, is_deleted=True)
+            location = await self.reader.find(response_id)
+            turns = _marked(location, is_deleted=True)
             while turns and turns[-1].is_deleted and not turns[-1].has_branch:
                 turns.pop()
-            if await self._rewrite(place, turns):
+            if await self._rewrite(location, turns):
                 return
 
     async def _extend(self, history: History, response: StoredResponse) -> bool:
@@ -105,7 +105,7 @@ class ResponseStore:
         before = chain.response
         turn = Turn(
             response.id,
-            await self._visit.offload(_changes, before.fields, response.fields),
+            await self._context.offload(_changes, before.fields, response.fields),
             history.items[history.known :],
             response.output,
             follows_output=history.known > len(before.input),
@@ -120,36 +120,36 @@ class ResponseStore:
         await self._start_record(before.id, turn)
         return True
 
-    def _joinable(self, history: History) -> Place | None:
+    def _joinable(self, history: History) -> TurnLocation | None:
         if history.chain is None:
             return None
-        place = history.chain.last
-        record = place.record
-        is_last = place.position == len(record.turns) - 1
+        location = history.chain.last
+        record = location.record
+        is_last = location.position == len(record.turns) - 1
         has_room = record.size < _RECORD_BYTES and not record.is_version_1
-        return place if is_last and has_room and record.tenant == self._visit.tenant else None
+        return location if is_last and has_room and record.tenant == self._context.tenant else None
 
     async def _mark_branch(self, response_id: str) -> None:
         while True:
-            place = await self.reader.find(response_id, even_if_deleted=True)
-            if place.record.turns[place.position].has_branch:
+            location = await self.reader.find(response_id, even_if_deleted=True)
+            if location.record.turns[location.position].has_branch:
                 return
-            if await self._rewrite(place, _marked(place, has_branch=True)):
+            if await self._rewrite(location, _marked(location, has_branch=True)):
                 return
 
     async def _start_record(self, parent: str | None, turn: Turn) -> None:
-        stored = await self._encode(Record(self._visit.tenant, parent, [turn]))
+        stored = await self._encode(Record(self._context.tenant, parent, [turn]))
         await self._store.swap(KIND, record_names(turn.id)[-1], None, stored)
 
-    async def _rewrite(self, place: Place, turns: list[Turn]) -> bool:
+    async def _rewrite(self, location: TurnLocation, turns: list[Turn]) -> bool:
         """False if the record has changed since it was read."""
-        record = dataclasses.replace(place.record, turns=turns)
+        record = dataclasses.replace(location.record, turns=turns)
         stored = await self._encode(record) if turns else None
-        return await self._store.swap(KIND, place.name, place.stored, stored)
+        return await self._store.swap(KIND, location.name, location.stored, stored)
 
     async def _encode(self, record: Record) -> bytes:
-        size = max(self._visit.size, record.size)
-        return await self._visit.threads.run(size, partial(records.encode, record))
+        size = max(self._context.size, record.size)
+        return await self._context.threads.run(size, partial(records.encode, record))
 
 
 def _digests(tenant: str | None, items: Sequence[Item]) -> list[str]:
@@ -168,7 +168,7 @@ def _changes(before: Json, after: Json) -> Json:
     }
 
 
-def _marked(place: Place, **flags: bool) -> list[Turn]:
-    turns = list(place.record.turns)
-    turns[place.position] = replace(turns[place.position], **flags)
+def _marked(location: TurnLocation, **flags: bool) -> list[Turn]:
+    turns = list(location.record.turns)
+    turns[location.position] = replace(turns[location.position], **flags)
     return turns

@@ -48,7 +48,8 @@ class CustomTool(Fields):
     def definition(self) -> Json:
         text = {"type": "string"}
         if self.format.definition:
-            syntax, grammar = self.format.syntax, self.format.definition
+            syntax = self.format.syntax
+            grammar = self.format.definition
             text["description"] = f"Text that matches this {syntax} grammar:\n{grammar}"
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
         return {"name": self.name, "description": self.description, "parameters": parameters}
@@ -133,7 +134,7 @@ class ChosenTool(Fields):
         return full_name(self.namespace, self.name)
 
 
-class Choice(ChosenTool):
+class ToolChoiceField(ChosenTool):
     """One tool that must be called, or with the type `allowed_tools`, some that may be."""
 
     mode: Mode = "auto"

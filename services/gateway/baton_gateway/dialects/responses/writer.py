@@ -9,7 +9,6 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton_core.records import StoreError
 from baton_gateway import jsontext
 from baton_gateway.dialects.base import Frames, Json, Stream
 from baton_gateway.dialects.responses.items import Item, Status, item_id
@@ -18,10 +17,11 @@ from baton_gateway.dialects.responses.stored import StoredResponse
 from baton_gateway.dialects.responses.tools import Callee
 from baton_gateway.dialects.writers import BlockWriter
 from baton_gateway.errors import Failure
-from baton_gateway.events import Block, Usage
+from baton_gateway.events import ContentBlock, Usage
 from baton_gateway.gateway import Gateway
-from baton_gateway.planning import Plan
-from baton_gateway.visit import Visit
+from baton_gateway.planning import RequestPlan
+from baton_gateway.request_context import RequestContext
+from baton_gateway.store.records import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class ResponseWriter(BlockWriter):
     def __init__(
         self,
         gateway: Gateway,
-        plan: Plan,
+        plan: RequestPlan,
         options: Json,
         callees: Sequence[Callee],
         store: ResponseStore,
@@ -59,13 +59,13 @@ class ResponseWriter(BlockWriter):
     def response_id(self) -> str:
         return self._id
 
-    async def respond(self, visit: Visit, *, stream: bool) -> Json | Stream:
-        answer = await super().respond(visit, stream=stream)
+    async def respond(self, context: RequestContext, *, stream: bool) -> Json | Stream:
+        answer = await super().respond(context, stream=stream)
         if not isinstance(answer, Stream):
             return answer
         terminator = answer.terminator
         # Open Responses differs from OpenAI in these two, and OpenAI's clients do not follow it.
-        if "openresponses-version" in visit.headers:
+        if "openresponses-version" in context.headers:
             self._reasoning_event = "reasoning"
             terminator = b"data: [DONE]\n\n"
         return Stream(self._saving_if_interrupted(answer.frames), answer.failure, terminator)
@@ -83,7 +83,7 @@ class ResponseWriter(BlockWriter):
                 self._fail("The reply was interrupted.")
                 await self._save()
 
-    async def conclude(self, visit: Visit) -> None:
+    async def conclude(self, context: RequestContext) -> None:
         self._fields["usage"] = _describe_usage(self.reply.usage)
         if self._is_cut_off:
             self._fields["status"] = "incomplete"
@@ -99,8 +99,8 @@ class ResponseWriter(BlockWriter):
     def opening(self) -> Frames:
         return [self._event(kind, response=self.whole()) for kind in ("created", "in_progress")]
 
-    def open_block(self, index: int, block: Block) -> Frames:
-        empty = Block(block.kind, block.call_id, block.name)
+    def open_block(self, index: int, block: ContentBlock) -> Frames:
+        empty = ContentBlock(block.kind, block.call_id, block.name)
         item = replace(self._item(index, empty), status="in_progress").json()
         parts = item.get("content")
         added = item | {"content": []} if parts else item
@@ -108,7 +108,7 @@ class ResponseWriter(BlockWriter):
         if parts:
             yield self._part_event("content_part.added", index, part=parts[0])
 
-    def grow_block(self, index: int, block: Block, text: str) -> Frames:
+    def grow_block(self, index: int, block: ContentBlock, text: str) -> Frames:
         if block.kind == "text":
             yield self._part_event("output_text.delta", index, delta=text, logprobs=[])
         elif block.kind == "reasoning":
@@ -116,7 +116,7 @@ class ResponseWriter(BlockWriter):
         elif not self._is_custom(block):  # a custom tool's input is known once its JSON is whole
             yield self._item_event("function_call_arguments.delta", index, delta=text)
 
-    def close_block(self, index: int, block: Block) -> Frames:
+    def close_block(self, index: int, block: ContentBlock) -> Frames:
         if not block.whole and self._is_cut_off:
             return  # clients run a call as soon as its item is done
         item = self._item(index, block)
@@ -166,7 +166,7 @@ class ResponseWriter(BlockWriter):
         output = [self._item(index, block) for index, block in blocks if block.whole]
         return StoredResponse(self._id, self._fields, self._history.items, output)
 
-    def _item(self, index: int, block: Block) -> Item:
+    def _item(self, index: int, block: ContentBlock) -> Item:
         identity = item_id(self._id, index)
         status = self._status(index, block)
         if block.kind == "text":
@@ -181,13 +181,13 @@ class ResponseWriter(BlockWriter):
             return replace(call, type="custom_tool_call", text=_custom_input(block.text))
         return call
 
-    def _status(self, index: int, block: Block) -> Status:
+    def _status(self, index: int, block: ContentBlock) -> Status:
         if block.kind == "call":
             return "completed" if block.whole else "incomplete"
         is_last = index == len(self.reply.blocks) - 1
         return "incomplete" if is_last and self._is_cut_off else "completed"
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return block.name in self._callees and self._callees[block.name].is_custom
 
     def _event(self, kind: str, **fields: object) -> Json:

@@ -4,11 +4,11 @@ import json
 import pytest
 from redis.asyncio import Redis
 
-from baton_core import records
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port
-from baton_core.records import MemoryStore, RedisStore, StoreError
 from baton_core.settings import Settings
+from baton_gateway.store import records
+from baton_gateway.store.records import MemoryStore, RedisStore, StoreError
 from tests.support.waiting import eventually
 
 

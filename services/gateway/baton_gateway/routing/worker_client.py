@@ -12,8 +12,8 @@ import grpc
 from baton_core import wire
 from baton_core.access import Metadata
 from baton_core.generation import Delta
-from baton_core.members import Member
 from baton_core.rpc import cause_of
+from baton_gateway.routing.worker_state import WorkerState
 from baton_proto.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from baton_proto.v1.decode_pb2_grpc import DecodeStub
 
@@ -26,7 +26,7 @@ class AttemptError(Exception):
         self.code = code
 
 
-class Listener(Protocol):
+class AttemptListener(Protocol):
     """Hears of an attempt's progress as it arrives, however far behind its reader is."""
 
     def accepted(self) -> None: ...
@@ -37,9 +37,10 @@ class Listener(Protocol):
 class Attempt:
     """One try at a sequence on one worker. What is not yet read merges into a single delta."""
 
-    def __init__(self, listener: Listener, on_end: Callable[[], None]) -> None:
+    def __init__(self, listener: AttemptListener, on_end: Callable[[], None]) -> None:
         self.is_accepted = False
-        self._listener, self._on_end = listener, on_end
+        self._listener = listener
+        self._on_end = on_end
         self._unread: Delta | None = None
         self._error: AttemptError | None = None
         self._is_ready = asyncio.Event()
@@ -79,56 +80,61 @@ class Attempt:
     ) -> None:
         """Stops the worker. The reader gets the tokens that have come, and then the error."""
         if not self._has_ended:
-            self._has_ended, self._error = True, AttemptError(code, cause)
+            self._has_ended = True
+            self._error = AttemptError(code, cause)
             self._is_ready.set()
             self._on_end()
 
 
-class Line:
-    def __init__(self, member: Member) -> None:
-        self.member = member
+class WorkerClient:
+    def __init__(self, state: WorkerState) -> None:
+        self.state = state
         self.own_load = Counter[int]()  # by replica; a heartbeat is too old to spread a burst
-        self._heard_load = Counter[int]()  # the part of it that the last heartbeat counted
-        self._stub = DecodeStub(member.channel)
+        self._reported_load = Counter[int]()  # the part of it that the last heartbeat counted
+        self._stub = DecodeStub(state.channel)
         self._attempts: dict[str, Attempt] = {}
-        self._feed = ""  # its id, while it is open
-        self._feeding: asyncio.Task[None] | None = None
-        self._last_complaint = ""
+        self._feed_id = ""  # its id, while it is open
+        self._feed_reader: asyncio.Task[None] | None = None
+        self._last_logged_cause = ""
 
-    def hear_heartbeat(self) -> None:
-        self._heard_load = self.own_load.copy()
-        if self.member.status.role == "decode" and (not self._feeding or self._feeding.done()):
-            self._feeding = self.member.background.start(self._read_feed())
+    def handle_heartbeat(self) -> None:
+        self._reported_load = self.own_load.copy()
+        if self.state.status.role == "decode" and (
+            not self._feed_reader or self._feed_reader.done()
+        ):
+            self._feed_reader = self.state.background.start(self._read_feed())
 
     def loads(self) -> list[int]:
         """Requests on each replica: other gateways' as last heard, and ours as of now."""
-        status = self.member.status
+        status = self.state.status
         return [
-            max(load - self._heard_load[replica], 0) + self.own_load[replica]
+            max(load - self._reported_load[replica], 0) + self.own_load[replica]
             for replica, load in enumerate(
                 status.replica_loads or [status.running + status.waiting]
             )
         ]
 
-    def attempt(self, request: DecodeRequest, metadata: Metadata, listener: Listener) -> Attempt:
-        def forget() -> None:
+    def attempt(
+        self, request: DecodeRequest, metadata: Metadata, listener: AttemptListener
+    ) -> Attempt:
+        def remove() -> None:
             del self._attempts[request.id]
             self.own_load[request.dp_rank] -= 1
             calling.cancel()
 
-        request.feed = self._feed
-        attempt = self._attempts[request.id] = Attempt(listener, forget)
+        request.feed = self._feed_id
+        attempt = self._attempts[request.id] = Attempt(listener, remove)
         self.own_load[request.dp_rank] += 1
-        calling = self.member.background.start(self._call(request, metadata, attempt))
+        calling = self.state.background.start(self._call(request, metadata, attempt))
         return attempt
 
-    def drop(self, cause: str) -> None:
-        self.member.is_suspect = True
+    def fail_attempts(self, cause: str) -> None:
+        self.state.is_suspect = True
         for attempt in list(self._attempts.values()):
             attempt.end(grpc.StatusCode.UNAVAILABLE, cause)
 
     async def _call(self, request: DecodeRequest, metadata: Metadata, attempt: Attempt) -> None:
-        call = self._stub.Generate(request, metadata=self.member.metadata + metadata)
+        call = self._stub.Generate(request, metadata=self.state.metadata + metadata)
         try:
             if (await call.initial_metadata()).get(wire.ACCEPTED):
                 attempt.accept()
@@ -136,7 +142,7 @@ class Line:
                 attempt.deliver(response)
             attempt.end(grpc.StatusCode.INTERNAL, "it broke off its reply")
         except grpc.aio.AioRpcError as error:
-            self.member.is_suspect |= error.code() is grpc.StatusCode.UNAVAILABLE
+            self.state.is_suspect |= error.code() is grpc.StatusCode.UNAVAILABLE
             attempt.end(error.code(), cause_of(error))
         finally:
             call.cancel()
@@ -144,21 +150,19 @@ class Line:
     async def _read_feed(self) -> None:
         feed = secrets.token_hex(8)
         try:
-            async for step in self._stub.Feed(
-                FeedRequest(feed=feed), metadata=self.member.metadata
-            ):
-                self._feed = feed
+            async for step in self._stub.Feed(FeedRequest(feed=feed), metadata=self.state.metadata):
+                self._feed_id = feed
                 for response in step.responses:
                     if attempt := self._attempts.get(response.id):
                         attempt.deliver(response)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 return  # then each call carries its own responses
-            self._complain(cause_of(error))
-        self._feed = ""
-        self.drop("its connection broke")
+            self._log_feed_failure(cause_of(error))
+        self._feed_id = ""
+        self.fail_attempts("its connection broke")
 
-    def _complain(self, cause: str) -> None:
-        if cause != self._last_complaint and not self.member.status.draining:
-            log.warning("no line to %s: %s", self.member.status.id, cause)
-        self._last_complaint = cause
+    def _log_feed_failure(self, cause: str) -> None:
+        if cause != self._last_logged_cause and not self.state.status.draining:
+            log.warning("no line to %s: %s", self.state.status.id, cause)
+        self._last_logged_cause = cause

@@ -21,7 +21,7 @@ from baton_gateway.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class OutputOptions:
     """How to read the output for one prompt."""
 
     syntax: Syntax
@@ -37,14 +37,16 @@ def finish_cause(*, truncated: bool, has_calls: bool) -> FinishCause:
     return "length" if truncated else "tool_calls" if has_calls else "stop"
 
 
-class Choice:
-    def __init__(self, request: GenerationRequest, reading: Reading, tokenizer: Tokenizer) -> None:
+class OutputProcessor:
+    def __init__(
+        self, request: GenerationRequest, output_options: OutputOptions, tokenizer: Tokenizer
+    ) -> None:
         self.finished = False
         self._request = request
-        self._reading = reading
+        self._output_options = output_options
         self._piece = tokenizer.piece
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
-        self._parser = Parser(reading.syntax)
+        self._parser = Parser(output_options.syntax)
         self._events: list[Event] = []
         self._held = ""  # text that may be the start of a stop string
         self._stop_string: str | None = None
@@ -73,7 +75,7 @@ class Choice:
 
         # One token at a time, so that the reply does not depend on how deltas group them.
         used = 0
-        for token in () if self._reading.prompt_only else delta.tokens:
+        for token in () if self._output_options.prompt_only else delta.tokens:
             used += 1
             self._read_token(token)
             if self.finished:
@@ -81,16 +83,18 @@ class Choice:
         if used:
             events.append(Tokens(delta.tokens[:used], delta.logprobs[:used]))
         if self.finished or delta.finish_reason:
-            self._finish(delta.finish_reason is FinishReason.LENGTH or self._reading.prompt_only)
+            self._finish(
+                delta.finish_reason is FinishReason.LENGTH or self._output_options.prompt_only
+            )
         return events
 
     def _read_token(self, token: int) -> None:
         self._output_tokens += 1
-        if token in self._reading.hidden_tokens:
+        if token in self._output_options.hidden_tokens:
             self._reasoning_tokens += self._parser.is_reasoning
             return
         text = self._decode(self._piece(token))
-        if self._reading.trims_first_space and self._output_tokens == 1:
+        if self._output_options.trims_first_space and self._output_tokens == 1:
             text = text.removeprefix(" ")
         was_reasoning = self._parser.is_reasoning
         self._pass_on(self._parser.feed(text))
@@ -109,22 +113,22 @@ class Choice:
         for event in events:
             if self.finished:
                 return
-            if self._reading.stop.all and isinstance(event, Piece) and event.kind == "text":
+            if self._output_options.stop.all and isinstance(event, Piece) and event.kind == "text":
                 self._watch_for_stop(event.text)
                 continue
             self._release_held()
             self._events.append(event)
             if isinstance(event, CallEnd):
                 self._has_calls = True
-                self.finished = self._reading.single_call
+                self.finished = self._output_options.single_call
 
     def _watch_for_stop(self, text: str) -> None:
-        stop = self._reading.stop
+        stop = self._output_options.stop
         text = self._held + text
         may_stop = self._output_tokens > self._request.min_tokens
         if may_stop and (found := stop.find(text, len(self._held))):
             end, self._stop_string = found
-            if self._reading.keeps_stop_string:
+            if self._output_options.keeps_stop_string:
                 end += len(self._stop_string)
             self.finished = True
             self._held = ""

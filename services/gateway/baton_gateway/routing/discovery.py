@@ -10,13 +10,13 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from baton_core.access import Trust
-from baton_core.bus import Bus, Topic
+from baton_core.bus import HEARTBEAT_SECONDS, Bus, Topic
 from baton_core.errors import StartupError
-from baton_core.members import Member
 from baton_core.network import split_address
 from baton_core.rpc import open_channel
 from baton_core.settings import Settings
 from baton_core.tasks import Background, first_of
+from baton_gateway.routing.worker_state import WorkerState
 from baton_proto.v1.worker_pb2 import CacheEvent, StatusRequest, WorkerStatus
 from baton_proto.v1.worker_pb2_grpc import WorkerStub
 
@@ -24,10 +24,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BEAT_SECONDS = 1.0
 # Silence is counted in beats of this process, so a gateway that was itself held up drops nobody.
-_BEATS_TO_ASK = 2
-_BEATS_TO_DROP = 5
+_MISSED_TO_WATCH = 2
+_MISSED_TO_DROP = 5
 _RETRY_SECONDS = 0.25
 
 
@@ -35,51 +34,51 @@ class Discovery:
     """The workers that were heard lately. By itself it watches `addresses` over gRPC."""
 
     def __init__(self, trust: Trust, addresses: Iterable[str] = ()) -> None:
-        self.members: dict[str, Member] = {}
-        self.on_heartbeat: Callable[[Member], None] = lambda member: None
-        self.on_departure: Callable[[Member], None] = lambda member: None
+        self.workers: dict[str, WorkerState] = {}
+        self.on_heartbeat: Callable[[WorkerState], None] = lambda worker: None
+        self.on_departure: Callable[[WorkerState], None] = lambda worker: None
         self._trust = trust
         self._addresses = list(addresses)
         self._background = Background()
 
     async def start(self) -> None:
-        self._background.start(self._count_beats())
+        self._background.start(self._run_liveness_checks())
         for address in self._addresses:
             self._background.start(self._watch(address))
 
     async def close(self) -> None:
         await self._background.close()
-        await asyncio.gather(*(member.close() for member in self.members.values()))
+        await asyncio.gather(*(worker.close() for worker in self.workers.values()))
 
-    def _hear(self, status: WorkerStatus) -> None:
-        if status.id not in self.members:
-            for predecessor in self._members_at(status.address):
+    def _handle_heartbeat(self, status: WorkerStatus) -> None:
+        if status.id not in self.workers:
+            for predecessor in self._workers_at(status.address):
                 self._drop(predecessor.status.id)
-            self.members[status.id] = Member(status, self._trust)
-        self.members[status.id].hear(status)
-        self.on_heartbeat(self.members[status.id])
+            self.workers[status.id] = WorkerState(status, self._trust)
+        self.workers[status.id].apply_heartbeat(status)
+        self.on_heartbeat(self.workers[status.id])
 
-    def _hear_event(self, event: CacheEvent) -> None:
-        if member := self.members.get(event.worker):
-            member.hear_event(event)
+    def _handle_cache_event(self, event: CacheEvent) -> None:
+        if worker := self.workers.get(event.worker):
+            worker.apply_cache_event(event)
 
     def _drop(self, worker_id: str) -> None:
-        if member := self.members.pop(worker_id, None):
-            self.on_departure(member)
-            self._background.start(member.close())
+        if worker := self.workers.pop(worker_id, None):
+            self.on_departure(worker)
+            self._background.start(worker.close())
 
-    def _members_at(self, address: str) -> list[Member]:
-        return [member for member in self.members.values() if member.status.address == address]
+    def _workers_at(self, address: str) -> list[WorkerState]:
+        return [worker for worker in self.workers.values() if worker.status.address == address]
 
-    async def _count_beats(self) -> NoReturn:
+    async def _run_liveness_checks(self) -> NoReturn:
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
-            self._beat()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._check_liveness()
 
-    def _beat(self) -> None:
-        for worker_id, member in list(self.members.items()):
-            member.missed_beats += 1
-            if member.missed_beats > _BEATS_TO_DROP:
+    def _check_liveness(self) -> None:
+        for worker_id, worker in list(self.workers.items()):
+            worker.missed_heartbeats += 1
+            if worker.missed_heartbeats > _MISSED_TO_DROP:
                 log.warning("%s has gone silent", worker_id)
                 self._drop(worker_id)
 
@@ -88,13 +87,13 @@ class Discovery:
         metadata = self._trust.metadata
 
         async def follow(
-            method: Callable[..., AsyncIterable[T]], hear: Callable[[T], None]
+            method: Callable[..., AsyncIterable[T]], handle: Callable[[T], None]
         ) -> NoReturn:
             has_warned = False
             while True:
                 try:
-                    async for news in method(StatusRequest(), metadata=metadata):
-                        hear(news)
+                    async for message in method(StatusRequest(), metadata=metadata):
+                        handle(message)
                 except grpc.aio.AioRpcError as error:
                     if error.code() is grpc.StatusCode.UNAUTHENTICATED and not has_warned:
                         log.error("the worker at %s has another --mesh-secret", address)
@@ -104,7 +103,8 @@ class Discovery:
         async with open_channel(address, self._trust.tls) as channel:
             stub = WorkerStub(channel)
             await first_of(
-                follow(stub.Watch, self._hear), follow(stub.WatchCache, self._hear_event)
+                follow(stub.Watch, self._handle_heartbeat),
+                follow(stub.WatchCache, self._handle_cache_event),
             )
 
 
@@ -130,21 +130,21 @@ class NatsDiscovery(Discovery):
     def _receive(self, topic: str, payload: bytes) -> None:
         with suppress(DecodeError):  # somebody else's use of the subject
             if topic == Topic.CACHE:
-                self._hear_event(CacheEvent.FromString(payload))
+                self._handle_cache_event(CacheEvent.FromString(payload))
             elif topic == Topic.GOODBYE:
                 self._drop(WorkerStatus.FromString(payload).id)
             elif topic == Topic.HEARTBEAT:
-                self._hear(status := WorkerStatus.FromString(payload))
+                self._handle_heartbeat(status := WorkerStatus.FromString(payload))
                 self._stop_watching(status.address)
 
-    def _beat(self) -> None:
-        super()._beat()
-        for member in self.members.values():
-            address = member.status.address
-            if member.missed_beats > _BEATS_TO_ASK and address not in self._watchers:
+    def _check_liveness(self) -> None:
+        super()._check_liveness()
+        for worker in self.workers.values():
+            address = worker.status.address
+            if worker.missed_heartbeats > _MISSED_TO_WATCH and address not in self._watchers:
                 self._watchers[address] = self._background.start(self._watch(address))
         if self._bus.is_connected:
-            for address in [each for each in self._watchers if not self._members_at(each)]:
+            for address in [each for each in self._watchers if not self._workers_at(each)]:
                 self._stop_watching(address)
 
     def _stop_watching(self, address: str) -> None:

@@ -10,8 +10,8 @@ import redis
 from baton_cli.brokers import find_broker, start_broker
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port
-from baton_core.records import RedisStore, StoreError
 from baton_core.settings import Settings
+from baton_gateway.store.records import RedisStore, StoreError
 from tests.support.brokers import Broker, redis_broker
 from tests.support.waiting import eventually, wait_for
 
@@ -139,9 +139,11 @@ def cluster_node(folder):
 
 
 async def test_a_cluster_is_refused_unless_it_has_one_shard(tmp_path):
-    (first, _), (second, bus_port) = cluster_node(tmp_path), cluster_node(tmp_path)
+    (first, _) = cluster_node(tmp_path)
+    (second, bus_port) = cluster_node(tmp_path)
     with first, second:
-        one, other = client(first), client(second)
+        one = client(first)
+        other = client(second)
         one.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
         await eventually(lambda: one.cluster("INFO")["cluster_state"] == "ok")
         async with opened(first.url) as store:

@@ -12,8 +12,8 @@ import msgspec
 import redis
 
 from baton_core.errors import StartupError
-from baton_core.redis_primary import primary_of
 from baton_core.settings import Settings
+from baton_gateway.store.redis_primary import primary_of
 
 T = TypeVar("T")
 

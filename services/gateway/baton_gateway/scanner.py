@@ -132,17 +132,21 @@ class Scanner:
 
     def mark(self) -> None:
         """Start to keep what is consumed."""
-        self._mark, self._marked, self.ran_out = self._at, [], False
+        self._mark = self._at
+        self._marked = []
+        self.ran_out = False
 
     def release(self) -> str:
         """Stop keeping it, and return all that was consumed since `mark`."""
         consumed = "".join(self._marked) + self._text[self._mark : self._at]
-        self._mark, self._marked = None, []
+        self._mark = None
+        self._marked = []
         return consumed
 
     def replay(self, text: str) -> None:
         """Have `text` read again, before the rest."""
-        self._text, self._at = text + self.unread, 0
+        self._text = text + self.unread
+        self._at = 0
 
     def _pass(self, end: int, sink: Sink) -> None:
         if end > self._at:

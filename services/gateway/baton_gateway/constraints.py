@@ -17,7 +17,8 @@ _BLANK_LINES = r"/\n{0,2}/"
 
 def constraining_field(conversation: Conversation) -> str | None:
     """The request field that calls for a grammar, if one does."""
-    choice, tools = conversation.tool_choice, conversation.tools
+    choice = conversation.tool_choice
+    tools = conversation.tools
     if output_format := _output_format(conversation):
         return output_format.field
     if choice.mode == "required" or any(tool.strict or not choice.permits(tool) for tool in tools):
@@ -95,7 +96,8 @@ def _answers(
     lark: Lark, conversation: Conversation, call_format: CallFormat | None
 ) -> tuple[str, str]:
     """What the whole output may be, and what may follow reasoning."""
-    choice, output_format = conversation.tool_choice, _output_format(conversation)
+    choice = conversation.tool_choice
+    output_format = _output_format(conversation)
     openers = call_format.openers if call_format and conversation.tools else ()
     is_free = output_format is None and choice.mode == "auto"
     calls = []
@@ -116,7 +118,8 @@ def _answers(
 
 
 def _formatted(lark: Lark, output_format: OutputFormat) -> str:
-    value, field = output_format.value, output_format.field
+    value = output_format.value
+    field = output_format.field
     if (size := len(jsontext.dumps(value).encode())) > limits.SCHEMA_BYTES:
         raise RequestError(
             f"{field} takes {size} bytes, above the limit of {limits.SCHEMA_BYTES}.", field

@@ -15,51 +15,53 @@ from baton_proto.v1.worker_pb2_grpc import WorkerStub
 
 _STATUS_SECONDS = 1.0
 _SNAPSHOT_SECONDS = 5.0
-_EARLY_EVENTS = 1024
+_OUT_OF_ORDER_EVENTS = 1024
 
 
-class Member:
+class WorkerState:
     def __init__(self, status: WorkerStatus, trust: Trust) -> None:
         self.status = status
         self.cache = CacheIndex()
-        self.missed_beats = 0
+        self.missed_heartbeats = 0
         self.is_suspect = False  # a call has failed, and none has succeeded since
         self.channel = open_channel(status.address, trust.tls)
         self.metadata = trust.metadata
         self.background = Background()  # ends when the worker leaves
         self._stub = WorkerStub(self.channel)
-        self._early: deque[CacheEvent] = deque(maxlen=_EARLY_EVENTS)  # those beyond a gap
-        self._recovery: asyncio.Task[None] | None = None
+        self._out_of_order: deque[CacheEvent] = deque(
+            maxlen=_OUT_OF_ORDER_EVENTS
+        )  # those beyond a gap
+        self._resync: asyncio.Task[None] | None = None
 
-    def hear(self, status: WorkerStatus) -> None:
+    def apply_heartbeat(self, status: WorkerStatus) -> None:
         # An event that the previous heartbeat counted is no longer on its way, but lost.
         if self.cache.number < self.status.cache_events:
-            self._recover()
+            self._resync_cache()
         self.status = status
-        self.missed_beats = 0
+        self.missed_heartbeats = 0
         if self.is_suspect:  # a heartbeat on NATS does not show that calls get through
             self.background.start(self._clear_suspicion())
 
-    def hear_event(self, event: CacheEvent) -> None:
+    def apply_cache_event(self, event: CacheEvent) -> None:
         if event.number == self.cache.number + 1:
             self.cache.apply(event)
         elif event.number > self.cache.number:
-            self._early.append(event)
-            self._recover()
+            self._out_of_order.append(event)
+            self._resync_cache()
 
     async def probe(self) -> WorkerStatus | None:
         """Its status now, if it answers."""
         if self.background.is_closed:
             return None
-        asking = self.background.start(self._ask_status())
-        await asyncio.wait([asking])
-        return None if asking.cancelled() else asking.result()
+        fetching = self.background.start(self._fetch_status())
+        await asyncio.wait([fetching])
+        return None if fetching.cancelled() else fetching.result()
 
     async def close(self) -> None:
         await self.background.close()
         await self.channel.close()
 
-    async def _ask_status(self) -> WorkerStatus | None:
+    async def _fetch_status(self) -> WorkerStatus | None:
         try:
             status: WorkerStatus = await self._stub.Status(
                 StatusRequest(), timeout=_STATUS_SECONDS, metadata=self.metadata
@@ -70,12 +72,12 @@ class Member:
         return status if status.id == self.status.id else None  # another may have taken its port
 
     async def _clear_suspicion(self) -> None:
-        if await self._ask_status():
+        if await self._fetch_status():
             self.is_suspect = False
 
-    def _recover(self) -> None:
-        if self._recovery is None or self._recovery.done():
-            self._recovery = self.background.start(self._load_snapshot())
+    def _resync_cache(self) -> None:
+        if self._resync is None or self._resync.done():
+            self._resync = self.background.start(self._load_snapshot())
 
     async def _load_snapshot(self) -> None:
         with suppress(grpc.aio.AioRpcError):  # then a later heartbeat shows the gap again
@@ -85,6 +87,6 @@ class Member:
             if snapshot.number > self.cache.number:
                 self.cache = CacheIndex()
                 self.cache.apply(snapshot)
-        while self._early:
-            if (event := self._early.popleft()).number == self.cache.number + 1:
+        while self._out_of_order:
+            if (event := self._out_of_order.popleft()).number == self.cache.number + 1:
                 self.cache.apply(event)

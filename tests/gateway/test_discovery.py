@@ -4,12 +4,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import nats
 import pytest
 
-from baton_core import bus, discovery
+from baton_core import bus
 from baton_core.access import Trust
-from baton_core.discovery import discover
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port
 from baton_core.settings import Settings
+from baton_gateway.routing import discovery
+from baton_gateway.routing.discovery import discover
 from tests.gateway.harness import ScriptedWorker, running
 from tests.support.waiting import eventually
 
@@ -18,17 +19,19 @@ class Mesh:
     """A discovery, and a way to bring up a worker that it should find."""
 
     def __init__(self, nats_url, **flags):
-        self._nats_url, self._port, self._flags = nats_url, free_port(), flags
+        self._nats_url = nats_url
+        self._port = free_port()
+        self._flags = flags
         settings = Settings.load(
             nats_url=nats_url, worker_addresses=f"{LOOPBACK}:{self._port}", **flags
         )
         self.discovery = discover(settings, Trust())
 
     def statuses(self):
-        return [member.status for member in self.discovery.members.values()]
+        return [state.status for state in self.discovery.workers.values()]
 
     def ids(self):
-        return list(self.discovery.members)
+        return list(self.discovery.workers)
 
     @asynccontextmanager
     async def worker(self, worker):
@@ -44,7 +47,7 @@ class Mesh:
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(discovery, "BEAT_SECONDS", 0.15)
+    monkeypatch.setattr(discovery, "HEARTBEAT_SECONDS", 0.15)
 
 
 @pytest.fixture(params=["nats", "static"])
@@ -91,11 +94,11 @@ async def test_a_silent_worker_is_dropped_and_returns_with_its_next_heartbeat(me
 @nats_only
 async def test_while_nats_is_down_workers_are_watched_directly(mesh, nats_server):
     async with mesh.worker(ScriptedWorker("a")) as worker:
-        member = mesh.discovery.members["a"]
+        state = mesh.discovery.workers["a"]
         nats_server.stop()
         worker.status.running = 7
         await eventually(lambda: mesh.statuses() == [worker.status])
-        assert mesh.discovery.members["a"] is member  # never dropped
+        assert mesh.discovery.workers["a"] is state  # never dropped
     await eventually(lambda: mesh.ids() == [])
 
 

@@ -20,7 +20,7 @@ _NEXT_QUESTION = "Question:"  # a text completion would go on to make one up
 
 
 @dataclass(frozen=True)
-class Manner:
+class RequestOptions:
     """How the questions are asked. None leaves a choice to the task."""
 
     api: str | None
@@ -31,24 +31,28 @@ class Manner:
     extra_body: Json
 
 
-class Examiner:
-    def __init__(self, server: Server, task_name: str, manner: Manner) -> None:
-        self._server, self._task_name, self._task = server, task_name, TASKS[task_name]
-        self._api = manner.api or (self._task.apis[0] if manner.thinking is None else "chat")
+class Evaluator:
+    def __init__(self, server: Server, task_name: str, request_options: RequestOptions) -> None:
+        self._server = server
+        self._task_name = task_name
+        self._task = TASKS[task_name]
+        self._api = request_options.api or (
+            self._task.apis[0] if request_options.thinking is None else "chat"
+        )
         if self._api not in self._task.apis:
             raise StartupError(f"{task_name} cannot be asked through --api {self._api}")
-        if self._api != "chat" and manner.thinking:
+        if self._api != "chat" and request_options.thinking:
             raise StartupError("--thinking needs --api chat")
-        limit = _THINKING_TOKENS if manner.thinking else self._task.max_tokens
+        limit = _THINKING_TOKENS if request_options.thinking else self._task.max_tokens
         if server.context_length:
             limit = min(limit, server.context_length // 2)
-        stops = manner.stop or ([] if self._api == "chat" else [_NEXT_QUESTION])
+        stops = request_options.stop or ([] if self._api == "chat" else [_NEXT_QUESTION])
         self._fields: Json = {
-            "max_tokens": manner.max_tokens or limit,
-            "temperature": manner.temperature,
+            "max_tokens": request_options.max_tokens or limit,
+            "temperature": request_options.temperature,
             **({"stop": list(filter(None, stops))} if any(stops) else {}),
-            **thinking_fields(manner.thinking if self._api == "chat" else None),
-            **manner.extra_body,
+            **thinking_fields(request_options.thinking if self._api == "chat" else None),
+            **request_options.extra_body,
         }
 
     def open_run(self, path: Path, questions: list[Question]) -> Run:
@@ -109,7 +113,7 @@ class Examiner:
         except ServerError as error:
             return Sample(**asked, outcome="failed", error=str(error))
         lm_eval_answer = self._task.lm_eval_answer(reply)
-        reply.move_thoughts()
+        reply.split_off_reasoning()
         answer = self._task.answer(reply)
         return Sample(
             **asked,

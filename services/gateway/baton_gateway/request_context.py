@@ -22,7 +22,7 @@ CLIENT_LEFT = 499  # nginx's status for it
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class RequestContext:
     route: str
     span: Span
     threads: Threads
@@ -56,7 +56,8 @@ class Visit:
 
     def fail(self, error: Exception) -> Failure:
         failure = describe(error)
-        self.status, self.error_code = failure.status, failure.code
+        self.status = failure.status
+        self.error_code = failure.code
         self.unfinished.clear()
         traceback.clear_frames(error.__traceback__)  # they hold the request, and are in a cycle
         return failure

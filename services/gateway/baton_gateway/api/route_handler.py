@@ -14,8 +14,8 @@ from baton_core.tasks import first_of
 from baton_gateway.dialects.base import Body, Frames, Generating, Stream
 from baton_gateway.errors import Failure
 from baton_gateway.gateway import Gateway
+from baton_gateway.request_context import RequestContext
 from baton_gateway.uploads import Upload
-from baton_gateway.visit import Visit
 
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = [
@@ -35,7 +35,7 @@ def failure_response(failure: Failure, dialect: type[Body] = Body) -> Response:
     return response
 
 
-class Exchange:
+class RouteHandler:
     """The ASGI app of one route. It does all the work, so that a disconnect can cancel any."""
 
     def __init__(self, gateway: Gateway, body: type[Body]) -> None:
@@ -43,41 +43,45 @@ class Exchange:
         self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._gateway.wait_for_turn()
-        request, gateway = Request(scope, receive), self._gateway
+        await self._gateway.pause_if_overloaded()
+        request = Request(scope, receive)
+        gateway = self._gateway
         with (
-            gateway.visit(scope["path"], request.headers, scope["tenant"]) as visit,
+            gateway.open_request(scope["path"], request.headers, scope["tenant"]) as context,
             gateway.uploads.open() as upload,
         ):
-            visit.session = _as_utf8(request.headers.get("x-session-id", ""))
+            context.session = _as_utf8(request.headers.get("x-session-id", ""))
             try:
                 await gateway.uploads.read(request, upload)
-                visit.size = upload.size
-                visit.body = upload.content() if gateway.settings.log_requests else None
+                context.size = upload.size
+                context.body = upload.content() if gateway.settings.log_requests else None
                 if issubclass(self._body, Generating):
-                    gateway.admit(visit)
+                    gateway.admit(context)
             except ClientDisconnect:
                 return None
             except Exception as error:
-                return await self._refusal(error, visit)(scope, receive, send)
-            answering = self._answer(upload, request, visit, send)
+                return await self._refusal(error, context)(scope, receive, send)
+            answering = self._answer(upload, request, context, send)
             return await first_of(answering, _wait_for_disconnect(receive))
 
-    async def _answer(self, upload: Upload, request: Request, visit: Visit, send: Send) -> None:
+    async def _answer(
+        self, upload: Upload, request: Request, context: RequestContext, send: Send
+    ) -> None:
         try:
-            body = await visit.offload(lambda: self._body.parse(upload.content()))
+            body = await context.offload(lambda: self._body.parse(upload.content()))
             self._gateway.uploads.release(upload)
             if isinstance(body, Generating):
-                visit.session = visit.session or body.prompt_cache_key
-            answer = await body.answer(self._gateway, visit)
+                context.session = context.session or body.prompt_cache_key
+            answer = await body.answer(self._gateway, context)
             if isinstance(answer, Stream):
-                return await self._stream(answer, visit, send)
-            response, visit.status = json_response(answer), HTTPStatus.OK
+                return await self._stream(answer, context, send)
+            response = json_response(answer)
+            context.status = HTTPStatus.OK
         except Exception as error:
-            response = self._refusal(error, visit)
+            response = self._refusal(error, context)
         return await response(request.scope, request.receive, send)
 
-    async def _stream(self, stream: Stream, visit: Visit, send: Send) -> None:
+    async def _stream(self, stream: Stream, context: RequestContext, send: Send) -> None:
         async with aclosing(stream.frames) as frames:
             # Until the first frames are in hand, a failure can still have its own HTTP status.
             first = await anext(frames)
@@ -86,16 +90,16 @@ class Exchange:
                 await _send_frames(first, send)
                 async for batch in frames:
                     await _send_frames(batch, send)
-                visit.status = HTTPStatus.OK
+                context.status = HTTPStatus.OK
             except Exception as error:
-                await _send_frames(stream.failure(self._describe(error, visit)), send)
+                await _send_frames(stream.failure(self._describe(error, context)), send)
         await send({"type": "http.response.body", "body": stream.terminator})
 
-    def _refusal(self, error: Exception, visit: Visit) -> Response:
-        return failure_response(self._describe(error, visit), self._body)
+    def _refusal(self, error: Exception, context: RequestContext) -> Response:
+        return failure_response(self._describe(error, context), self._body)
 
-    def _describe(self, error: Exception, visit: Visit) -> Failure:
-        failure = visit.fail(error)
+    def _describe(self, error: Exception, context: RequestContext) -> Failure:
+        failure = context.fail(error)
         return replace(failure, field=self._body.field_names.get(failure.field, failure.field))
 
 

@@ -1,0 +1,1 @@
+"""Where sessions and responses are stored: in Redis, or in memory."""
