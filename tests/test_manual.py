@@ -22,22 +22,45 @@ def flags_in(text):
     return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
 
 
+def prose_of(page):
+    """Without the code blocks, in which a comment would look like a heading."""
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
 def anchors_of(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    titles = re.findall(r"^#+ (.*)", prose_of(page), re.M)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def broken_links(page):
+    links = re.findall(r"\]\((?!https?:)([^)]*)\)", prose_of(page))
+    return [link for link in links if not resolves(link, page)]
 
 
 @each_page
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors_of(target), target.name
+    assert broken_links(page) == []
 
 
-def test_the_readme_leads_to_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_broken_links_are_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `real` heading\n```sh\n# comment\n```\n"
+        "[a](#a-real-heading) [b](page.md#comment) [c](missing.md) [d](https://example.com)\n"
+    )
+    assert broken_links(page) == ["page.md#comment", "missing.md"]
+
+
+def test_the_readmes_table_lists_every_page():
+    rows = re.findall(r"^\|.*", prose_of(ROOT / "README.md"), re.M)
+    table = "\n".join(rows)
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 @each_page
