@@ -81,7 +81,8 @@ def judge(binaries: list[tuple[str, "Binary"]], triton_version: str) -> None:
     """Exit with 1 if one cannot run. Only the reference Triton is held to spilling nothing."""
     from baton_kernels.stacks import REFERENCE_TRITON
 
-    faults, spills = [], []
+    faults = []
+    spills = []
     for name, binary in binaries:
         subject = f"{name} on sm_{binary.arch}"
         faults += [f"{subject} {excess}" for excess in binary.excesses]

@@ -8,7 +8,8 @@ _WORD = 0xFFFFFFFF
 
 def gumbel(keys: Tensor, vocab_size: int) -> Tensor:
     """Standard Gumbel noise [rows, vocab_size] from int64 keys [rows]."""
-    low, high = keys[:, None] & _WORD, keys[:, None] >> 32 & _WORD
+    low = keys[:, None] & _WORD
+    high = keys[:, None] >> 32 & _WORD
     bits = _scramble(_scramble(torch.arange(vocab_size, device=keys.device) ^ low) ^ high)
     # The winner is the token with the smallest exponential, so that end gets all 32 bits: with
     # 24, a token of any probability down to e⁻¹⁷ would be drawn as often as one in 2²⁴.

@@ -101,10 +101,14 @@ class Ops:
         width = table.shape[-1]
         cos, sin = table[positions][:, None].chunk(2, dim=-1)
         if interleaved:
-            first, second = x[..., 0:width:2], x[..., 1:width:2]
+            first = x[..., 0:width:2]
+            second = x[..., 1:width:2]
         else:
-            first, second = x[..., : width // 2], x[..., width // 2 : width]
-        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+            first = x[..., : width // 2]
+            second = x[..., width // 2 : width]
+        rotated_first = first * cos - second * sin
+        second[:] = second * cos + first * sin
+        first[:] = rotated_first
 
     # The cache and attention
 
@@ -223,7 +227,8 @@ class Ops:
             k = _read(rope_keys, pages, span)[0]
             if selected is not None:  # −1 lands in the spare last column
                 chosen = visible.new_zeros(len(visible), length + 1)
-                visible = chosen.scatter_(1, selected[rows].long() % (length + 1), True)[:, :length]
+                chosen.scatter_(1, selected[rows].long() % (length + 1), True)
+                visible = chosen[:, :length]
             scores = (latent_queries[rows].float() @ c.T + rope_queries[rows].float() @ k.T) * scale
             out[rows] = scores.masked_fill(~visible[:, None], -inf).softmax(-1) @ c
         return out
@@ -290,16 +295,17 @@ class Ops:
         always survives. The draw is the survivor with the highest logit plus Gumbel noise.
         """
         greedy = rows.temperature == 0
-        scaled = (logits - logits.amax(-1, keepdim=True)) / rows.temperature.where(~greedy, 1)[
-            :, None
-        ]
+        temperature = rows.temperature.where(~greedy, 1)
+        scaled = (logits - logits.amax(-1, keepdim=True)) / temperature[:, None]
         ranked, order = scaled.sort(dim=-1, descending=True, stable=True)
         rank = torch.arange(logits.shape[1], device=logits.device)
         kept = (rank < rows.top_k[:, None]) | (rows.top_k[:, None] == 0)
         p = ranked.double().masked_fill(~kept, -inf).softmax(-1)
         kept &= (p.cumsum(-1) - p < rows.top_p[:, None]) | (rows.top_p[:, None] == 1)
         kept &= ranked.exp() >= rows.min_p[:, None]
-        kept = kept.scatter(1, order, kept & ~greedy[:, None] | (rank == 0))
+        kept &= ~greedy[:, None]
+        kept |= rank == 0
+        kept = kept.scatter(1, order, kept)  # from ranked order back to the vocabulary's
         perturbed = scaled + noise.gumbel(rows.noise_keys, logits.shape[1])
         return perturbed.masked_fill(~kept, -inf).argmax(-1).int()
 

@@ -59,5 +59,6 @@ def results_of(workload: Workload) -> list[Tensor]:
 def _distance(ours: Tensor, reference: Tensor) -> Tensor:
     if ours.dtype == torch.int32 and ours.ndim == 2:  # rows of chosen indices
         return 1 - (ours[:, :, None] == reference[:, None]).any(-1).float().mean()
-    ours, reference = ours.float(), reference.float()
+    ours = ours.float()
+    reference = reference.float()
     return (ours - reference).square().sum().div(reference.square().sum()).sqrt()

@@ -91,7 +91,8 @@ class _Step:
         self.name = name
         self.sequences = sequences
         self.length = length
-        self.count, self.cached = sequences * length, sequences * sizes.context
+        self.count = sequences * length
+        self.cached = sequences * sizes.context
         self.visible = self.count * (2 * sizes.context - length + 1) // 2  # token-key pairs
         self.pages = self.cached // sizes.page_size
         index = torch.arange(self.count, dtype=torch.int32, device=ops.device)
@@ -99,7 +100,8 @@ class _Step:
         self.tokens = TokenMap(sizes.context - length + index % length, index // length, table)
 
     def linear(self, outputs: int, inputs: int) -> Workload:
-        x, weight = self._activations(inputs), self._matrix(outputs, inputs)
+        x = self._activations(inputs)
+        weight = self._matrix(outputs, inputs)
         run = partial(self.ops.linear, x, weight)
         moved = x.nbytes + weight.nbytes + self.count * outputs * x.itemsize
         return self._workload(
@@ -115,15 +117,18 @@ class _Step:
         return self._workload("FP8 linear per head", run, x.numel() * s.head_width, moved)
 
     def swiglu(self) -> Workload:
-        width, x = self.sizes.expert_width, self._activations(self.sizes.hidden)
+        width = self.sizes.expert_width
+        x = self._activations(self.sizes.hidden)
         gate, up = (self._matrix(width, self.sizes.hidden) for _ in range(2))
         run = partial(self.ops.swiglu, x, gate, up)
         moved = x.nbytes + 2 * gate.nbytes + self.count * width * x.itemsize
         return self._workload("FP8 SwiGLU", run, 2 * x.numel() * width, moved, True)
 
     def experts(self, *, quantised: bool) -> Workload:
-        s, x = self.sizes, self._activations(self.sizes.hidden)
-        held, pairs = s.experts // s.ranks, self.count * s.experts_per_token
+        s = self.sizes
+        x = self._activations(self.sizes.hidden)
+        held = s.experts // s.ranks
+        pairs = self.count * s.experts_per_token
         gate, up = (self._matrix(held, s.expert_width, s.hidden, quantised=quantised) for _ in "gu")
         down = self._matrix(held, s.hidden, s.expert_width, quantised=quantised)
         weights = self._random(self.count, s.experts_per_token)
@@ -137,11 +142,13 @@ class _Step:
         s = self.sizes
         queries = self._activations(heads, s.latent), self._activations(heads, s.rope)
         caches = self._cache(1, s.latent, dtype), self._cache(1, s.rope, self.ops.dtype)
-        selected, pairs = None, self.visible
+        selected = None
+        pairs = self.visible
         if sparse:
             seen_by_all = s.context - self.length
             selected = self._random(self.count, seen_by_all).topk(s.index_topk).indices
-            selected, pairs = selected.sort().values.int(), selected.numel()
+            selected = selected.sort().values.int()
+            pairs = selected.numel()
         run = partial(self.ops.latent_attention, *queries, *caches, self.tokens, selected, 0.05)
         keys = sum(map(_nbytes, caches)) // self.cached * min(pairs, self.cached)
         name = f"{'sparse' if sparse else 'dense'} latent attention, {heads} heads"
@@ -151,7 +158,8 @@ class _Step:
 
     def attention(self, window: int | None = None) -> Workload:
         """V3.2 has none, so this one has 32 query heads and 8 key heads, as Llama 3 8B does."""
-        heads, width = self.sizes.heads // 4, self.sizes.head_width
+        heads = self.sizes.heads // 4
+        width = self.sizes.head_width
         queries = self._activations(heads, width)
         keys, values = (self._cache(heads // 4, width, self.ops.dtype) for _ in range(2))
         run = partial(self.ops.attention, queries, keys, values, self.tokens, width**-0.5, window)
@@ -167,14 +175,18 @@ class _Step:
     def select_keys(self) -> Workload:
         s = self.sizes
         queries = self._activations(s.index_heads, s.head_width)
-        weights, keys = self._random(*queries.shape[:2]), self._cache(1, s.head_width, fp8.DTYPE)
+        weights = self._random(*queries.shape[:2])
+        keys = self._cache(1, s.head_width, fp8.DTYPE)
         run = partial(self.ops.select_keys, queries, weights, keys, self.tokens, s.index_topk)
         moved = queries.nbytes + _nbytes(keys) + 4 * self.count * s.index_topk
         return self._workload("indexer", run, self.visible * queries[0].numel(), moved, True)
 
     def vectors(self) -> Iterator[Workload]:
-        ops, s, positions = self.ops, self.sizes, self.tokens.positions
-        x, table = self._activations(s.hidden), self._random(s.context, s.rope)
+        ops = self.ops
+        s = self.sizes
+        positions = self.tokens.positions
+        x = self._activations(s.hidden)
+        table = self._random(s.context, s.rope)
         run: Callable[[], object] = partial(ops.rms_norm, x, self._random(s.hidden), 1e-6)
         yield self._workload("RMS norm", run, 0, 2 * x.nbytes)
         x = self._activations(s.heads, s.head_width + s.rope)[..., s.head_width :]
@@ -189,12 +201,14 @@ class _Step:
             ("rope keys", s.rope, ops.dtype, None, Rotation(positions, table, True)),
             ("index keys", s.head_width, fp8.DTYPE, layer, Rotation(positions, table, False)),
         ):
-            x, cache = self._activations(1, width), self._cache(1, width, dtype)
+            x = self._activations(1, width)
+            cache = self._cache(1, width, dtype)
             run = partial(ops.write_cache, cache, positions, x, norm=norm, rotation=rotation)
             yield self._workload(f"write {name}", run, 0, x.nbytes + x.numel() * dtype.itemsize)
 
     def routers(self) -> Iterator[Workload]:
-        count, logits = self.sizes.experts_per_token, self._random(self.count, self.sizes.experts)
+        count = self.sizes.experts_per_token
+        logits = self._random(self.count, self.sizes.experts)
         grouped = partial(self.ops.route_grouped, logits, self._random(self.sizes.experts))
         run = partial(grouped, groups=8, kept_groups=4, count=count, normalise=True, scale=2.5)
         yield self._workload("grouped router", run, 0, logits.nbytes)
@@ -209,7 +223,8 @@ class _Step:
 
     def sampling(self) -> Iterator[Workload]:
         logits = 3 * self._random(self.count, self.sizes.vocab)
-        ones, tokens = logits.new_ones(self.count), self.tokens.sequences
+        ones = logits.new_ones(self.count)
+        tokens = self.tokens.sequences
         rows = SamplingRows(ones, (0 * ones).int(), 0.95 * ones, 0 * ones, tokens.long())
         yield self._workload("top-p", partial(self.ops.sample, logits, rows), 0, logits.nbytes)
         run = partial(self.ops.logprobs, logits, tokens, 5)

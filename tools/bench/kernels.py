@@ -44,14 +44,18 @@ def matrices(ops: CpuOps, stored: str, *shape: int) -> list[Matrix]:
 
 
 def linear(ops: CpuOps, stored: str, out: int, width: int, tokens: int) -> Work:
-    x, weights = torch.randn(tokens, width), matrices(ops, stored, out, width)
+    x = torch.randn(tokens, width)
+    weights = matrices(ops, stored, out, width)
     calls = [partial(ops.linear, x, weight) for weight in weights]
     return Work(calls, weights[0].nbytes, 2 * tokens * out * width)
 
 
 def experts(ops: CpuOps, stored: str, tokens: int) -> Work:
-    count, inner, hidden = 32, 512, 1024
-    x, routes = torch.randn(tokens, hidden), ops.route_softmax(torch.randn(tokens, count), 8)
+    count = 32
+    inner = 512
+    hidden = 1024
+    x = torch.randn(tokens, hidden)
+    routes = ops.route_softmax(torch.randn(tokens, count), 8)
     ins = matrices(ops, stored, count, inner, hidden)
     downs = matrices(ops, stored, count, hidden, inner)
     calls = [
@@ -75,7 +79,8 @@ def caches(stored: str, context: int, heads: int, width: int, count: int) -> lis
 
 
 def attention(ops: CpuOps, context: int, tokens: int) -> Work:
-    queries, where = torch.randn(tokens, 16, 64), last_tokens(context, tokens)
+    queries = torch.randn(tokens, 16, 64)
+    where = last_tokens(context, tokens)
     nbytes = 2 * context * 8 * 64 * 2
     layers = caches("bf16", context, 8, 64, 2 * len(copies(nbytes)))
     calls = [
@@ -86,7 +91,8 @@ def attention(ops: CpuOps, context: int, tokens: int) -> Work:
 
 
 def latent_attention(ops: CpuOps, stored: str, context: int, tokens: int) -> Work:
-    queries, where = torch.randn(tokens, 32, 576).split(512, -1), last_tokens(context, tokens)
+    queries = torch.randn(tokens, 32, 576).split(512, -1)
+    where = last_tokens(context, tokens)
     selected = None
     if context > 2048:
         selected = torch.rand(tokens, context - tokens).topk(2048).indices.sort().values.int()
@@ -100,7 +106,8 @@ def latent_attention(ops: CpuOps, stored: str, context: int, tokens: int) -> Wor
 
 
 def select_keys(ops: CpuOps, stored: str, context: int, tokens: int) -> Work:
-    queries, weights = torch.randn(tokens, 64, 128), torch.randn(tokens, 64)
+    queries = torch.randn(tokens, 64, 128)
+    weights = torch.randn(tokens, 64)
     where = last_tokens(context, tokens)
     layers = caches(stored, context, 1, 128, len(copies(context * 256)))
     calls = [partial(ops.select_keys, queries, weights, keys, where, 2048) for keys in layers]
@@ -127,8 +134,11 @@ def pack(ops: CpuOps, stored: str) -> Work:
 
 def smallest_calls(ops: CpuOps) -> dict[str, Callable[[], object]]:
     """Calls with next to no work, whose time is overhead."""
-    x, heads, where = torch.ones(1, 16), torch.ones(1, 1, 16), last_tokens(PAGE_SIZE, 1)
-    matrix, stack = ops.pack(x.bfloat16()), ops.pack(torch.ones(1, 16, 16).bfloat16())
+    x = torch.ones(1, 16)
+    heads = torch.ones(1, 1, 16)
+    where = last_tokens(PAGE_SIZE, 1)
+    matrix = ops.pack(x.bfloat16())
+    stack = ops.pack(torch.ones(1, 16, 16).bfloat16())
     (paged,) = caches("bf16", PAGE_SIZE, 1, 16, 1)
     zero: Tensor = where.sequences
     return {
@@ -172,13 +182,16 @@ def cases(ops: CpuOps) -> Iterator[tuple[str, Callable[[], Work]]]:
 
 def best_time(work: Work, seconds: float, clock: Callable[[], float]) -> float:
     """Of one call. A round is short, so that some escape the machine's other work."""
-    calls, best = itertools.cycle(work.calls), float("inf")
+    calls = itertools.cycle(work.calls)
+    best = float("inf")
     deadline = clock() + seconds
     while (start := clock()) < deadline:
-        count, elapsed = 0, 0.0
+        count = 0
+        elapsed = 0.0
         while elapsed < 1e-3:
             next(calls)()
-            count, elapsed = count + 1, clock() - start
+            count += 1
+            elapsed = clock() - start
         best = min(best, elapsed / count)
     return best
 

@@ -15,10 +15,14 @@ from baton_kernels.workloads import TOY, Sizes
 def main(device: torch.device) -> None:
     ops = TritonOps(torch.bfloat16, device)
     if device.type == "cuda":
-        name, sizes, limits = torch.cuda.get_device_name(), Sizes(), Limits.measure(device)
+        name = torch.cuda.get_device_name()
+        sizes = Sizes()
+        limits = Limits.measure(device)
         compile_ahead(chain(*workload_launches(ops.target, sizes).values()), ops.target.arch)
     else:
-        name, sizes, limits = "The interpreter", TOY, Limits.measure(device, side=32)
+        name = "The interpreter"
+        sizes = TOY
+        limits = Limits.measure(device, side=32)
     print_timings(name, limits, list(benchmark(ops, sizes, limits)), as_json=False)
 
 

@@ -92,7 +92,8 @@ def time_all(candidates: list[Candidate], ops: TritonOps, sizes: Sizes) -> None:
         rivals = [c for c in candidates if workload.name in c.variants and not c.objection]
         if not rivals or seconds_left() < 20:
             continue
-        expected, seconds = results_of(workload), seconds_of(workload.run, ops.device)
+        expected = results_of(workload)
+        seconds = seconds_of(workload.run, ops.device)
         for rival in rivals:
             ops.target = replace(target, trial_tiles={rival.work: rival.tile})
             if distance(results_of(workload), expected) < _TOLERANCE:

@@ -17,7 +17,9 @@ from torch import Tensor
 _SLAB_BYTES = 64 << 20
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Linux's, which the mmap module lacks
+# Linux's constants, which the mmap module lacks.
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
 
 
 class Arena:
@@ -29,15 +31,18 @@ class Arena:
 
     def __init__(self, slab: memoryview | None = None, *, filled: bool = False) -> None:
         """`filled` says that another process has made the same cuts in `slab`, and written them."""
-        self._free, self.filled = slab or memoryview(b""), filled
+        self._free = slab or memoryview(b"")
+        self.filled = filled
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size == 0:
             return torch.empty(shape, dtype=dtype, device="cpu")
         if size > len(self._free):
-            self._free, self.filled = _slab(max(size, _SLAB_BYTES)), False
-        memory, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+            self._free = _slab(max(size, _SLAB_BYTES))
+            self.filled = False
+        memory = self._free[:size]
+        self._free = self._free[size + -size % _CACHE_LINE :]
         return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
@@ -77,10 +82,13 @@ def _slab(size: int) -> memoryview:
 
 def _map(file: int, size: int) -> memoryview:
     """Over a slab, since a huge page needs an aligned address, which `mmap.mmap` cannot ask for."""
-    libc, slab = ctypes.CDLL(None), _slab(size)[:size]
-    address, word = _address(slab), ctypes.c_size_t
+    libc = ctypes.CDLL(None)
+    slab = _slab(size)[:size]
+    address = _address(slab)
+    word = ctypes.c_size_t
     libc.mmap.restype = word
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_SHARED | _MAP_FIXED
     if libc.mmap(word(address), word(size), access, flags, file, word(0)) != address:
         raise OSError
 

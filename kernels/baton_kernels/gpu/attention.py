@@ -9,8 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import INFINITY, Pointer, Scalar, dot, load_rows
-from baton_kernels.gpu.paging import find_runs, locate, own_keys
-from baton_kernels.gpu.softmax import LOG2_E, MOST_SPLITS, absorb, begin, finish, split_results
+from baton_kernels.gpu.paging import find_runs, locate, split_range
+from baton_kernels.gpu.softmax import (
+    LOG2_E,
+    MAX_SPLITS,
+    softmax_init,
+    softmax_store,
+    softmax_update,
+    split_results,
+)
 from baton_kernels.gpu.target import Target, cdiv, padded
 from baton_kernels.operands import Paged, TokenMap
 
@@ -40,41 +47,46 @@ def attention_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     run = tl.num_programs(0) - 1 - tl.program_id(0)  # the latest tokens take longest, so go first
-    first_token, end_token = tl.load(runs + run), tl.load(runs + run + 1)
+    first_token = tl.load(runs + run)
+    end_token = tl.load(runs + run + 1)
     if first_token == end_token:
         return
-    key_head, rows = tl.program_id(2), tl.arange(0, ROWS)
-    tokens, heads = (first_token + rows // GROUP).to(tl.int64), key_head * GROUP + rows % GROUP
+    key_head = tl.program_id(2)
+    rows = tl.arange(0, ROWS)
+    tokens = (first_token + rows // GROUP).to(tl.int64)
+    heads = key_head * GROUP + rows % GROUP
     real = tokens < end_token
     q = load_rows(
         queries + tokens * query_strides[0] + heads * query_strides[1], real, WIDTH, PADDED
     )
-    horizons = tl.load(positions + tokens, real, 0)
+    query_positions = tl.load(positions + tokens, real, 0)
     pages = page_table + tl.load(sequences + first_token) * table_stride
-    latest = tl.max(horizons)
+    latest = tl.max(query_positions)
     if WINDOW is None:
         first_visible = 0
-        start, end = own_keys(latest + 1, KEYS)
+        start, end = split_range(latest + 1, KEYS)
     else:
-        earliest = tl.min(tl.where(real, horizons, latest))
+        earliest = tl.min(tl.where(real, query_positions, latest))
         first_visible = tl.maximum(earliest + 1 - WINDOW, 0)
-        start, end = own_keys(latest + 1 - first_visible, KEYS)
+        start, end = split_range(latest + 1 - first_visible, KEYS)
         start += first_visible
         end += first_visible
 
-    peak, total, mixed = begin(ROWS, PADDED)
+    row_max, total, acc = softmax_init(ROWS, PADDED)
     for first in tl.range(start, end, KEYS, num_stages=STAGES):
         keys = first + tl.arange(0, KEYS)
         places = locate(pages, keys, keys < end, first_visible, key_head, KEY_HEADS, PAGE) * WIDTH
         k = load_rows(key_cache + places, None, WIDTH, PADDED)
         v = load_rows(value_cache + places, None, WIDTH, PADDED)
         scores = dot(q, tl.trans(k), tl.zeros((ROWS, KEYS), tl.float32))
-        visible = keys[None, :] <= horizons[:, None]
+        visible = keys[None, :] <= query_positions[:, None]
         if WINDOW is not None:
-            visible &= keys[None, :] > horizons[:, None] - WINDOW
+            visible &= keys[None, :] > query_positions[:, None] - WINDOW
         scores = tl.where(visible, scores * scale, -INFINITY)
-        peak, total, mixed = absorb(peak, total, mixed, scores, v)
-    finish(peak, total, mixed, out, log_totals, tokens * KEY_HEADS * GROUP + heads, real, WIDTH)
+        row_max, total, acc = softmax_update(row_max, total, acc, scores, v)
+    softmax_store(
+        row_max, total, acc, out, log_totals, tokens * KEY_HEADS * GROUP + heads, real, WIDTH
+    )
 
 
 def attention(
@@ -99,15 +111,24 @@ def attention(
     runs = len(bounds) - 1
     context = tokens.page_table.shape[1] * keys.page_size
     key_tiles = cdiv(context if window is None else min(context, window), tile.columns)
-    splits = target.splits(runs * key_heads, most=min(key_tiles, MOST_SPLITS))
+    splits = target.splits(runs * key_heads, most=min(key_tiles, MAX_SPLITS))
     out = queries.new_empty(queries.shape)
-    with split_results(target, out, splits) as results:
+    with split_results(target, out, splits) as (partials, log_totals):
         target.launch(
             attention_kernel,
             (runs, splits, key_heads),
-            *(queries, keys.values, values.values, bounds),
-            *(tokens.positions, tokens.sequences, tokens.page_table, *results),
-            *(scale * LOG2_E, tokens.page_table.stride(0), queries.stride()[:2]),
+            queries,
+            keys.values,
+            values.values,
+            bounds,
+            tokens.positions,
+            tokens.sequences,
+            tokens.page_table,
+            partials,
+            log_totals,
+            scale * LOG2_E,
+            tokens.page_table.stride(0),
+            queries.stride()[:2],
             WINDOW=window,
             PAGE=keys.page_size,
             KEY_HEADS=key_heads,

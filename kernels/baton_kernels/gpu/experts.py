@@ -14,9 +14,9 @@ from torch import Tensor
 from baton_kernels.gpu.numerics import Pointer, Scalar, store
 from baton_kernels.gpu.products import (
     Operand,
-    own_tile,
     product_constants,
     product_tile,
+    program_tile,
     tile_product,
 )
 from baton_kernels.gpu.target import Target, cdiv, padded
@@ -34,7 +34,8 @@ def sort_pairs_kernel(
     chosen: Pointer, order: Pointer, counts: Pointer, pairs: Scalar, CHUNK: tl.constexpr
 ) -> None:
     """A counting sort, with one program for each expert."""
-    expert, lanes = tl.program_id(0), tl.arange(0, CHUNK)
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, CHUNK)
     earlier = tl.zeros((CHUNK,), tl.int32)
     for first in range(0, pairs, CHUNK):
         choice = tl.load(chosen + first + lanes, first + lanes < pairs, -1)
@@ -68,7 +69,7 @@ def experts_kernel(
     STAGES: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    row_tile, column_tile = own_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    row_tile, column_tile = program_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
     # Each expert's pairs fill whole tiles. Find whose tile this is.
     experts = tl.arange(0, PADDED_EXPERTS)
     sizes = tl.load(counts + experts, experts < EXPERTS, 0)
@@ -81,7 +82,8 @@ def experts_kernel(
     routed = ranks < tl.load(counts + expert)
     pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, routed, 0)
 
-    rows, columns = pairs // PAIRS_PER_ROW, column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    rows = pairs // PAIRS_PER_ROW
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     total = tile_product(
         x, 0, rows, weight, up, expert, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
     )
@@ -91,9 +93,10 @@ def experts_kernel(
 
 def sort_pairs(target: Target, chosen: Tensor, experts: int) -> Routing:
     pairs = chosen.numel()
-    routing = Routing(chosen.new_empty(pairs), chosen.new_empty(experts))
-    target.launch(sort_pairs_kernel, (experts,), chosen, *routing, pairs, CHUNK=_SORT_CHUNK)
-    return routing
+    order = chosen.new_empty(pairs)
+    counts = chosen.new_empty(experts)
+    target.launch(sort_pairs_kernel, (experts,), chosen, order, counts, pairs, CHUNK=_SORT_CHUNK)
+    return Routing(order, counts)
 
 
 def expert_product(
@@ -105,7 +108,8 @@ def expert_product(
     dtype: torch.dtype,
 ) -> Tensor:
     """[pairs, outputs], from a row of x per token or per pair. Unrouted pairs stay unwritten."""
-    pairs, (experts, outputs, _) = len(routing.order), weight.data.shape
+    pairs = len(routing.order)
+    experts, outputs, _ = weight.data.shape
     tile = product_tile(
         target, cdiv(pairs, experts), x.data.dtype, quantised=weight.quantised, gated=up is not None
     )
@@ -114,7 +118,12 @@ def expert_product(
     target.launch(
         experts_kernel,
         (most_tiles * cdiv(outputs, tile.columns),),
-        *(x, weight, up, out, *routing),
+        x,
+        weight,
+        up,
+        out,
+        routing.order,
+        routing.counts,
         PAIRS_PER_ROW=pairs // max(x.data.shape[1], 1),
         EXPERTS=experts,
         PADDED_EXPERTS=padded(experts),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton_kernels import fp8
 from baton_kernels.gpu.numerics import Pointer, Scalar, dot, load_rows, narrow, scale_for_fp8
-from baton_kernels.gpu.paging import find_runs, locate, own_keys
+from baton_kernels.gpu.paging import find_runs, locate, split_range
 from baton_kernels.gpu.ranking import top_k
 from baton_kernels.gpu.target import Target, cdiv, padded
 from baton_kernels.operands import Paged, TokenMap
@@ -47,16 +47,21 @@ def index_scores_kernel(
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    first_token, end_token = tl.load(runs + tl.program_id(0)), tl.load(runs + tl.program_id(0) + 1)
-    # Padding repeats positions, so a run's last token need not be its latest.
-    run_tokens = first_token + tl.arange(0, TOKENS)
-    count = tl.max(tl.load(positions + run_tokens, run_tokens < end_token, 0)) + 1
-    start, end = own_keys(count, KEYS)
+    first_token = tl.load(runs + tl.program_id(0))
+    end_token = tl.load(runs + tl.program_id(0) + 1)
+    # Padding repeats positions, so a run's last token need not be its latest. These are scalar
+    # loads because a reduction takes enough registers to halve the occupancy.
+    count = tl.load(positions + end_token - 1) + 1
+    for offset in tl.static_range(TOKENS - 1):
+        token = tl.minimum(first_token + offset, end_token - 1)
+        count = tl.maximum(count, tl.load(positions + token) + 1)
+    start, end = split_range(count, KEYS)
     if (first_token == end_token) | (count <= selected) | (start >= end):
         return
 
     columns = tl.arange(0, TOKENS * PADDED_HEADS)
-    tokens, heads = (first_token + columns // PADDED_HEADS).to(tl.int64), columns % PADDED_HEADS
+    tokens = (first_token + columns // PADDED_HEADS).to(tl.int64)
+    heads = columns % PADDED_HEADS
     real = (tokens < end_token) & (heads < HEADS)
     q = load_rows(
         queries + tokens * query_strides[0] + heads * query_strides[1], real, WIDTH, PADDED
@@ -69,7 +74,7 @@ def index_scores_kernel(
         weights *= tl.reshape(q_scales, weights.shape)
 
     pages = page_table + tl.load(sequences + first_token) * table_stride
-    rows = run_tokens.to(tl.int64)[None, :]
+    rows = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
     for first in tl.range(start, end, KEYS, num_stages=STAGES):
         keys = first + tl.arange(0, KEYS)
         seen = keys < end
@@ -125,9 +130,19 @@ def _score(
     target.launch(
         index_scores_kernel,
         (runs, splits),
-        *(queries, head_weights, keys.values, keys.scales, bounds),
-        *(tokens.positions, tokens.sequences, tokens.page_table, scores, selected),
-        *(tokens.page_table.stride(0), scores.stride(0), head_weights.stride(0)),
+        queries,
+        head_weights,
+        keys.values,
+        keys.scales,
+        bounds,
+        tokens.positions,
+        tokens.sequences,
+        tokens.page_table,
+        scores,
+        selected,
+        tokens.page_table.stride(0),
+        scores.stride(0),
+        head_weights.stride(0),
         queries.stride()[:2],
         PAGE=keys.page_size,
         HEADS=heads,

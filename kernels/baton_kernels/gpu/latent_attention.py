@@ -18,8 +18,15 @@ from baton_kernels.gpu.numerics import (
     dot,
     load_rows,
 )
-from baton_kernels.gpu.paging import locate, own_keys
-from baton_kernels.gpu.softmax import LOG2_E, MOST_SPLITS, absorb, begin, finish, split_results
+from baton_kernels.gpu.paging import locate, split_range
+from baton_kernels.gpu.softmax import (
+    LOG2_E,
+    MAX_SPLITS,
+    softmax_init,
+    softmax_store,
+    softmax_update,
+    split_results,
+)
 from baton_kernels.gpu.target import Target, cdiv, padded
 from baton_kernels.gpu.tiles import Tile
 from baton_kernels.operands import Paged, TokenMap
@@ -71,9 +78,9 @@ def latent_attention_kernel(
         selected += token * SELECTED
         entries = tl.arange(0, PADDED_SELECTED)
         count = tl.sum((tl.load(selected + entries, entries < SELECTED, -1) >= 0).to(tl.int32))
-    start, end = own_keys(count, KEYS)
+    start, end = split_range(count, KEYS)
 
-    peak, total, mixed = begin(ROWS, PADDED_LATENT)
+    row_max, total, acc = softmax_init(ROWS, PADDED_LATENT)
     # The accumulator takes half the registers. Addresses hoisted out of the loop would spill.
     for first in tl.range(start, end, KEYS, num_stages=STAGES, disable_licm=True):
         keys = first + tl.arange(0, KEYS)
@@ -97,8 +104,8 @@ def latent_attention_kernel(
         scores += scale * dot(q_latent, tl.trans(c), zero)
         if first + KEYS > end:
             scores = tl.where(seen[None, :], scores, -INFINITY)
-        peak, total, mixed = absorb(peak, total, mixed, scores, c)
-    finish(peak, total, mixed, out, log_totals, token * HEADS + heads, real, LATENT)
+        row_max, total, acc = softmax_update(row_max, total, acc, scores, c)
+    softmax_store(row_max, total, acc, out, log_totals, token * HEADS + heads, real, LATENT)
 
 
 def latent_attention(
@@ -111,20 +118,32 @@ def latent_attention(
     selected: Tensor | None,
     scale: float,
 ) -> Tensor:
-    (count, heads, latent), rope = latent_queries.shape, rope_queries.shape[2]
+    count, heads, latent = latent_queries.shape
+    rope = rope_queries.shape[2]
     tile = _tile(target, latent_queries, latents)
     programs = count * cdiv(heads, tile.rows)
     keys = tokens.page_table.shape[1] * latents.page_size if selected is None else selected.shape[1]
-    splits = target.splits(programs, most=min(cdiv(keys, tile.columns), MOST_SPLITS))
+    splits = target.splits(programs, most=min(cdiv(keys, tile.columns), MAX_SPLITS))
     out = latent_queries.new_empty(latent_queries.shape)
-    with split_results(target, out, splits) as results:
+    with split_results(target, out, splits) as (partials, log_totals):
         target.launch(
             latent_attention_kernel,
             (programs, splits),
-            *(latent_queries, rope_queries, latents.values, latents.scales, rope_keys.values),
-            *(tokens.positions, tokens.sequences, tokens.page_table, selected, *results),
-            *(scale * LOG2_E, tokens.page_table.stride(0)),
-            *(latent_queries.stride()[:2], rope_queries.stride()[:2]),
+            latent_queries,
+            rope_queries,
+            latents.values,
+            latents.scales,
+            rope_keys.values,
+            tokens.positions,
+            tokens.sequences,
+            tokens.page_table,
+            selected,
+            partials,
+            log_totals,
+            scale * LOG2_E,
+            tokens.page_table.stride(0),
+            latent_queries.stride()[:2],
+            rope_queries.stride()[:2],
             SELECTED=None if selected is None else keys,
             PADDED_SELECTED=None if selected is None else padded(keys),
             PAGE=latents.page_size,

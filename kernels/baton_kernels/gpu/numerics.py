@@ -28,7 +28,8 @@ def dot(a: Block, b: Block, total: Block) -> Block:
     transposed. That keeps 16 heads, or a handful of tokens, on `wgmma` without padding them.
     """
     if INTERPRETED:
-        a, b = a.to(tl.float32), b.to(tl.float32)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     if a.dtype == tl.float32:
         total = tl.dot(a, b, total, input_precision="ieee")
     elif a.shape[0] < 64 and b.shape[1] >= 64:

@@ -62,10 +62,11 @@ class TritonOps(Ops):
             return torch.mm(x, weight.data.T, out_dtype=torch.float32).to(dtype)
         outputs, depth = weight.shape
         splits = products.depth_splits(self.target, len(x), outputs, depth, x.dtype)
-        operands = self._activations(x, weight, splits), _operand(weight, splits), None
+        inputs = self._activations(x, weight, splits)
+        weights = _operand(weight, splits)
         if splits == 1:
-            return products.product(self.target, *operands, dtype)[:, 0]
-        terms = products.product(self.target, *operands, torch.float32)
+            return products.product(self.target, inputs, weights, None, dtype)[:, 0]
+        terms = products.product(self.target, inputs, weights, None, torch.float32)
         return products.sum_terms(self.target, terms, dtype)
 
     def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
@@ -79,13 +80,14 @@ class TritonOps(Ops):
         return out
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        operands = self._activations(x, gate), _operand(gate), _operand(up)
-        return products.product(self.target, *operands, x.dtype)[:, 0]
+        inputs = self._activations(x, gate)
+        return products.product(self.target, inputs, _operand(gate), _operand(up), x.dtype)[:, 0]
 
     def _activations(self, x: Tensor, weight: Matrix, splits: int = 1) -> Operand:
         if weight.scales is None or x.dtype == torch.float32:
             return Operand.of(x, splits=splits)
-        return Operand.of(*vectors.quantise(self.target, x), splits=splits)
+        values, scales = vectors.quantise(self.target, x)
+        return Operand.of(values, scales, splits=splits)
 
     # Norms and positions
 
@@ -144,7 +146,11 @@ class TritonOps(Ops):
     ) -> Tensor:
         return latent_attention.latent_attention(
             self.target,
-            *(latent_queries, rope_queries, latents, rope_keys, _dense(tokens)),
+            latent_queries,
+            rope_queries,
+            latents,
+            rope_keys,
+            _dense(tokens),
             None if selected is None else selected.contiguous(),
             scale,
         )
@@ -187,7 +193,9 @@ class TritonOps(Ops):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Each expert's output has x's type. They are summed in float32, in `chosen` order."""
-        target, chosen, weights = self.target, chosen.contiguous(), weights.contiguous()
+        target = self.target
+        chosen = chosen.contiguous()
+        weights = weights.contiguous()
         routing = experts.sort_pairs(target, chosen, gate.shape[0])
         inner = experts.expert_product(
             target, self._activations(x, gate), routing, _operand(gate), _operand(up), x.dtype
@@ -207,7 +215,8 @@ class TritonOps(Ops):
         if count:
             ranking.top_k(self.target, logits, best)
         order = logits.gather(1, best.long()).argsort(dim=1, descending=True, stable=True)
-        best, logprobs = best.gather(1, order), logits.log_softmax(1)
+        best = best.gather(1, order)
+        logprobs = logits.log_softmax(1)
         return (
             logprobs.gather(1, tokens.long()[:, None])[:, 0],
             best,

@@ -42,7 +42,11 @@ def copy_pages(
     target.launch(
         copy_pages_kernel,
         (len(pages), cdiv(page.numel(), _CHUNK_BYTES)),
-        *(cache, packed, pages.contiguous(), cache.stride(0), page.numel()),
+        cache,
+        packed,
+        pages.contiguous(),
+        cache.stride(0),
+        page.numel(),
         GATHER=gather,
         CHUNK=_CHUNK_BYTES,
     )

@@ -31,7 +31,7 @@ def locate(
 
 
 @triton.jit
-def own_keys(count: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
+def split_range(count: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
     """This program's share of `count` keys, in whole tiles. Grid axis 1 numbers the shares.
 
     Sharing out on the device keeps the shares even, whatever context the grid was sized for.

@@ -118,11 +118,13 @@ def tile_product(
 
 
 @triton.jit
-def own_tile(column_tiles: tl.constexpr) -> tuple[Scalar, Scalar]:
+def program_tile(column_tiles: tl.constexpr) -> tuple[Scalar, Scalar]:
     """This program's row tile and column tile."""
-    program, row_tiles = tl.program_id(0), tl.num_programs(0) // column_tiles
+    program = tl.program_id(0)
+    row_tiles = tl.num_programs(0) // column_tiles
     first = program // (_BAND * column_tiles) * _BAND
-    height, within = tl.minimum(row_tiles - first, _BAND), program % (_BAND * column_tiles)
+    height = tl.minimum(row_tiles - first, _BAND)
+    within = program % (_BAND * column_tiles)
     return first + within % height, within // height
 
 
@@ -141,8 +143,9 @@ def product_kernel(
     STAGES: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    row_tile, column_tile = own_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    group, groups = tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    row_tile, column_tile = program_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    group = tl.program_id(1).to(tl.int64)
+    groups = tl.num_programs(1)
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # Edge tiles wrap round and compute some values twice, which keeps masks out of the loop.
@@ -211,7 +214,8 @@ def product(
     target: Target, x: Operand, weight: Operand, up: Operand | None, dtype: torch.dtype
 ) -> Tensor:
     """Each group of x by its own weight, or its own gate and up: [tokens, groups, outputs]."""
-    (groups, tokens, _), outputs = x.data.shape, weight.data.shape[1]
+    groups, tokens, _ = x.data.shape
+    outputs = weight.data.shape[1]
     tile = product_tile(
         target, tokens, x.data.dtype, quantised=weight.quantised, gated=up is not None
     )
@@ -238,7 +242,11 @@ def sum_terms(
     target.launch(
         sum_terms_kernel,
         (cdiv(tokens, rows), cdiv(width, columns)),
-        *(terms, chosen, weights, out, tokens),
+        terms,
+        chosen,
+        weights,
+        out,
+        tokens,
         COUNT=count,
         WIDTH=width,
         ROWS=rows,

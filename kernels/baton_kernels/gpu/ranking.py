@@ -21,14 +21,14 @@ def ordinal(x: Block) -> Block:
 
 
 @triton.jit
-def merit(x: Block, indices: Block) -> Block:
+def sort_key(x: Block, indices: Block) -> Block:
     """A non-negative int64 that is higher for a higher x, and then for a lower index."""
     return ordinal(x).to(tl.int64) << 31 | (indices ^ LAST_INDEX)
 
 
 @triton.jit
-def index_of(merits: Block) -> Block:
-    return (~merits & LAST_INDEX).to(tl.int32)
+def index_of(sort_keys: Block) -> Block:
+    return (~sort_keys & LAST_INDEX).to(tl.int32)
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def kth_highest(
 ) -> tuple[Scalar, Scalar]:
     """The ordinal of a row's k-th highest value, and how many of the top k have that value.
 
-    A radix select: each of four passes counts one byte of the values that are still in the race.
+    A radix select: each of four passes counts one byte of the values that are still candidates.
     """
     digits = tl.arange(0, 256)
     prefix = tl.zeros((), tl.uint32)
@@ -47,8 +47,8 @@ def kth_highest(
             indices = first + tl.arange(0, CHUNK)
             leading = ordinal(tl.load(row + indices, indices < length))
             leading >>= tl.cast(24 - 8 * byte, tl.uint32)
-            racing = (indices < length) & (leading >> 8 == prefix)
-            counts += tl.histogram((leading & 255).to(tl.int32), 256, racing)
+            candidates = (indices < length) & (leading >> 8 == prefix)
+            counts += tl.histogram((leading & 255).to(tl.int32), 256, candidates)
         digit = tl.max(tl.where(tl.cumsum(counts, reverse=True) >= k, digits, 0))
         k -= tl.sum(tl.where(digits > digit, counts, 0))
         prefix = prefix << 8 | digit.to(tl.uint32)
@@ -65,7 +65,8 @@ def top_k_kernel(
     count: Scalar,
     CHUNK: tl.constexpr,
 ) -> None:
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK)
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, CHUNK)
     scores += row * row_stride
     out += row * count
     length = width if last_columns is None else tl.load(last_columns + row) + 1
@@ -76,14 +77,16 @@ def top_k_kernel(
         return
 
     threshold, ties = kth_highest(scores, length, count, CHUNK)
-    above, level = 0, 0  # how many values so far were over the threshold, and how many at it
+    above = 0  # how many values so far were over the threshold
+    level = 0  # and how many at it
     for first in range(0, length, CHUNK):
         indices = first + lanes
         values = ordinal(tl.load(scores + indices, indices < length))
         is_above = (indices < length) & (values > threshold)
         is_level = (indices < length) & (values == threshold)
         flags = is_above.to(tl.int32) << 16 | is_level.to(tl.int32)  # two counts in one scan
-        seen, totals = tl.cumsum(flags), tl.sum(flags)
+        seen = tl.cumsum(flags)
+        totals = tl.sum(flags)
         tie = level + (seen & 0xFFFF)
         places = above + (seen >> 16) + tl.minimum(tie, ties) - 1
         tl.store(out + places, indices, is_above | is_level & (tie <= ties))
@@ -100,7 +103,12 @@ def top_k(target: Target, scores: Tensor, out: Tensor, last_columns: Tensor | No
     target.launch(
         top_k_kernel,
         (len(scores),),
-        *(scores, last_columns, out, scores.stride(0), scores.shape[1], out.shape[1]),
+        scores,
+        last_columns,
+        out,
+        scores.stride(0),
+        scores.shape[1],
+        out.shape[1],
         **row_options(scores.shape[1]),
     )
 

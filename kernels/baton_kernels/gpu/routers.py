@@ -6,19 +6,19 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import INFINITY, Block, Pointer, Scalar
-from baton_kernels.gpu.ranking import index_of, merit
+from baton_kernels.gpu.ranking import index_of, sort_key
 from baton_kernels.gpu.target import Target, padded
 
 
 @triton.jit
-def _best(merits: Block, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> Block:
-    """The indices [SLOTS] of the COUNT highest merits, best first. Negative merits never win."""
+def _best(sort_keys: Block, COUNT: tl.constexpr, SLOTS: tl.constexpr) -> Block:
+    """The indices [SLOTS] of the COUNT highest keys, best first. Negative keys never win."""
     slots = tl.arange(0, SLOTS)
     best = tl.zeros((SLOTS,), tl.int32)
     for slot in range(COUNT):
-        highest = tl.max(merits)
+        highest = tl.max(sort_keys)
         best = tl.where(slots == slot, index_of(highest), best)
-        merits = tl.where(merits == highest, -1, merits)
+        sort_keys = tl.where(sort_keys == highest, -1, sort_keys)
     return best
 
 
@@ -35,9 +35,13 @@ def route_softmax_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     logits += token * row_stride
-    experts, slots = tl.arange(0, PADDED), tl.arange(0, SLOTS)
-    real, filled = experts < EXPERTS, slots < COUNT
-    best = _best(tl.where(real, merit(tl.load(logits + experts, real), experts), -1), COUNT, SLOTS)
+    experts = tl.arange(0, PADDED)
+    slots = tl.arange(0, SLOTS)
+    real = experts < EXPERTS
+    filled = slots < COUNT
+    best = _best(
+        tl.where(real, sort_key(tl.load(logits + experts, real), experts), -1), COUNT, SLOTS
+    )
 
     scores = tl.load(logits + best, filled, -INFINITY)
     scores = tl.exp(scores - tl.max(scores))
@@ -64,18 +68,19 @@ def route_grouped_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     logits += token * row_stride
-    groups, members = tl.arange(0, PADDED_GROUPS), tl.arange(0, PADDED_MEMBERS)
+    groups = tl.arange(0, PADDED_GROUPS)
+    members = tl.arange(0, PADDED_MEMBERS)
     experts = groups[:, None] * MEMBERS + members[None, :]
     real = (groups < GROUPS)[:, None] & (members < MEMBERS)[None, :]
     biased = tl.sigmoid(tl.load(logits + experts, real, 0.0))
     biased += tl.load(bias + experts, real, -INFINITY)
 
-    merits = merit(biased, experts)
-    runners_up = tl.where(merits == tl.max(merits, 1)[:, None], -INFINITY, biased)
-    group_merits = merit(tl.max(biased, 1) + tl.max(runners_up, 1), groups)
-    better_groups = tl.sum((group_merits[None, :] > group_merits[:, None]).to(tl.int32), 1)
+    sort_keys = sort_key(biased, experts)
+    runners_up = tl.where(sort_keys == tl.max(sort_keys, 1)[:, None], -INFINITY, biased)
+    group_sort_keys = sort_key(tl.max(biased, 1) + tl.max(runners_up, 1), groups)
+    better_groups = tl.sum((group_sort_keys[None, :] > group_sort_keys[:, None]).to(tl.int32), 1)
     eligible = tl.where((better_groups < KEPT_GROUPS)[:, None], biased, -INFINITY)
-    best = _best(tl.where(real, merit(eligible, experts), -1), COUNT, SLOTS)
+    best = _best(tl.where(real, sort_key(eligible, experts), -1), COUNT, SLOTS)
 
     slots = tl.arange(0, SLOTS)
     filled = slots < COUNT
@@ -91,7 +96,10 @@ def route_softmax(target: Target, logits: Tensor, count: int) -> tuple[Tensor, T
     target.launch(
         route_softmax_kernel,
         (len(logits),),
-        *(logits, chosen, weights, logits.stride(0)),
+        logits,
+        chosen,
+        weights,
+        logits.stride(0),
         EXPERTS=logits.shape[1],
         PADDED=padded(logits.shape[1]),
         COUNT=count,
@@ -117,7 +125,12 @@ def route_grouped(
     target.launch(
         route_grouped_kernel,
         (len(logits),),
-        *(logits, chosen, weights, logits.stride(0), bias, float(scale)),
+        logits,
+        chosen,
+        weights,
+        logits.stride(0),
+        bias,
+        float(scale),
         GROUPS=groups,
         PADDED_GROUPS=padded(groups),
         MEMBERS=members,

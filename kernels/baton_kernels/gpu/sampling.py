@@ -1,7 +1,7 @@
 """Sampling without a sort.
 
-Top-k and top-p each keep a prefix of the ranking, so together they reduce to one cutoff: the merit
-of the last survivor. One program per row finds it, then the whole GPU draws among the survivors.
+Top-k and top-p each keep a prefix of the ranking, so together they reduce to one cutoff: the sort
+key of the last survivor. One program per row finds it, then the whole GPU draws among survivors.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import INFINITY, Block, Pointer, Scalar
-from baton_kernels.gpu.ranking import LAST_INDEX, kth_highest, merit, ordinal, row_options
+from baton_kernels.gpu.ranking import LAST_INDEX, kth_highest, ordinal, row_options, sort_key
 from baton_kernels.gpu.target import Target, cdiv
 from baton_kernels.operands import SamplingRows
 
@@ -29,7 +29,7 @@ def _chunk(
 def _cutoff(
     logits: Pointer, vocab: Scalar, threshold: Scalar, ties: Scalar, CHUNK: tl.constexpr
 ) -> Scalar:
-    """The merit of the `ties`-th token whose ordinal is `threshold`, or of the last such token."""
+    """The sort key of the `ties`-th token whose ordinal is `threshold`, or of the last such."""
     last = 0
     for first in range(0, vocab, CHUNK):
         values, tokens = _chunk(logits, first, vocab, CHUNK)
@@ -44,7 +44,7 @@ def _cutoff(
 def _nucleus(
     logits: Pointer,
     vocab: Scalar,
-    peak: Scalar,
+    max_logit: Scalar,
     temperature: Scalar,
     top_p: Scalar,
     cutoff: Scalar,
@@ -55,14 +55,15 @@ def _nucleus(
     Each pass weighs the tokens at or above 4 evenly spaced ordinals, and so fixes two more bits.
     """
     threshold = tl.zeros((), tl.uint32)
-    wanted, beyond = 0.0, 0.0  # the mass to keep, and the mass above the threshold
+    wanted = 0.0  # the mass to keep
+    beyond = 0.0  # the mass above the threshold
     for step in range(16):
         probes = threshold | tl.arange(0, 4).to(tl.uint32) << tl.cast(30 - 2 * step, tl.uint32)
         sums = tl.zeros((4, CHUNK), tl.float32)
         for first in range(0, vocab, CHUNK):
             values, tokens = _chunk(logits, first, vocab, CHUNK)
             mass = tl.where(
-                merit(values, tokens) >= cutoff, tl.exp((values - peak) / temperature), 0.0
+                sort_key(values, tokens) >= cutoff, tl.exp((values - max_logit) / temperature), 0.0
             )
             sums += tl.where(ordinal(values)[None, :] >= probes[:, None], mass[None, :], 0.0)
         masses = tl.sum(sums, 1)
@@ -72,7 +73,7 @@ def _nucleus(
         threshold = tl.max(tl.where(enough, probes, threshold))
         beyond = tl.maximum(beyond, tl.max(tl.where(enough, 0.0, masses)))
     bits = tl.where(threshold >> 31 == 1, threshold & 0x7FFFFFFF, -threshold)
-    each = tl.exp((bits.to(tl.float32, bitcast=True) - peak) / temperature)
+    each = tl.exp((bits.to(tl.float32, bitcast=True) - max_logit) / temperature)
     return threshold, tl.minimum(tl.ceil((wanted - beyond) / each), vocab).to(tl.int32)
 
 
@@ -82,7 +83,7 @@ def cutoff_kernel(
     temperatures: Pointer,
     top_ks: Pointer,
     top_ps: Pointer,
-    peaks: Pointer,
+    max_logits: Pointer,
     cutoffs: Pointer,
     row_stride: Scalar,
     vocab: Scalar,
@@ -90,14 +91,16 @@ def cutoff_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
-    temperature, peak = tl.load(temperatures + row), tl.load(peaks + row)
-    top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
+    temperature = tl.load(temperatures + row)
+    max_logit = tl.load(max_logits + row)
+    top_k = tl.load(top_ks + row)
+    top_p = tl.load(top_ps + row)
     cutoff = tl.zeros((), tl.int64)
     if (temperature > 0) & (top_k > 0) & (top_k < vocab):
         threshold, ties = kth_highest(logits, vocab, top_k, CHUNK)
         cutoff = _cutoff(logits, vocab, threshold, ties, CHUNK)
     if (temperature > 0) & (top_p < 1):
-        threshold, ties = _nucleus(logits, vocab, peak, temperature, top_p, cutoff, CHUNK)
+        threshold, ties = _nucleus(logits, vocab, max_logit, temperature, top_p, cutoff, CHUNK)
         cutoff = tl.maximum(cutoff, _cutoff(logits, vocab, threshold, ties, CHUNK))
     tl.store(cutoffs + row, cutoff)
 
@@ -112,7 +115,8 @@ def _scramble(word: Block) -> Block:
 @triton.jit
 def gumbel(key: Scalar, tokens: Block) -> Block:
     """`noise.gumbel`. In float64, 1 − u is exact, so no `log1p` is needed."""
-    low, high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    low = key.to(tl.uint32)
+    high = (key >> 32).to(tl.uint32)
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ low) ^ high)
     return -tl.log(-tl.log(1 - (bits.to(tl.float64) + 0.5) * 2.0**-32)).to(tl.float32)
 
@@ -123,43 +127,61 @@ def draw_kernel(
     temperatures: Pointer,
     min_ps: Pointer,
     noise_keys: Pointer,
-    peaks: Pointer,
+    max_logits: Pointer,
     cutoffs: Pointer,
-    winners: Pointer,  # [rows, chunks]: the merit of each chunk's best draw
+    winners: Pointer,  # [rows, chunks]: the sort key of each chunk's best draw
     row_stride: Scalar,
     vocab: Scalar,
     CHUNK: tl.constexpr,
 ) -> None:
-    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    chunk = tl.program_id(1)
     values, tokens = _chunk(logits + row * row_stride, chunk * CHUNK, vocab, CHUNK)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
-        scaled = tl.div_rn(values - tl.load(peaks + row), temperature)
-        kept = merit(values, tokens) >= tl.load(cutoffs + row)
+        scaled = tl.div_rn(values - tl.load(max_logits + row), temperature)
+        kept = sort_key(values, tokens) >= tl.load(cutoffs + row)
         kept &= tl.exp(scaled) >= tl.load(min_ps + row)
         values = tl.where(kept, scaled + gumbel(tl.load(noise_keys + row), tokens), -INFINITY)
-    best = tl.max(tl.where(tokens < vocab, merit(values, tokens), 0))
+    best = tl.max(tl.where(tokens < vocab, sort_key(values, tokens), 0))
     tl.store(winners + row * tl.num_programs(1) + chunk, best)
 
 
 def sample(target: Target, logits: Tensor, rows: SamplingRows) -> Tensor:
     count, vocab = logits.shape
-    temperature, top_k, top_p, min_p, noise_keys = (
-        column.contiguous()
-        for column in (rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.noise_keys)
-    )
-    peaks, cutoffs = logits.amax(1), logits.new_empty(count, dtype=torch.int64)
+    temperature = rows.temperature.contiguous()
+    top_k = rows.top_k.contiguous()
+    top_p = rows.top_p.contiguous()
+    min_p = rows.min_p.contiguous()
+    noise_keys = rows.noise_keys.contiguous()
+    max_logits = logits.amax(1)
+    cutoffs = logits.new_empty(count, dtype=torch.int64)
     target.launch(
         cutoff_kernel,
         (count,),
-        *(logits, temperature, top_k, top_p, peaks, cutoffs, logits.stride(0), vocab),
+        logits,
+        temperature,
+        top_k,
+        top_p,
+        max_logits,
+        cutoffs,
+        logits.stride(0),
+        vocab,
         **row_options(vocab),
     )
     winners = cutoffs.new_empty(count, cdiv(vocab, _DRAW_CHUNK))
     target.launch(
         draw_kernel,
         tuple(winners.shape),
-        *(logits, temperature, min_p, noise_keys, peaks, cutoffs, winners, logits.stride(0), vocab),
+        logits,
+        temperature,
+        min_p,
+        noise_keys,
+        max_logits,
+        cutoffs,
+        winners,
+        logits.stride(0),
+        vocab,
         CHUNK=_DRAW_CHUNK,
         num_warps=8,
     )

@@ -13,33 +13,34 @@ from baton_kernels.gpu.numerics import Block, Pointer, dot, narrow, store, store
 from baton_kernels.gpu.target import Target, cdiv, padded
 
 LOG2_E = log2(e)  # scores are in base 2, the exponential that the hardware has
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 _MERGE_VALUES = 4096
 
 
 @triton.jit
-def begin(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[Block, Block, Block]:
-    """Each row's highest score, total weight and weighted sum. A finite peak avoids ∞ − ∞."""
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+def softmax_init(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[Block, Block, Block]:
+    """Each row's highest score, total weight and weighted sum. A finite maximum avoids ∞ − ∞."""
+    row_max = tl.full((ROWS,), -1e30, tl.float32)
+    return row_max, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
 
 
 @triton.jit
-def absorb(
-    peak: Block, total: Block, mixed: Block, scores: Block, values: Block
+def softmax_update(
+    row_max: Block, total: Block, acc: Block, scores: Block, values: Block
 ) -> tuple[Block, Block, Block]:
     """Take in a tile: scores [rows, keys], which are −∞ where unseen, and values [keys, width]."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-    mixed = dot(narrow(weights, values.dtype), values, mixed * decay[:, None])
-    return new_peak, total * decay + tl.sum(weights, 1), mixed
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    decay = tl.exp2(row_max - new_max)
+    weights = tl.exp2(scores - new_max[:, None])
+    acc = dot(narrow(weights, values.dtype), values, acc * decay[:, None])
+    return new_max, total * decay + tl.sum(weights, 1), acc
 
 
 @triton.jit
-def finish(
-    peak: Block,
+def softmax_store(
+    row_max: Block,
     total: Block,
-    mixed: Block,
+    acc: Block,
     out: Pointer,  # [rows, splits, WIDTH]
     log_totals: Pointer,  # [rows, splits], or None for a single split
     rows: Block,
@@ -48,9 +49,9 @@ def finish(
 ) -> None:
     places = rows.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     total = tl.maximum(total, 1e-30)  # a split may have had no keys
-    store_rows(out + places * WIDTH, mixed * (1 / total)[:, None], present, WIDTH)
+    store_rows(out + places * WIDTH, acc * (1 / total)[:, None], present, WIDTH)
     if log_totals is not None:
-        tl.store(log_totals + places, peak + tl.log2(total), present)
+        tl.store(log_totals + places, row_max + tl.log2(total), present)
 
 
 @triton.jit
@@ -69,15 +70,15 @@ def merge_splits_kernel(
     logs = tl.load(log_totals + places)
     weights = tl.exp2(logs - tl.max(logs))
     values = tl.load(partials + places[:, None] * WIDTH + columns[None, :], present[None, :], 0.0)
-    mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    store(out + row * WIDTH + columns, mixed, present)
+    acc = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    store(out + row * WIDTH + columns, acc, present)
 
 
 @contextmanager
 def split_results(
     target: Target, out: Tensor, splits: int
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """What `finish` should write to. On leaving, the splits are merged into `out`."""
+    """What `softmax_store` should write to. On leaving, the splits are merged into `out`."""
     if splits == 1:
         yield out, None
         return
@@ -89,7 +90,9 @@ def split_results(
     target.launch(
         merge_splits_kernel,
         (tokens * heads, cdiv(width, columns)),
-        *(partials, log_totals, out),
+        partials,
+        log_totals,
+        out,
         SPLITS=splits,
         WIDTH=width,
         COLUMNS=columns,

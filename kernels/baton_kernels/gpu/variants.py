@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from baton_kernels.gpu.target import PROCESSORS, Target
 
 _ALIGNMENT = 16  # all that Triton asks of an address
-_MOST_PROGRAMS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of a grid
+_MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of a grid
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class RecordingTarget(Target):
         return cls(arch, PROCESSORS[arch])
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        if any(size > most for size, most in zip(grid, _MOST_PROGRAMS, strict=False)):
+        if any(size > most for size, most in zip(grid, _MAX_GRID, strict=False)):
             raise ValueError(f"CUDA would refuse the grid {grid} of {kernel.fn.__name__}")
         if all(grid):
             self.launches.append(Variant.of(kernel, args, constants))

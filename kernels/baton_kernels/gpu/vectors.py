@@ -48,16 +48,21 @@ def _rotated(
     columns = tl.arange(0, x.shape[1])[None, :]
     turns = columns < ROTARY
     if INTERLEAVED:
-        pair, leads, partner = columns // 2, columns % 2 == 0, columns ^ 1
+        pair = columns // 2
+        leads = columns % 2 == 0
+        partner = columns ^ 1
     else:
-        pair, leads, partner = columns % HALF, columns < HALF, (columns + HALF) % ROTARY
+        pair = columns % HALF
+        leads = columns < HALF
+        partner = (columns + HALF) % ROTARY
     angles = table + positions[:, None] * ROTARY + pair
-    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
+    cos = tl.load(angles, turns, 1.0)
+    sin = tl.load(angles + HALF, turns, 0.0)
     return x * cos + tl.gather(x, tl.broadcast_to(partner, x.shape), 1) * tl.where(leads, -sin, sin)
 
 
 @triton.jit
-def _own_rows(count: Scalar, ROWS: tl.constexpr) -> tuple[Block, Block]:
+def _program_rows(count: Scalar, ROWS: tl.constexpr) -> tuple[Block, Block]:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, rows < count
 
@@ -74,7 +79,7 @@ def norm_kernel(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _own_rows(count, ROWS)
+    rows, present = _program_rows(count, ROWS)
     values = load_rows(x + rows * row_stride, present, WIDTH, PADDED).to(tl.float32)
     store_rows(out + rows * WIDTH, _normalised(values, weight, None, eps, WIDTH), present, WIDTH)
 
@@ -93,7 +98,7 @@ def rope_kernel(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _own_rows(count, ROWS)
+    rows, present = _program_rows(count, ROWS)
     tokens = rows // HEADS
     starts = x + tokens * token_stride + rows % HEADS * head_stride
     values = load_rows(starts, present, WIDTH, PADDED).to(tl.float32)
@@ -123,8 +128,9 @@ def write_cache_kernel(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _own_rows(count, ROWS)
-    tokens, heads = rows // HEADS, rows % HEADS
+    rows, present = _program_rows(count, ROWS)
+    tokens = rows // HEADS
+    heads = rows % HEADS
     values = load_rows(x + tokens * token_stride + heads * head_stride, present, WIDTH, PADDED)
     values = values.to(tl.float32)
     if weight is not None:
@@ -153,7 +159,7 @@ def quantise_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _own_rows(count, ROWS)
+    rows, present = _program_rows(count, ROWS)
     block = tl.program_id(1)
     first = block * FP8_BLOCK
     values = load_rows(x + rows * row_stride + first, present, WIDTH - first, FP8_BLOCK)
@@ -175,7 +181,12 @@ def rotate_(target: Target, x: Tensor, rotation: Rotation) -> None:
     target.launch(
         rope_kernel,
         grid,
-        *(x, rotation.positions.contiguous(), rotation.table, tokens * heads, *x.stride()[:2]),
+        x,
+        rotation.positions.contiguous(),
+        rotation.table,
+        tokens * heads,
+        x.stride(0),
+        x.stride(1),
         HEADS=heads,
         INTERLEAVED=rotation.interleaved,
         **tiling,
@@ -195,10 +206,18 @@ def write_cache(
     target.launch(
         write_cache_kernel,
         grid,
-        *(x, cache.values, cache.scales, slots.contiguous()),
-        *((norm.weight, norm.bias, norm.eps) if norm else (None, None, None)),
-        *((rotation.positions.contiguous(), rotation.table) if rotation else (None, None)),
-        *(tokens * heads, *x.stride()[:2]),
+        x,
+        cache.values,
+        cache.scales,
+        slots.contiguous(),
+        norm.weight if norm else None,
+        norm.bias if norm else None,
+        norm.eps if norm else None,
+        rotation.positions.contiguous() if rotation else None,
+        rotation.table if rotation else None,
+        tokens * heads,
+        x.stride(0),
+        x.stride(1),
         HEADS=heads,
         PAGE=cache.page_size,
         ROTARY=rotation and rotation.table.shape[1],
@@ -210,13 +229,19 @@ def write_cache(
 def quantise(target: Target, x: Tensor) -> tuple[Tensor, Tensor]:
     """`fp8.quantise` of x [rows, width]. The scales of one block are adjacent in memory."""
     count, width = x.shape
-    rows, blocks = _TILE_VALUES // fp8.BLOCK, fp8.blocks(width)
+    rows = _TILE_VALUES // fp8.BLOCK
+    blocks = fp8.blocks(width)
     values = x.new_empty(x.shape, dtype=fp8.DTYPE)
     scales = x.new_empty(blocks, cdiv(count, rows) * rows, dtype=torch.float32)
     target.launch(
         quantise_kernel,
         (cdiv(count, rows), blocks),
-        *(x, values, scales, count, x.stride(0), scales.stride(0)),
+        x,
+        values,
+        scales,
+        count,
+        x.stride(0),
+        scales.stride(0),
         WIDTH=width,
         ROWS=rows,
     )

@@ -1,4 +1,3 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,17 +7,11 @@ import torch
 from baton_kernels import TokenMap
 from baton_kernels.cpu import CpuOps
 from tests.kernels.cpu.operands import Sequences
+from tests.support.waiting import wait_for
 
 
 def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -46,11 +39,11 @@ def test_helpers_sleep_when_idle_and_end_with_their_ops():
     matrix = ops.pack(torch.ones(512, 64))
     for _ in range(3):
         assert (ops.linear(torch.ones(4, 64), matrix) == 64).all()
-        assert eventually(
+        assert wait_for(
             lambda: all(psutil.Process(id).status() == psutil.STATUS_SLEEPING for id in helpers)
         )
     del ops
-    assert eventually(lambda: not helpers & thread_ids())
+    assert wait_for(lambda: not helpers & thread_ids())
 
 
 def test_an_error_in_any_thread_reaches_the_caller_and_leaves_the_pool_usable():
