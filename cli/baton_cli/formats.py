@@ -1,4 +1,4 @@
-"""`baton render` and `baton parse`: what the model is told, and how its output is read."""
+"""`baton render` and `baton parse`: the prompt for a request, and the message for an output."""
 
 import sys
 from typing import Annotated
@@ -7,12 +7,14 @@ import typer
 
 from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
+from baton_core.text_files import decode_text
 
 
 def render(
     model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None,
     prompt_format: Annotated[
-        str | None, typer.Option("--format", help="deepseekv32, which needs no model.")
+        str | None,
+        typer.Option("--format", help="A family with a built-in encoder, in place of a model."),
     ] = None,
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file to use instead of the model's format.")
@@ -34,7 +36,7 @@ def render(
             raise StartupError("give --format or --chat-template, not both")
         settings = Settings.load(**{name: value for name, value in flags.items() if value})
         renderer = offline.renderer(settings, prompt_format)
-        _write(renderer(sys.stdin.buffer.read()))
+        _write(renderer(_read_stdin()))
     except (RequestError, StartupError) as error:
         raise _fail(error) from None
 
@@ -48,10 +50,14 @@ def parse(
     from baton_gateway import offline
 
     try:
-        for line in offline.parse_lines(sys.stdin.buffer.read(), chunk):
+        for line in offline.parse_lines(_read_stdin(), chunk):
             _write(line + "\n")
-    except RequestError as error:
+    except (RequestError, StartupError) as error:
         raise _fail(error) from None
+
+
+def _read_stdin() -> str:
+    return decode_text(sys.stdin.buffer.read(), "the input")
 
 
 def _write(text: str) -> None:

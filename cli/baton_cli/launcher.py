@@ -1,13 +1,13 @@
 """`baton serve`: starts each service as its own process, and keeps them all running."""
 
 import asyncio
-import http.client
 import logging
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from baton_cli.brokers import start_broker
+from baton_cli.client.health import is_healthy
 from baton_cli.placement import check_devices, count_gpus, describe, place
 from baton_cli.supervision import Supervised
 from baton_core.checkpoint import locate
@@ -109,20 +109,9 @@ async def _until_serving(settings: Settings) -> None:
     port = settings.port or 0
     if is_wildcard(host):
         host = "::1" if ":" in host else LOOPBACK
-    while not await asyncio.to_thread(_is_healthy, host, port):  # noqa: ASYNC110
+    while not await is_healthy(host, port):  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     log.info("serving %s at http://%s", settings.model_name, join_address(host, port))
-
-
-def _is_healthy(host: str, port: int) -> bool:
-    connection = http.client.HTTPConnection(host, port, timeout=5)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == http.HTTPStatus.OK
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()
 
 
 async def _stop(services: list[Supervised]) -> None:

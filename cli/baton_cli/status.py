@@ -8,6 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from baton_cli.client import options
+from baton_cli.client.refused_peers import describe_refused_peers
 from baton_cli.client.terminal import columns, show
 
 if TYPE_CHECKING:
@@ -46,11 +47,8 @@ def _describe(mesh: dict[str, Any]) -> str:
     lines = [f"{mesh['model']} at {mesh['url']}: {state}"]
     if rows := [_row(worker) for worker in mesh["workers"]]:
         lines += ["", columns([list(rows[0]), *(list(row.values()) for row in rows)], left=4)]
+    lines += describe_refused_peers(mesh["workers"])
     for worker in mesh["workers"]:
-        lines += [
-            f"{worker['id']} will not pair with {peer}: {difference}"
-            for peer, difference in worker["refused_peers"].items()
-        ]
         if failures := worker["handoff_failures"]:
             lines.append(f"{worker['id']} computed {failures} prompt(s) whose hand-off failed")
     return "\n".join(lines)

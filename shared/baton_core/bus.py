@@ -79,7 +79,7 @@ class Bus:
         await _best_effort(self._renew_subscriptions())
 
     async def publish(self, topic: Topic, message: Message) -> None:
-        """At most once. During an outage the client would queue it, and deliver old news later."""
+        """At most once. During an outage the client would queue it, and deliver it stale."""
         if self.is_connected:
             await _best_effort(
                 self._client.publish(self._prefix + topic, message.SerializeToString())

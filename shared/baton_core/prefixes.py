@@ -98,7 +98,8 @@ class CacheJournal:
         for replica, key in pages:
             is_cached = self._unpublished.pop((replica, key))
             change = changes[replica]
-            (change.stored if is_cached else change.evicted).append(short_key(key))
+            keys = change.stored if is_cached else change.evicted
+            keys.append(short_key(key))
         if not self._unpublished:
             self._has_changes.clear()
         return event

@@ -19,7 +19,9 @@ def offer_weight_files(settings: Settings) -> None:
     paths = {}
     with suppress(AttributeError, OSError):  # only Linux has them
         for layout, workers in Counter(map(settings.layout, settings.roles)).items():
-            for rank in range(layout.ranks if workers > 1 else 0):
+            if workers < 2:
+                continue
+            for rank in range(layout.ranks):
                 descriptor = os.memfd_create("baton-weights")
                 paths[_key(layout, rank)] = f"/proc/{os.getpid()}/fd/{descriptor}"
     os.environ[_PATHS] = json.dumps(paths)

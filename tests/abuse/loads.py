@@ -176,11 +176,12 @@ def _fields_of(route, rng, vocabulary, context):
         "stop": lambda: {"stop": stops()},
         "logprobs": lambda: {"logprobs": near(20), "prompt_logprobs": near(20)},
     }
-    return {
+    by_route = {
         CHAT: ({"messages": HELLO, "max_tokens": 4}, completing | chatting | chat),
         TEXT: ({"prompt": "Hello", "max_tokens": 4}, completing | text),
         RESPONSES: ({"input": "Hello", "max_output_tokens": 4}, responses),
         MESSAGES: ({"messages": HELLO, "max_tokens": 4}, chatting | messages),
         "/tokenize": ({"messages": HELLO}, chatting | chat),
         "gRPC": ({"text": "Hello", "max_tokens": 4}, remote),
-    }[route]
+    }
+    return by_route[route]

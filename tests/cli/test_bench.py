@@ -111,7 +111,7 @@ def test_a_sweep_sets_servers_and_earlier_runs_side_by_side(foreign, scripted, t
 
 
 @pytest.mark.parametrize(
-    ("flags", "told"),
+    ("flags", "message"),
     [
         (["--concurrency", "1,0"], "give positive numbers"),
         (["--rate", "nan"], "give positive numbers"),

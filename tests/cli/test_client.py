@@ -64,7 +64,7 @@ def test_a_busy_server_is_asked_again(foreign):
 
 
 @pytest.mark.parametrize(
-    ("response", "told"),
+    ("response", "message"),
     [
         (lambda: error(500, "Out of\nmemory \x1b[2J"), "answered 500: Out of memory [2J"),
         (lambda: web.Response(text="<html>Sign in</html>"), "does not answer as OpenAI's API"),

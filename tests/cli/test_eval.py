@@ -189,7 +189,7 @@ def test_recall_asks_for_one_line_at_each_depth():
 
 
 @pytest.mark.parametrize(
-    ("flags", "told"),
+    ("flags", "message"),
     [
         (["--offset", 20], "past the last of 20 questions"),
         (["--shots", 48], "48 shots need as many solved examples, and there are 19"),

@@ -89,7 +89,7 @@ BAD = [*SUMS, {"question": "Why?", "answer": "Because."}]
 
 
 @pytest.mark.parametrize(
-    ("content", "told"),
+    ("content", "message"),
     [
         ("\n" + as_lines(BAD), "line 4: answer: must be a number"),
         (json.dumps(BAD, indent=2), "line 10: answer: must be a number"),

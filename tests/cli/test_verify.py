@@ -168,7 +168,7 @@ def test_a_failed_request_is_a_fault_and_a_full_queue_is_not(foreign):
 
 
 @pytest.mark.parametrize(
-    ("content", "told"),
+    ("content", "message"),
     [
         ('{"format": "baton-bench"}', "was not written by baton verify --record"),
         ('{"format": "baton-verify-recording", "version": 2}', "has version 2"),

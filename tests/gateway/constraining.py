@@ -14,18 +14,17 @@ from baton_core.generation import Delta, FinishReason
 from baton_core.settings import Settings
 from baton_decode.grammars.constraint import Grammars
 from baton_gateway import planning
-from baton_gateway.calls import FORMATS
 from baton_gateway.dialects.chat import ChatRequest
 from baton_gateway.events import Reply
 from baton_gateway.model import Model
 from baton_gateway.output.processor import OutputProcessor
 from baton_gateway.request import Call
 from tests.gateway.harness import HELLO, V32
-from tests.gateway.samples import function
+from tests.gateway.samples import CALL_FORMATS, function
 
 # V4's tokenizer is DeepSeek's own. V3.2's differs in that it flags ｜DSML｜ as special.
 VOCABULARIES = ("small", "deepseek", "deepseek-flagged")
-PLACES = ("response_format", *FORMATS)  # where a schema can stand
+PLACES = ("response_format", *CALL_FORMATS)  # where a schema can stand
 
 
 def vocabulary_fixture(*names):
@@ -68,7 +67,7 @@ def written(place, arguments):
     """An object as a model writes it there."""
     if place == "response_format":
         return json.dumps(arguments, ensure_ascii=False)
-    return FORMATS[place].write([Call("", "f", arguments)])
+    return CALL_FORMATS[place].write([Call("", "f", arguments)])
 
 
 class Vocabulary:
@@ -84,7 +83,7 @@ class Vocabulary:
 
     def plan(self, call_format="deepseekv32", **body):
         model = copy.copy(self.model)
-        model.call_format = FORMATS[call_format]
+        model.call_format = CALL_FORMATS[call_format]
         body = ChatRequest.model_validate({"messages": HELLO, **body})
         [plan] = planning.plan(body.request_for([body.conversation()]), model, 10**6).prompts
         return plan

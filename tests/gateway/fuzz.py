@@ -6,10 +6,11 @@ import sys
 import time
 from pathlib import Path
 
-from baton_gateway.calls import FORMATS
 from baton_gateway.events import CallEnd, CallStart, Piece, Reply
 from baton_gateway.output.parser import Parser, Syntax
+from baton_gateway.reasoning import THINK_TAGS
 from baton_gateway.request import Tool
+from tests.gateway.samples import CALL_FORMATS
 
 CASES_FILE = Path(__file__).parent / "data" / "parser-cases.jsonl"
 CASES = [json.loads(line) for line in CASES_FILE.read_bytes().splitlines()]
@@ -28,7 +29,7 @@ _NOISE = [
     *('"arguments"', '"name"', ' string="false"', "null", "NaN", "[" * 80),
     *(
         tag
-        for each in FORMATS.values()
+        for each in CALL_FORMATS.values()
         for tag in (*each.openers, *each.malformed_openers, *each.control_tokens)
     ),
 ]
@@ -72,9 +73,9 @@ def check(seed):
     rng = random.Random(seed)
     case = rng.choice(_SEEDS)
     syntax = Syntax(
-        FORMATS[case["format"] if rng.random() < 0.9 else rng.choice(list(FORMATS))],
+        CALL_FORMATS[case["format"] if rng.random() < 0.9 else rng.choice(list(CALL_FORMATS))],
         [Tool(tool["function"]) for tool in case["tools"]],
-        may_think=True,
+        reasoning=THINK_TAGS,
         starts_thinking=rng.random() < 0.3,
         constrained=rng.random() < 0.1,
     )

@@ -18,7 +18,7 @@ from baton_core.rpc import RpcServer
 from baton_core.settings import Settings
 from baton_gateway import service
 from baton_proto.v1 import decode_pb2_grpc, worker_pb2_grpc
-from baton_proto.v1.worker_pb2 import WorkerStatus
+from baton_proto.v1.worker_pb2 import CacheEvent, WorkerStatus
 from tests.support.waiting import eventually
 
 V32 = Path(__file__).parents[1] / "data" / "recall-v32"
@@ -64,9 +64,17 @@ class ScriptedWorker:
 
     def __init__(self, name, role="decode", model=MODEL):
         self.status = WorkerStatus(
-            id=name, role=role, model=model, context_length=CONTEXT, checkpoint="script"
+            id=name,
+            role=role,
+            model=model,
+            context_length=CONTEXT,
+            checkpoint="script",
+            supports_min_tokens=True,
+            dp_size=1,
+            page_size=16,
+            pages_total=1 << 20,
+            max_running=1 << 20,
         )
-        self.status.supports_min_tokens = True
         self.script = "Hi there."
         self.tokens_per_delta = 1
         self.hang_after = None  # tokens
@@ -98,6 +106,8 @@ class ScriptedWorker:
 
     async def heartbeats(self):
         while True:
+            if self.status.dp_size == 1:
+                self.status.replica_loads[:] = [self.status.running + self.status.waiting]
             yield self.status
             await asyncio.sleep(0.05)
 
@@ -118,9 +128,13 @@ class ScriptedWorker:
             yield status
 
     async def Feed(self, request, context):
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
+        """Stays open and silent, since each call carries its own responses."""
+        await asyncio.Event().wait()
 
-    WatchCache = SnapshotCache = Feed
+    WatchCache = Feed
+
+    async def SnapshotCache(self, request, context):
+        return CacheEvent()
 
     async def Generate(self, message, context):
         request = wire.request_from_wire(message)

@@ -1,5 +1,9 @@
 """Schemas of the kinds that real tools have, and of some that are dear to compile."""
 
+from baton_gateway.families import call_formats
+
+CALL_FORMATS = call_formats()
+
 
 def function(name, parameters, **fields):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}

@@ -6,16 +6,15 @@ import jsonschema
 import pytest
 
 from baton_core.errors import RequestError
-from baton_gateway.calls import FORMATS
 from tests.gateway.constraining import VOCABULARIES, allowed, small_vocabulary, vocabulary_fixture
 from tests.gateway.harness import EOS, READ_FILE, dsml, encode
-from tests.gateway.samples import SCHEMAS, function
+from tests.gateway.samples import CALL_FORMATS, SCHEMAS, function
 
 TOOLS = [function(name, schema, strict=True) for name, schema in SCHEMAS.items()]
 SMALL = small_vocabulary()
 # Each format on the small vocabulary, and DeepSeek's formats on its own.
 PAIRS = [
-    *(("small", name) for name in FORMATS),
+    *(("small", name) for name in CALL_FORMATS),
     ("deepseek", "deepseekv32"),
     ("deepseek-flagged", "deepseekv32"),
     ("deepseek", "deepseekv31"),

@@ -61,7 +61,7 @@ async def test_a_reply_passes_over_a_worker_that_cannot_finish_it(
         worker.status.running = load
         worker.status.weights_digest = "original"
     first.hang_after = 2
-    async with gateway(first, unfit, *[successor] * has_successor) as http:
+    async with gateway(first, unfit, *([successor] if has_successor else [])) as http:
         body = {"prompt": [5], "max_tokens": 99, "stream": True}
         async with http.stream("POST", "/v1/completions", json=body) as reply:
             text = await anext(pieces := reply.aiter_text())

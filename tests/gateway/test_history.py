@@ -124,7 +124,7 @@ def test_truncation_drops_no_more_than_it_must_and_keeps_the_task():
 
     def prompt(messages, context_length, max_tokens=5, truncates=True):
         request = Request([Conversation(messages)], max_tokens=max_tokens, truncates=truncates)
-        return planning.plan(request, model, context_length).tasks[0].prompt
+        return planning.plan(request, model, context_length).prompts[0].tokens
 
     whole = [system, *turns, task, *steps]
     forms = [[system, *turns[start:], task, *steps] for start in (0, 2, 4, 6)]

@@ -154,4 +154,4 @@ def test_only_allowed_tools_can_be_called(vocabulary, mode):
     assert vocabulary.accepts(plan, dsml("a"))
     assert not vocabulary.accepts(plan, dsml("a", name="remove"))
     assert vocabulary.accepts(plan, "Just words.") == (mode == "auto")
-    assert plan.tokens == vocabulary.plan(tools=tools).prompt
+    assert plan.tokens == vocabulary.plan(tools=tools).tokens

@@ -7,14 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_gateway import offline
-from baton_gateway.calls import FORMATS, taught_by
 from baton_gateway.events import Reply
+from baton_gateway.families import taught_by
 from baton_gateway.output.parser import Parser, Syntax
 from baton_gateway.prompts.template import Template
+from baton_gateway.reasoning import THINK_TAGS
 from baton_gateway.request import Call, Conversation, Message, Tool
 from tests.gateway import fuzz
 from tests.gateway.harness import READ_FILE, dsml, tool
-from tests.gateway.samples import SCHEMAS, function
+from tests.gateway.samples import CALL_FORMATS, SCHEMAS, function
 
 NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 TOOLS = [
@@ -31,7 +32,7 @@ V31 = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>read_file<｜tool�
 
 
 def parse(name, output, *, thinking=False, truncated=False, constrained=False):
-    syntax = Syntax(FORMATS[name], TOOLS, True, thinking, constrained)
+    syntax = Syntax(CALL_FORMATS[name], TOOLS, THINK_TAGS, thinking, constrained)
     whole = fuzz.parse(syntax, [output], truncated)
     assert fuzz.parse(syntax, output, truncated) == whole
     return whole
@@ -48,7 +49,7 @@ def test_each_case_at_every_chunk_size(case):
         else "stop"
     )
     for chunk in range(1, len(case["output"]) + 1):
-        [line] = offline.parse_lines(json.dumps(case).encode(), chunk)
+        [line] = offline.parse_lines(json.dumps(case), chunk)
         result = json.loads(line)
         message = result["message"]
         calls = [call["function"] for call in message.get("tool_calls", [])]
@@ -171,10 +172,10 @@ def test_under_a_grammar_only_the_exact_opener_starts_a_call():
     assert parse("deepseekv32", output, thinking=True, constrained=True) == (BARE, BARE.strip(), [])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_no_cut_shows_markup_or_yields_half_a_call(name):
     calls = [Call("", "read_file", {"path": "a", "limit": 40}), Call("", "ping", {})]
-    output = "Look." + FORMATS[name].write(calls)
+    output = "Look." + CALL_FORMATS[name].write(calls)
     wanted = [(call.name, call.arguments) for call in calls]
     for length in range(output.index(">") + 1, len(output)):
         _, content, found = parse(name, output[:length], truncated=True)
@@ -182,10 +183,10 @@ def test_no_cut_shows_markup_or_yields_half_a_call(name):
         assert content.rstrip() == "Look.", output[:length]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_a_long_string_argument_streams_as_it_is_written(name):
-    output = FORMATS[name].write([Call("", "read_file", {"path": "x" * 500 + "END"})])
-    events = Parser(Syntax(FORMATS[name], TOOLS)).feed(output[: output.index("END")])
+    output = CALL_FORMATS[name].write([Call("", "read_file", {"path": "x" * 500 + "END"})])
+    events = Parser(Syntax(CALL_FORMATS[name], TOOLS)).feed(output[: output.index("END")])
     assert Reply(events).joined("call") == '{"path": "' + "x" * 500
 
 
@@ -209,9 +210,9 @@ _names = _strings.map(lambda name: name.replace('"', "").replace("\n", ""))
     st.lists(st.dictionaries(_names, _values, max_size=4), min_size=1, max_size=3), st.integers()
 )
 def test_any_arguments_survive_writing_and_reading_under_any_split(arguments, seed):
-    for call_format in FORMATS.values():
+    for call_format in CALL_FORMATS.values():
         output = call_format.write([Call("", "ping", each) for each in arguments])
-        syntax = Syntax(call_format, TOOLS, may_think=True)
+        syntax = Syntax(call_format, TOOLS, THINK_TAGS)
         found = fuzz.parse(syntax, fuzz.split(output, random.Random(seed)))
         assert json.dumps(found) == json.dumps(["", "", [["ping", each] for each in arguments]])
 
@@ -238,7 +239,9 @@ def test_work_is_linear_in_the_output(name, head, unit, thinking):
         made = []
         sys.setprofile(lambda *_: made.append(None))
         try:
-            fuzz.parse(Syntax(FORMATS[name], TOOLS, True, thinking), [head, *[unit] * repeats])
+            fuzz.parse(
+                Syntax(CALL_FORMATS[name], TOOLS, THINK_TAGS, thinking), [head, *[unit] * repeats]
+            )
         finally:
             sys.setprofile(None)
         return len(made)
@@ -246,17 +249,17 @@ def test_work_is_linear_in_the_output(name, head, unit, thinking):
     assert calls_made(400) < 4.2 * calls_made(100)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_a_description_shows_every_tool_and_the_syntax_that_is_read(name):
     tools = [Tool(function(each, SCHEMAS[each])["function"]) for each in ("choices", "nested")]
-    description = FORMATS[name].describe([*tools, Tool({"name": "100% {bare}"})])
-    assert FORMATS[name].openers[0] in description
+    description = CALL_FORMATS[name].describe([*tools, Tool({"name": "100% {bare}"})])
+    assert CALL_FORMATS[name].openers[0] in description
     assert all(word in description for word in ("choices", "°C", "maxItems", "100% {bare}"))
-    assert taught_by(description) is FORMATS[name]
+    assert taught_by(description) is CALL_FORMATS[name]
 
 
 def test_hermes_tools_are_described_as_qwen_s_template_does(public_data):
     source = (public_data / "templates" / "qwen2_5.jinja").read_text()
     tools = [Tool(function(name, schema)["function"]) for name, schema in SCHEMAS.items()]
     prompt = Template(source, "qwen", {}).render(Conversation([Message("user")], tools))
-    assert f"\n\n{FORMATS['hermes'].describe(tools)}<|im_end|>" in prompt
+    assert f"\n\n{CALL_FORMATS['hermes'].describe(tools)}<|im_end|>" in prompt

@@ -37,7 +37,7 @@ def results(*texts):
 
 def render(*messages, **body):
     encoder = offline.renderer(Settings.load(), "deepseekv32")
-    return encoder(json.dumps({"messages": messages, **body}).encode())
+    return encoder(json.dumps({"messages": messages, **body}))
 
 
 @pytest.fixture(scope="module", params=["recall", "deepseek"])

@@ -14,11 +14,11 @@ import pytest
 from typer.testing import CliRunner
 
 from baton_cli.main import app
-from baton_gateway.calls import FORMATS
 from tests.gateway.constraining import deepseek_vocabulary, small_vocabulary, written
 from tests.gateway.harness import CONTEXT, MODEL, V32, frames, gateway
 from tests.gateway.open_responses import OpenResponses
 from tests.gateway.prompting import ASSISTANT, EOS, with_real_tokenizer
+from tests.gateway.samples import CALL_FORMATS
 from tests.support import odd_checkpoints
 from tests.support.oracle import TOLERANCE, Oracle
 from tests.support.workers import workers
@@ -146,7 +146,7 @@ def test_v3_sees_its_tools(case, public_data, tmp_path):
     folder = with_real_tokenizer(tmp_path, public_data, **config)
     (folder / "chat_template.jinja").symlink_to(public_data / "templates" / "deepseekv3.jinja")
     prompt = rendered(case["body"], folder)
-    assert "get_weather" in prompt and FORMATS["deepseekv3"].openers[0] in prompt
+    assert "get_weather" in prompt and CALL_FORMATS["deepseekv3"].openers[0] in prompt
 
 
 @cases("template-as-json")

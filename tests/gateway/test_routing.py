@@ -13,6 +13,7 @@ from baton_gateway import service
 from baton_proto.v1 import gateway_pb2, gateway_pb2_grpc, generation_pb2
 from baton_proto.v1.worker_pb2 import WorkerStatus
 from tests.gateway.harness import HELLO, V32, encode, frames, gateway, running
+from tests.support.served import baton
 from tests.support.waiting import eventually
 
 
@@ -35,6 +36,18 @@ async def test_the_least_loaded_workers_of_the_right_model_are_chosen(start_work
         for _ in range(4):
             assert (await ask(http)).status_code == 200
     assert idle.prefill_peers == ["p-idle"] * 4
+
+
+@pytest.mark.parametrize(("loads", "chosen"), [([0, 4, 4], 0), ([4, 4, 0], 2)])
+async def test_the_chosen_prefill_replica_is_sent_to_decode(start_worker, worker, loads, chosen):
+    prefill = await start_worker("p", role="prefill")
+    prefill.status.dp_size = len(loads)
+    prefill.status.replica_loads[:] = loads
+    async with gateway(worker, prefill) as http:
+        assert (await ask(http)).status_code == 200
+    [message] = worker.messages
+    assert message.prefill.HasField("dp_rank")
+    assert (message.prefill.id, message.prefill.dp_rank) == ("p", chosen)
 
 
 async def test_a_burst_is_spread_before_any_heartbeat_shows_it(start_worker):
@@ -144,6 +157,26 @@ async def test_workers_gives_every_field_fresh_and_as_plain_json(http, worker):
         {},
     )
     assert (await http.get("/health")).status_code == 200
+
+
+async def test_status_names_only_the_refused_peers_that_are_in_the_mesh(start_worker, worker):
+    prefill = await start_worker("p", role="prefill")
+    worker.status.refused_peers.update({"p": "no route to it", "departed": "it hung up"})
+    async with gateway(worker, prefill) as http:
+        ran = await asyncio.to_thread(baton, "status", "--url", http.base_url)
+    assert "decode-0 takes no pages from p: no route to it" in ran.out
+    assert "departed" not in ran.out
+
+
+async def test_a_post_route_is_documented_and_refuses_other_methods(http):
+    spec = (await http.get("/openapi.json")).json()
+    posts = {path: item["post"] for path, item in spec["paths"].items() if "post" in item}
+    assert {"/v1/chat/completions", "/v1/messages", "/tokenize"} < posts.keys()
+    for path, operation in posts.items():
+        reference = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+        assert reference.rpartition("/")[2] in spec["components"]["schemas"]
+        refused = await http.put(path)
+        assert (refused.status_code, refused.headers["allow"]) == (405, "POST")
 
 
 async def test_a_prefill_worker_alone_is_not_healthy(start_worker):

@@ -230,14 +230,20 @@ def test_every_walk_of_a_schema_counts_against_the_limit():
         small_vocabulary().plan_with(endless, "deepseekv32")
 
 
-def test_the_parser_s_questions_of_a_schema_take_bounded_work(monkeypatch):
+def test_the_parser_s_questions_of_a_schema_take_bounded_work():
     looked_at = []
-    split = schemas._split
-    monkeypatch.setattr(schemas, "_split", lambda *given: looked_at.append(1) or split(*given))
-    endless = {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}] * 10_000}}}
-    assert schemas.types({"$ref": "#/$defs/a"}, endless) == set()
-    assert schemas.types({"type": ["null"] * 30_000}, {}) == set()
-    assert len(looked_at) < 600
+
+    class Endless(list):
+        def __iter__(self):
+            while True:
+                looked_at.append(1)
+                assert len(looked_at) < 600
+                yield self[0]
+
+    recursive = {"$defs": {"a": {"anyOf": Endless([{"$ref": "#/$defs/a"}])}}}
+    assert schemas.types({"$ref": "#/$defs/a"}, recursive) == set()
+    assert schemas.types({"type": Endless(["null"])}, {}) == set()
+    assert len(looked_at) > 500
 
 
 def _parses(parse, text):

@@ -169,6 +169,17 @@ async def test_it_asks_for_the_key_then_streams_and_shows_markup_as_text(page, s
         assert "So far" in worker.prompt
 
 
+async def test_only_refused_peers_that_are_in_the_mesh_are_shown(page, start_worker, worker):
+    prefill = await start_worker("p", role="prefill")
+    worker.status.refused_peers.update({"p": "no route to it", "departed": "it hung up"})
+    async with gateway(worker, prefill) as http:
+        await page.goto(str(http.base_url))
+        await expect(page.locator("#decode .error")).to_have_text(
+            "Takes no pages from p: no route to it"
+        )
+        await expect(page.locator("#flows .refused")).to_have_count(1)
+
+
 async def test_the_state_is_what_health_says(page, worker):
     drain = Drain(60)
     state = page.locator("#state")

@@ -4,7 +4,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from baton_core.errors import RequestError
-from baton_gateway.calls import FORMATS
 from baton_gateway.request import Call, Tool
 from baton_gateway.tokenizer import unquote
 from tests.gateway.harness import HELLO, READ_FILE
@@ -21,10 +20,11 @@ from tests.gateway.prompting import (
     tokens_of,
     with_real_tokenizer,
 )
+from tests.gateway.samples import CALL_FORMATS
 from tests.support.odd_checkpoints import CHATML, edit_tokenizer_config
 
 TOOLS = [Tool(READ_FILE["function"])]
-HERMES = FORMATS["hermes"].describe(TOOLS)
+HERMES = CALL_FORMATS["hermes"].describe(TOOLS)
 EACH = "{% for m in messages %}[{{ m.role }}: {{ m.content }}]{% endfor %}"
 REASONED = [*HELLO, say("assistant", "<think>\nWhy.\n</think>\n\nSo."), say("user", "On")]
 
@@ -57,14 +57,14 @@ def with_template(folder, source, **flags):
 def test_v3_is_told_its_tools_after_the_system_prompt(v3_model, v3_oracle, system):
     loop = [*HELLO, calling("a", arguments='{"path": "a"}') | {"content": ""}, result("a")]
     loop[1]["tool_calls"][0]["type"] = "function"
-    described = [*system, say("system", FORMATS["deepseekv3"].describe(TOOLS)), *loop]
+    described = [*system, say("system", CALL_FORMATS["deepseekv3"].describe(TOOLS)), *loop]
     expected = v3_oracle.apply_chat_template(described, add_generation_prompt=True)
     assert tokens_of(v3_model, *system, *loop, tools=[READ_FILE]) == expected["input_ids"]
 
 
 def test_v3_sees_every_round_of_calls_as_it_wrote_them(v3_model):
     rounds = [calling("a"), result("a"), calling("b") | {"content": "Next."}, result("b")]
-    block = FORMATS["deepseekv3"].write([Call("b", "read_file", {"path": "b"})])
+    block = CALL_FORMATS["deepseekv3"].write([Call("b", "read_file", {"path": "b"})])
     assert f"Next.{block}{EOS}" in prompt_of(v3_model, *HELLO, *rounds, tools=[READ_FILE])
 
 
@@ -112,7 +112,7 @@ def test_calls_and_results_that_a_template_would_drop_are_written_as_text(odd):
         "{% if m.content is none %}{{ m.tool_calls }}{% endif %}]{% endfor %}"
     )
     model = with_template(odd, source, tool_call_parser="hermes")
-    block = FORMATS["hermes"].write([Call("a", "read_file", {"path": "a"})])
+    block = CALL_FORMATS["hermes"].write([Call("a", "read_file", {"path": "a"})])
     assert prompt_of(model, *HELLO, calling("a"), result("a")) == (
         f"[user: Hello][assistant: {block}][user: Result of the earlier call to read_file:\nA]"
     )

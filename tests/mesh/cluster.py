@@ -1,4 +1,4 @@
-"""Services as processes on real NATS and Redis, each of which can be struck and replaced."""
+"""Services as processes on real NATS and Redis, each of which can be killed and replaced."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import psutil
 
+from baton_cli.client.health import is_healthy
 from baton_core.network import LOOPBACK, free_port
 from tests.support.brokers import nats_broker, redis_broker
 from tests.support.mesh import Command
@@ -93,7 +94,8 @@ class Cluster:
         """The events of a streamed reply. Like a load balancer, it passes over a gateway that is
         draining or down, but only before that has taken the request."""
         while True:
-            url = self.url(gateway % len(self.gateways)) + path
+            index = gateway % len(self.gateways)
+            url = self.url(index) + path
             has_begun = False
             try:
                 async with self.http.stream("POST", url, json=body | {"stream": True}) as reply:
@@ -106,11 +108,6 @@ class Cluster:
                     if b"gateway is draining" not in await reply.aread():
                         reply.raise_for_status()
             except (httpx.NetworkError, httpx.RemoteProtocolError):
-                if has_begun or await self._is_healthy(gateway % len(self.gateways)):
+                if has_begun or await is_healthy(LOOPBACK, self.gateways[index].port):
                     raise
             gateway += 1
-
-    async def _is_healthy(self, gateway):
-        with suppress(httpx.TransportError):
-            return (await self.http.get(f"{self.url(gateway)}/health")).is_success
-        return False

@@ -2,12 +2,13 @@
 
 import socket
 import subprocess
-import time
+from contextlib import suppress
 
 import pytest
 
 from baton_cli.brokers import find_broker
 from baton_core.network import LOOPBACK, free_port
+from tests.support.waiting import wait_for
 
 
 class Broker:
@@ -26,13 +27,14 @@ class Broker:
         self.process = subprocess.Popen(
             self._command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
-        while self.process.poll() is None:
-            try:
-                socket.create_connection((self.host, self.port)).close()
-                return
-            except ConnectionRefusedError:
-                time.sleep(0.01)
-        raise RuntimeError(f"{self._command} exited with status {self.process.returncode}")
+        wait_for(lambda: self.process.poll() is not None or self._is_listening())
+        if self.process.returncode is not None:
+            raise RuntimeError(f"{self._command} exited with status {self.process.returncode}")
+
+    def _is_listening(self):
+        with suppress(ConnectionRefusedError), socket.create_connection((self.host, self.port)):
+            return True
+        return False
 
     def stop(self):
         self.process.kill()

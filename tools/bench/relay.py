@@ -42,7 +42,12 @@ class Emitter(decode_pb2_grpc.DecodeServicer):
         self.running: set[str] = set()
 
     def status(self) -> WorkerStatus:
-        return WorkerStatus(context_length=1 << 20, dp_size=1)
+        return WorkerStatus(
+            context_length=1 << 20,
+            dp_size=1,
+            max_running=STREAMS,
+            replica_loads=[len(self.running)],
+        )
 
     def is_idle(self) -> bool:
         return not self.running

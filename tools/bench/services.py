@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 
+from baton_cli.client.health import is_healthy
 from baton_cli.client.server import Server
 from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port, split_address
@@ -21,11 +22,13 @@ async def serving(*arguments: object) -> AsyncIterator[tuple[Server, psutil.Proc
     flags = [*map(str, arguments), "--port", str(port), "--log-level", "error"]
     process = await asyncio.create_subprocess_exec(sys.executable, "-m", "baton_cli", *flags)
     try:
-        while not await _is_healthy(url := f"http://{LOOPBACK}:{port}"):
+        while not await is_healthy(LOOPBACK, port):
             if process.returncode is not None:
                 raise StartupError(f"baton {arguments[0]} exited with {process.returncode}")
             await asyncio.sleep(0.1)
-        async with Server(url, None, None, timeout=1800, retries=0) as server:
+        async with Server(
+            f"http://{LOOPBACK}:{port}", None, None, timeout=1800, retries=0
+        ) as server:
             yield server, psutil.Process(process.pid)
     finally:
         with suppress(ProcessLookupError):
@@ -52,10 +55,3 @@ def shared_once_bytes(process: psutil.Process) -> int:
     """The memory of a process and its descendants, counting shared pages once."""
     family = [process, *process.children(recursive=True)]
     return sum(member.memory_full_info().pss for member in family)
-
-
-async def _is_healthy(url: str) -> bool:
-    with suppress(StartupError):
-        async with Server(url, None, None, timeout=5, retries=0) as server:
-            return bool(await server.call("/health"))
-    return False

@@ -17,4 +17,4 @@ def sign_test(differences: Sequence[float]) -> float:
     above = sum(each > 0 for each in differences)
     below = sum(each < 0 for each in differences)
     as_uneven = sum(math.comb(above + below, k) for k in range(min(above, below) + 1))
-    return min(1.0, 2 * as_uneven / (1 << above + below))
+    return min(1.0, 2 * as_uneven / (1 << (above + below)))

@@ -7,31 +7,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
-from charset_normalizer import from_bytes
 from pydantic import BaseModel, ValidationError
 
 from baton_core.errors import StartupError
-
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
-
-
-def as_text(content: bytes, path: Path) -> str:
-    """With every kind of line end as a newline."""
-    if (found := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
-        raise StartupError(f"{path} is not text in an encoding that is known; save it as UTF-8")
-    return str(found).replace("\r\n", "\n").replace("\r", "\n")
+from baton_core.text_files import read_text
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(as_text(read_bytes(path), path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise StartupError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
 

@@ -45,7 +45,7 @@ def extra_fields(extra_body: str) -> dict[str, Any]:
 
 
 def thinking_fields(thinking: bool | None) -> dict[str, Any]:
-    """DeepSeek's templates read the first name, and Qwen's the second."""
+    """Chat templates read the switch under either name."""
     if thinking is None:
         return {}
     return {"chat_template_kwargs": {"thinking": thinking, "enable_thinking": thinking}}

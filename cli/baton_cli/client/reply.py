@@ -25,7 +25,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Position:
-    """A token, and the log-probabilities of it and its rivals. A prompt's first token has none."""
+    """A token, and the log-probabilities of it and its alternatives. A prompt's first has none."""
 
     token: str
     logprobs: dict[str, float]
@@ -50,7 +50,7 @@ class Reply:
     prompt_token_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
-    stats: Json = field(default_factory=dict)  # Baton's account of how it served the request
+    stats: Json = field(default_factory=dict)  # from the `baton` field: how it was served
 
     sent: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)  # of the chunks that held output
@@ -98,8 +98,8 @@ class Reply:
             details = usage.get("prompt_tokens_details") or {}
             self.cached_tokens = details.get("cached_tokens") or 0
         self.prompt_token_ids = chunk.get("prompt_token_ids") or self.prompt_token_ids
-        for choice in (chunk.get("choices") or [])[:1]:
-            self._add_choice(choice)
+        if choices := chunk.get("choices"):
+            self._add_choice(choices[0])
 
     def _add_choice(self, choice: Json) -> None:
         message = choice.get("delta") or choice.get("message") or {}

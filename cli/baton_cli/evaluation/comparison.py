@@ -25,7 +25,9 @@ class Side(BaseModel):
     def of(cls, run: Run, own: list[Sample], others: list[Sample]) -> Self:
         pairs = zip(own, others, strict=True)
         lost = {
-            mine.id: mine.outcome for mine, other in pairs if other.is_correct > mine.is_correct
+            mine.id: mine.outcome
+            for mine, other in pairs
+            if other.is_correct and not mine.is_correct
         }
         return cls(file=str(run.path), score=Score.of(own), lost_alone=lost)
 
@@ -53,7 +55,8 @@ class Comparison(Stored):
     @classmethod
     def of(cls, first: Run, second: Run) -> Self:
         before, after = _paired(first, second)
-        gains = [new.is_correct - old.is_correct for old, new in zip(before, after, strict=True)]
+        pairs = zip(before, after, strict=True)
+        gains = [int(new.is_correct) - int(old.is_correct) for old, new in pairs]
         p_value = sign_test(gains)
         return cls(
             first=Side.of(first, before, after),

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from baton_cli.client.files import as_text, first_problem, import_extra, read_bytes
+from baton_cli.client.files import first_problem, import_extra
 from baton_core.errors import StartupError
+from baton_core.text_files import decode_text, read_bytes
 
 Row = TypeVar("Row", bound=BaseModel)
 _Placed = Iterator[tuple[str, Any]]  # where a row is in its file, and the row
@@ -26,7 +27,7 @@ def read_rows(path: Path, model: type[Row]) -> list[Row]:
     content = read_bytes(path)
     if content.startswith(b"PAR1"):
         placed = _parquet_rows(content, path)
-    elif (text := as_text(content, path)).lstrip()[:1] in ("{", "[", ""):
+    elif (text := decode_text(content, path)).lstrip()[:1] in ("{", "[", ""):
         placed = _json_rows(text, path)
     else:
         required = [name for name, field in model.model_fields.items() if field.is_required()]
@@ -81,8 +82,9 @@ def _json_rows(text: str, path: Path) -> _Placed:
     try:
         if opening:
             json.loads(text)  # a list that was cut short would otherwise pass for a shorter one
-        while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
-            if opening and text[start] == "]":
+        while gap := _BETWEEN_VALUES.match(text, end):
+            start = gap.end()
+            if start == len(text) or (opening and text[start] == "]"):
                 break
             line = line + text.count("\n", previous, start)
             previous = start

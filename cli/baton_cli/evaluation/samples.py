@@ -9,9 +9,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from baton_cli.client.files import Stored, as_text, check_writable, first_problem, read_bytes
+from baton_cli.client.files import Stored, check_writable, first_problem
 from baton_cli.client.reply import Json
 from baton_core.errors import StartupError
+from baton_core.text_files import read_text
 
 Outcome = Literal["correct", "token_limit", "stop_string", "no_answer", "failed", "wrong"]
 
@@ -57,7 +58,7 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        lines = as_text(read_bytes(path), path).split("\n")
+        lines = read_text(path).split("\n")
         filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         _, first = next(filled, (1, ""))
         run = cls(path, Header.parse(_decoded(first), path), {})

@@ -22,11 +22,11 @@ class Worker(BaseModel):
     dtype: str
     kv_cache_dtype: str
     speculation: str
-    kernels: str = ""
-    batch_invariant: bool = False
+    kernels: str
+    batch_invariant: bool
     prefix_cache: bool
     kv_bytes_sent: int
-    refused_peers: dict[str, str] = {}
+    refused_peers: dict[str, str]
 
     @property
     def precision(self) -> Precision:

@@ -119,7 +119,8 @@ class Probe:
         start = len(prompt) if echo else 0
         # A server that ignores `echo` may still give more entries than a short prompt has.
         if len(reply.positions) <= (max(start, reply.length) if echo else 0):
-            raise Unchecked(f"the server gives no log-probabilities{' of a prompt' * echo}")
+            subject = "log-probabilities of a prompt" if echo else "log-probabilities"
+            raise Unchecked(f"the server gives no {subject}")
         read = reply.positions[:start]
         written = reply.positions[start:]
         return Trace(prompt, reply.token_ids, read, written, reply.cached_tokens, reply.stats)

@@ -19,7 +19,7 @@ def coarsest(precisions: Iterable[Precision]) -> Precision:
 @dataclass
 class Tolerances:
     precision: Precision
-    is_exact: bool  # such a server has no rounding to plead when it differs from itself
+    is_exact: bool  # rounding cannot explain why such a server differs from itself
     given: float | None  # by the user, in place of all of these
     _seen: list[float] = field(default_factory=list)
 

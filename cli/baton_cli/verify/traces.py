@@ -1,4 +1,4 @@
-"""The log-probabilities along a sequence, and how far two accounts of them lie apart."""
+"""The log-probabilities along a sequence, and how far two runs of it lie apart."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ class Trace:
     read: list[Position]  # the prompt's, if they were asked for
     written: list[Position]
     cached_tokens: int = 0
-    route: Json = field(default_factory=dict)
+    route: Json = field(default_factory=dict)  # the reply's stats; recordings use this name
 
 
 @dataclass
@@ -47,7 +47,7 @@ def prompt_gap(first: Sequence[Position], second: Sequence[Position]) -> Gap:
 
 
 def output_gap(first: Sequence[Position], second: Sequence[Position]) -> Gap:
-    """For two greedy continuations, up to where they part. Parting at a near tie costs little."""
+    """For two greedy continuations, up to where they diverge. A near tie there counts little."""
     distances = []
     for a, b in zip(first, second, strict=False):
         distances.append(max(_distance(a, b), _shortfall(a.token, b), _shortfall(b.token, a)))

@@ -2,7 +2,10 @@
 
 api        HTTP and gRPC
 dialects   each API's fields, to one `request` and back from `events`
-planning   a request to tokens, by the `model`'s `prompts`, `calls` and `grammars`
+planning   a request to tokens and `constraints`, by the `model`'s formats
 routing    to the workers
 output     their tokens to `events`
+
+`families` says which of the `prompts`, `calls` and `reasoning` formats a model has, `grammars`
+writes llguidance's grammars, and `store` keeps sessions and responses.
 """

@@ -9,7 +9,7 @@ from baton_gateway.calls.base import CallFormat
 from baton_gateway.grammars import ebnf, patterns
 from baton_gateway.grammars.budget import OverBudgetError
 from baton_gateway.grammars.lark import Lark, Origin, either, regex, string
-from baton_gateway.output.parser import END_THINK, THINK
+from baton_gateway.reasoning import ReasoningFormat
 from baton_gateway.request import Conversation, OutputFormat, Tool
 
 _BLANK_LINES = r"/\n{0,2}/"
@@ -49,6 +49,7 @@ def build_grammar(
     conversation: Conversation,
     call_format: CallFormat | None,
     control_tokens: Mapping[str, int],
+    reasoning: ReasoningFormat | None,
     *,
     starts_thinking: bool,
     may_start_thinking: bool,
@@ -64,25 +65,33 @@ def build_grammar(
             loose,
             call_format,
             control_tokens,
+            reasoning,
             starts_thinking=starts_thinking,
             may_start_thinking=may_start_thinking,
         )
-    reasoned = f"{lark.text(without=[END_THINK], then=END_THINK)} {after_reasoning}"
+    if reasoning is None:
+        return lark.grammar(answer)
+    reasoned = f"{lark.text(without=[reasoning.end], then=reasoning.end)} {after_reasoning}"
     if starts_thinking:
         return lark.grammar(reasoned)
     if may_start_thinking:
-        return lark.grammar(either([f"{lark.syntax(THINK)} {reasoned}", answer]))
+        return lark.grammar(either([f"{lark.syntax(reasoning.start)} {reasoned}", answer]))
     return lark.grammar(answer)
 
 
 def text_grammar(
-    output_format: OutputFormat, control_tokens: Mapping[str, int], *, starts_thinking: bool
+    output_format: OutputFormat,
+    control_tokens: Mapping[str, int],
+    reasoning: ReasoningFormat | None,
+    *,
+    starts_thinking: bool,
 ) -> str:
     """For a prompt that is no conversation."""
     return build_grammar(
         Conversation([], output_format=output_format),
         None,
         control_tokens,
+        reasoning,
         starts_thinking=starts_thinking,
         may_start_thinking=False,
     )
@@ -112,7 +121,7 @@ def _answers(
     if output_format is None:
         answer = either([lark.text(without=openers), *calls] if is_free else calls)
         return answer, answer
-    # The parser drops line breaks after reasoning. Elsewhere, only JSON can bear them.
+    # The parser drops line breaks after reasoning. Elsewhere, only JSON allows them.
     spaced = either([f"{lark.text(_BLANK_LINES)} {formatted}", *calls])
     return spaced if output_format.kind == "json" else either([str(formatted), *calls]), spaced
 

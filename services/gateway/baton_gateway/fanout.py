@@ -22,7 +22,7 @@ _ENTRY_WEIGHT = 8  # a bias, a stop token or a log-probability costs as much as 
 
 class SpareSlots:
     """Every request may have one choice at the workers. All further choices, of all requests,
-    share less than half of the places in the workers' batches."""
+    share less than half of the slots in the workers' batches."""
 
     def __init__(self, router: Router) -> None:
         self.requests: set[RequestContext] = set()  # those with several choices
@@ -35,7 +35,7 @@ class SpareSlots:
         context.unfinished.add(index)
 
     def notify_freed(self) -> None:
-        """Those who wait try again in order, and go to the back once they have taken a place."""
+        """Those who wait try again in order, and go to the back once they have taken a slot."""
         self._freed.set()
         self._freed = asyncio.Event()
 
@@ -88,7 +88,7 @@ class Fanout:
             prefilled = asyncio.Event()
             for index in range(number * n, (number + 1) * n):
                 await self._window.acquire()
-                if index:  # the first has the request's own place, and decides if it is served
+                if index > 0:  # the first has the request's own slot, and decides if it is served
                     await self._context.accepted.wait()
                     await self._slots.take(self._context, index)
                 self._background.start(self._forward_choice(index, placement, prefilled))
@@ -97,7 +97,7 @@ class Fanout:
         self, index: int, placement: Placement, prefilled: asyncio.Event
     ) -> None:
         try:
-            if index % self._plan.n:  # follow the first choice, to find the prompt in its cache
+            if index % self._plan.n > 0:  # wait until the first choice has cached the prompt
                 await prefilled.wait()
             async with self._starting:  # a start copies the prompt, so let others run between two
                 await asyncio.sleep(0)

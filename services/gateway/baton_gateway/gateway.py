@@ -1,4 +1,4 @@
-"""The way of a request, whichever API it came by: admit it, plan it, and read the tokens."""
+"""Serves a request, whichever API it came by: admit it, plan it, and read the tokens."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -88,7 +88,7 @@ class Gateway:
         await self._not_paused.wait()
 
     def admit(self, context: RequestContext) -> None:
-        """Refuse what the workers would, before any work goes into it. They have the last word,
+        """Refuse what the workers would, before any work goes into it. They check again,
         since other gateways fill their queues too."""
         self._refuse_if_draining()
         if len(context.session or "") > limits.SESSION_ID_LENGTH:

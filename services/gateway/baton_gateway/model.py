@@ -2,28 +2,24 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from baton_core import checkpoint
 from baton_core.checkpoint.tokenizer import TokenizerFiles
 from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
-from baton_gateway import calls
+from baton_gateway import families
 from baton_gateway.calls.base import CallFormat
 from baton_gateway.constraints import build_grammar, constraining_field
 from baton_gateway.generation_config import GenerationConfig
-from baton_gateway.output.parser import END_THINK, THINK, Syntax
-from baton_gateway.prompts import PromptFormat, deepseek_v32, history
+from baton_gateway.output.parser import Syntax
+from baton_gateway.prompts import PromptFormat, history
 from baton_gateway.prompts.template import NamedTemplates
 from baton_gateway.prompts.template_files import Templates, own_templates, read_templates
+from baton_gateway.reasoning import ReasoningFormat
 from baton_gateway.request import Conversation
 from baton_gateway.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-# SGLang's names. They all mean think tags here, since the prompt shows whether a block is open.
-REASONING_PARSERS = ("deepseek-v3", "deepseek-r1", "qwen3")
-_CALL_FORMAT_ALIASES = {"qwen": "hermes", "qwen25": "hermes"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,16 +40,17 @@ class Model:
         self.name = settings.model_name
         self.vocab_size: int = config["vocab_size"]
         files = TokenizerFiles(folder)
-        self.tokenizer = Tokenizer(files)
+        family = families.family_of(config)
+        self.tokenizer = Tokenizer(files, family.control_tokens)
         self.eos_tokens = checkpoint.eos_tokens(folder, files)
         self._generation = GenerationConfig(folder, self.vocab_size)
         self.sampling_defaults = self._generation.sampling
 
-        is_v32 = _is_v32(config)
-        has_encoder = is_v32 and self.tokenizer.control_tokens.keys() >= deepseek_v32.CONTROL_TOKENS
+        has_control_tokens = self.tokenizer.control_tokens.keys() >= family.control_tokens
+        encoder = family.encoder if has_control_tokens else None
         override = read_templates(settings.chat_template) if settings.chat_template else None
         try:
-            own = None if has_encoder else own_templates(folder, files.config)
+            own = None if encoder else own_templates(folder, files.config)
         except StartupError:
             if not override:
                 raise
@@ -61,16 +58,18 @@ class Model:
         self._templates = override or own
         self.template = self._templates.default if self._templates else None
         self.call_format = (
-            call_format_named(settings.tool_call_parser)
+            _call_format_named(settings.tool_call_parser)
             or _taught_by(own)
-            or (calls.FORMATS["deepseekv32"] if is_v32 else _taught_by(override))
+            or family.call_format
+            or _taught_by(override)
         )
-        self.reasons = (
-            _reasons(settings.reasoning_parser)
-            or is_v32
-            or any(END_THINK in each.default + each.tool_use for each in (own, override) if each)
+        self.reasoning = (
+            _reasoning_format_named(settings.reasoning_parser)
+            or family.reasoning
+            or _reasoning_in(own)
+            or _reasoning_in(override)
         )
-        self._format: PromptFormat | None = deepseek_v32.DeepSeekV32() if has_encoder else None
+        self._format: PromptFormat | None = encoder
         if self._templates:
             self._format = NamedTemplates(self._templates, files.named_tokens, self.call_format)
 
@@ -105,8 +104,8 @@ class Model:
         syntax = Syntax(
             self.call_format,
             conversation.tools,
-            may_think=self.reasons,
-            starts_thinking=self.reasons and _ends_in_reasoning(prompt, quoted),
+            reasoning=self.reasoning,
+            starts_thinking=self._ends_in_reasoning(prompt, quoted),
             constrained=constraining_field(conversation) is not None,
         )
         return Chat(prompt, conversation, syntax)
@@ -114,43 +113,54 @@ class Model:
     def grammar(self, chat: Chat) -> str | None:
         if not chat.syntax.constrained:
             return None
-        # Only a model with a token for it opens a think block that its prompt did not close.
-        decides_itself = THINK in self.tokenizer.control_tokens and not (
-            chat.prompt.rstrip().endswith(END_THINK) or chat.conversation.ending == "continue"
-        )
         return build_grammar(
             chat.conversation,
             self.call_format,
             self.tokenizer.grammar_tokens,
+            self.reasoning,
             starts_thinking=chat.syntax.starts_thinking,
-            may_start_thinking=self.reasons and decides_itself,
+            may_start_thinking=self._may_start_reasoning(chat),
         )
 
+    def opens_reasoning(self, prompt: str) -> bool:
+        return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning.start)
 
-def call_format_named(name: str | None) -> CallFormat | None:
+    def _ends_in_reasoning(self, prompt: str, conversation: Conversation) -> bool:
+        begun = conversation.messages[-1].reasoning if conversation.ending == "continue" else ""
+        return self.opens_reasoning(prompt.removesuffix(begun))
+
+    def _may_start_reasoning(self, chat: Chat) -> bool:
+        """Only a model with a token for it opens a block that its prompt did not close."""
+        if self.reasoning is None or self.reasoning.start not in self.tokenizer.control_tokens:
+            return False
+        is_closed = chat.prompt.rstrip().endswith(self.reasoning.end)
+        return not is_closed and chat.conversation.ending != "continue"
+
+
+def _call_format_named(name: str | None) -> CallFormat | None:
     if name is None:
         return None
-    if found := calls.FORMATS.get(_CALL_FORMAT_ALIASES.get(name, name)):
-        return found
-    raise StartupError(f"--tool-call-parser {name}: choose from {', '.join(calls.FORMATS)}")
+    formats = families.call_formats()
+    for call_format in formats.values():
+        if name == call_format.name or name in call_format.aliases:
+            return call_format
+    raise StartupError(f"--tool-call-parser {name}: choose from {', '.join(formats)}")
 
 
-def _reasons(parser_name: str | None) -> bool:
-    if parser_name not in (None, *REASONING_PARSERS):
-        choices = ", ".join(REASONING_PARSERS)
-        raise StartupError(f"--reasoning-parser {parser_name}: choose from {choices}")
-    return parser_name is not None
-
-
-def _is_v32(config: dict[str, Any]) -> bool:
-    names = (config.get("model_type"), *(config.get("architectures") or ()))
-    return "deepseek_v32" in names or "DeepseekV32ForCausalLM" in names
+def _reasoning_format_named(name: str | None) -> ReasoningFormat | None:
+    if name is None:
+        return None
+    if name not in families.REASONING_FORMATS:
+        choices = ", ".join(families.REASONING_FORMATS)
+        raise StartupError(f"--reasoning-parser {name}: choose from {choices}")
+    return families.REASONING_FORMATS[name]
 
 
 def _taught_by(templates: Templates | None) -> CallFormat | None:
-    return calls.taught_by(templates.tool_use) if templates else None
+    return families.taught_by(templates.tool_use) if templates else None
 
 
-def _ends_in_reasoning(prompt: str, conversation: Conversation) -> bool:
-    begun = conversation.messages[-1].reasoning if conversation.ending == "continue" else ""
-    return prompt.removesuffix(begun).rstrip().endswith(THINK)
+def _reasoning_in(templates: Templates | None) -> ReasoningFormat | None:
+    source = templates.default + templates.tool_use if templates else ""
+    formats = families.REASONING_FORMATS.values()
+    return next((each for each in formats if each.end in source), None)

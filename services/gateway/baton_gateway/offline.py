@@ -1,12 +1,11 @@
 """The gateway's prompt formats and parsers without a server, for the command line."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
-from baton_gateway import calls, jsontext
+from baton_gateway import families, jsontext
 from baton_gateway.dialects.base import Fields, Json
 from baton_gateway.dialects.chat import ChatFields, message_of
 from baton_gateway.dialects.chat_input import ChatTool
@@ -15,20 +14,21 @@ from baton_gateway.model import Model
 from baton_gateway.output.parser import Parser, Syntax
 from baton_gateway.output.processor import finish_cause
 from baton_gateway.prompts import history
-from baton_gateway.prompts.deepseek_v32 import DeepSeekV32
+from baton_gateway.reasoning import THINK_TAGS, ReasoningFormat
 from baton_gateway.tokenizer import unquote
 
 
-def renderer(settings: Settings, prompt_format: str | None) -> Callable[[bytes], str]:
+def renderer(settings: Settings, family_name: str | None) -> Callable[[str], str]:
     """A function from the body of a chat request to its prompt."""
-    if prompt_format == "deepseekv32":
-        return lambda body: DeepSeekV32().render(
-            history.normalize(ChatFields.parse(body).conversation())
-        )
-    if prompt_format is not None:
-        raise StartupError(f"--format {prompt_format}: only deepseekv32 is built in; name a model")
+    encoders = {family.name: family.encoder for family in families.FAMILIES if family.encoder}
+    choices = ", ".join(encoders)
+    if family_name is not None:
+        if family_name not in encoders:
+            raise StartupError(f"--format {family_name}: choose from {choices}, or name a model")
+        encoder = encoders[family_name]
+        return lambda body: encoder.render(history.normalize(ChatFields.parse(body).conversation()))
     if not settings.model_path:
-        raise StartupError("name a model, or pass --format deepseekv32")
+        raise StartupError(f"name a model, or pass --format with one of {choices}")
     model = Model(settings)
     model.warn_of_mismatch()
     return lambda body: unquote(model.render(ChatFields.parse(body).conversation()).prompt)
@@ -44,14 +44,10 @@ class Output(Fields):
     finish: Literal["stop", "length"] = "stop"
 
 
-def parse_lines(content: bytes, chunk: int | None) -> Iterator[str]:
+def parse_lines(text: str, chunk: int | None) -> Iterator[str]:
     """For each line of JSON, a line with the message and finish reason of the chat API."""
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise RequestError(f"the input is not UTF-8 or UTF-16 text: {error}") from None
     # Not `splitlines`, which also splits at characters that JSON strings may hold.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
                 yield jsontext.dumps(_parse(Output.parse(line, "it"), chunk))
@@ -60,12 +56,12 @@ def parse_lines(content: bytes, chunk: int | None) -> Iterator[str]:
 
 
 def _parse(case: Output, chunk: int | None) -> Json:
-    if case.format not in calls.FORMATS:
-        raise RequestError(f"format is one of {', '.join(calls.FORMATS)}, not {case.format!r}")
+    formats = families.call_formats()
+    if case.format not in formats:
+        raise RequestError(f"format is one of {', '.join(formats)}, not {case.format!r}")
     tools = [tool.function.typed() for tool in case.tools]
-    parser = Parser(
-        Syntax(calls.FORMATS[case.format], tools, may_think=True, starts_thinking=case.thinking)
-    )
+    reasoning = _reasoning_beside(case.format)
+    parser = Parser(Syntax(formats[case.format], tools, reasoning, starts_thinking=case.thinking))
     size = chunk or len(case.output) or 1
     truncated = case.finish == "length"
     pieces = (case.output[start : start + size] for start in range(0, len(case.output), size))
@@ -73,3 +69,11 @@ def _parse(case: Output, chunk: int | None) -> Json:
     reply = Reply([*events, *parser.finish(truncated=truncated)])
     cause = finish_cause(truncated=truncated, has_calls=bool(reply.calls))
     return {"message": message_of(reply), "finish_reason": cause}
+
+
+def _reasoning_beside(call_format: str) -> ReasoningFormat:
+    """That of the family which writes its calls in this format."""
+    for family in families.FAMILIES:
+        if family.reasoning and family.call_format and family.call_format.name == call_format:
+            return family.reasoning
+    return THINK_TAGS

@@ -12,9 +12,10 @@ from baton_gateway import limits
 from baton_gateway.constraints import constraining_field, loosened, text_grammar
 from baton_gateway.errors import ContextOverflowError
 from baton_gateway.model import Model
-from baton_gateway.output.parser import END_THINK, THINK, Syntax
+from baton_gateway.output.parser import Syntax
 from baton_gateway.output.processor import OutputOptions
 from baton_gateway.output.stops import StopStrings
+from baton_gateway.reasoning import THINK_TAGS
 from baton_gateway.request import Conversation, OutputFormat, Prompt, Request
 from baton_gateway.threads import stop_if_abandoned
 from baton_gateway.truncation import truncate
@@ -159,7 +160,7 @@ class _Planner:
         if (output_format := self._request.output_format) is None:
             return _Encoded(tokens, self._output_options)
         ending = self._model.tokenizer.decode(tokens[-_ENDING_TOKENS:])
-        starts_thinking = self._model.reasons and ending.rstrip().endswith(THINK)
+        starts_thinking = self._model.opens_reasoning(ending)
         grammar, fallback = self._text_grammars(output_format, starts_thinking)
         return _Encoded(tokens, self._output_options, grammar, fallback, output_format.field)
 
@@ -169,7 +170,12 @@ class _Planner:
         """The grammar, and the one to fall back on."""
         if starts_thinking not in self._built:
             tokens = self._model.tokenizer.grammar_tokens
-            build = partial(text_grammar, control_tokens=tokens, starts_thinking=starts_thinking)
+            build = partial(
+                text_grammar,
+                control_tokens=tokens,
+                reasoning=self._model.reasoning,
+                starts_thinking=starts_thinking,
+            )
             loose = loosened(Conversation([], output_format=output_format))
             fallback = build(loose.output_format) if loose and loose.output_format else None
             self._built[starts_thinking] = build(output_format), fallback
@@ -229,9 +235,11 @@ def _hidden_tokens(request: Request, model: Model, stop_tokens: frozenset[int]) 
     hidden = model.eos_tokens
     if request.skip_special_tokens:
         hidden |= model.tokenizer.special_ids
+    reasoning = model.reasoning or THINK_TAGS
     call_tokens = model.call_format.control_tokens if model.call_format else ()
     sought = map(
-        model.tokenizer.control_tokens.get, (THINK, END_THINK, *call_tokens, *request.stop)
+        model.tokenizer.control_tokens.get,
+        (reasoning.start, reasoning.end, *call_tokens, *request.stop),
     )
     hidden = hidden.difference(sought)
     return hidden if request.keeps_stop_string else hidden | stop_tokens

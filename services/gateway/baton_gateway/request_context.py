@@ -1,4 +1,4 @@
-"""One request's stay in the gateway: who sent it, and what has become of it so far."""
+"""One request's state in the gateway: who sent it, and its progress and outcome."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ class RequestContext:
     id: str | None = None
     status: int = CLIENT_LEFT  # until it has another
     error_code: str | None = None
-    # The choices that hold a place in a worker's queue.
+    # The choices that hold a slot in a worker's queue.
     unfinished: set[int] = field(default_factory=set)
     accepted: asyncio.Event = field(default_factory=asyncio.Event)  # by a worker
     started: float = field(default_factory=time.monotonic)

@@ -1,4 +1,4 @@
-"""What each request leaves behind: a span, a log line and its share of the metrics."""
+"""What is recorded of each request: a span, a log line and its share of the metrics."""
 
 import logging
 import time

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import llguidance
 import tokenizers
@@ -15,7 +15,7 @@ from baton_gateway.scanner import Markers
 # surrogate pair, and `jsontext` replaces those.
 QUOTE = "\ud800"
 
-# DeepSeek flags neither its role tokens nor its think tags as special.
+# Many tokenizers flag neither their role tokens nor their think tags as special.
 _LOOKS_LIKE_MARKUP = re.compile(r"<.+>|\[.+\]|｜.+｜")
 
 
@@ -24,7 +24,8 @@ def unquote(text: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, files: TokenizerFiles) -> None:
+    def __init__(self, files: TokenizerFiles, control_tokens: Container[str] = ()) -> None:
+        """`control_tokens` adds to those that are flagged as special or look like markup."""
         definition = files.definition()
         try:
             self._full = tokenizers.Tokenizer.from_str(definition)
@@ -41,7 +42,9 @@ class Tokenizer:
         self.control_tokens = {
             token.content: i
             for i, token in added.items()
-            if token.special or _LOOKS_LIKE_MARKUP.fullmatch(token.content)
+            if token.special
+            or token.content in control_tokens
+            or _LOOKS_LIKE_MARKUP.fullmatch(token.content)
         }
         self.grammar_tokens = {
             token.content: i for i, token in added.items() if vocabulary.is_special_token(i)

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from baton_core.errors import StartupError
+from baton_core.text_files import decode_text
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
-    """A JSON object in any UTF encoding. A file that is not required may be absent."""
+    """A JSON object. A file that is not required may be absent."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(decode_text(path.read_bytes(), path))
     except FileNotFoundError:
         if required:
             raise StartupError(f"{path} is missing") from None

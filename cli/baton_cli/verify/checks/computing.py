@@ -44,7 +44,9 @@ async def chunks(probe: Probe) -> Finding:
         return output_gap(whole.written, cut.read[length:] + cut.written)
 
     results = await run_cases(probe, {size: trial}, probe.tolerances.within)
-    part = f"chunked prefill{', or the hand-off of a second chunk' * handoff}"
+    part = "chunked prefill"
+    if handoff:
+        part += ", or the hand-off of a second chunk"
     return results.finding("one chunk and two", part)
 
 

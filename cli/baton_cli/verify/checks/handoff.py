@@ -6,7 +6,9 @@ pages that still hold what the hand-off fails to write.
 
 import statistics
 
+from baton_cli.client.refused_peers import describe_refused_peers
 from baton_cli.verify.checks.computing import needs_the_indexer
+from baton_cli.verify.deployment import Deployment
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.probe import Probe
 from baton_cli.verify.traces import Gap, output_gap, prompt_gap
@@ -50,7 +52,8 @@ async def handoff(probe: Probe) -> Finding:
 
     results = await run_lengths(probe, trial, probe.tolerances.within)
     if any(gap.problem for gap in results.failed.values()):
-        reasons = [why for w in probe.deployment.workers for why in w.refused_peers.values()]
+        now = await Deployment.of(probe.server)  # the failures may have just listed a peer
+        reasons = describe_refused_peers([worker.model_dump() for worker in now.workers])
         part = f"the link between the workers: {'; '.join(reasons) or 'their logs say why'}"
     elif needs_the_indexer(results, probe):
         topk = probe.deployment.index_topk
@@ -69,7 +72,7 @@ def _need_prefill_worker(probe: Probe) -> None:
 
 
 def _worst_rank(gaps: list[Gap], ranks: int) -> int | None:
-    """Tokens are dealt round-robin, and the distance at index i comes of token i."""
+    """Tokens are sharded round-robin, and the distance at index i comes of token i."""
     means = [
         statistics.fmean(
             [distance for gap in gaps for distance in gap.distances[rank::ranks]] or [0]

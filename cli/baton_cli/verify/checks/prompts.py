@@ -6,14 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from baton_cli.client.server import Refusal, ServerError
-from baton_cli.verify.conversations import (
-    CONVERSATIONS,
-    TOOL,
-    V32_MARK,
-    V32_PROMPTS,
-    V32_TOOLS_PREAMBLE,
-)
+from baton_cli.verify.conversations import CONVERSATIONS, TOOL
 from baton_cli.verify.findings import Finding, Unchecked, listing
+from baton_cli.verify.known_prompts import known_prompts_for
+from baton_cli.verify.known_prompts.base import KnownPrompts
 from baton_cli.verify.probe import Probe
 
 _CONTEXT = 30  # characters on each side of a difference
@@ -22,17 +18,17 @@ _CONTEXT = 30  # characters on each side of a difference
 async def prompt_format(probe: Probe) -> Finding:
     if not (prompts := await rendered(probe)):
         raise Unchecked("the server does not show a chat's prompt through /tokenize")
-    is_v32 = await _is_v32(probe)
+    known = await known_prompts_for(probe)
     missing = None
     for name, prompt in prompts.items():
-        for text in _must_hold(name, is_v32):
+        for text in _must_hold(name, known):
             if text in prompt:
                 continue
             if found := re.search(r"\s*".join(map(re.escape, text.split())), prompt):
                 return _mismatch(name, found[0], text, "it should have")
             missing = missing or f"the prompt for {name} lacks {text[:_CONTEXT]!r}"
-    if is_v32 and not await _has_template(probe):
-        return compare_prompts(prompts, V32_PROMPTS, "DeepSeek's format")
+    if known and not await _has_template(probe):
+        return compare_prompts(prompts, known.prompts, known.title)
     if missing:  # a template is the operator's choice, so this is no fault of the server
         return Finding(status="warn", detail=f"with the server's chat template, {missing}")
     return Finding(status="ok", detail=f"text arrives intact for {listing(prompts)}")
@@ -79,12 +75,12 @@ def compare_prompts(found: Mapping[str, str], expected: Mapping[str, str], sourc
     return Finding(status="ok", detail=f"prompts match {source} for {listing(names)}")
 
 
-def _must_hold(name: str, is_v32: bool) -> list[str]:
+def _must_hold(name: str, known: KnownPrompts | None) -> list[str]:
     """Texts that any format passes on unchanged."""
     conversation = CONVERSATIONS[name]
     texts = [message["content"] for message in conversation["messages"] if message["content"]]
     if "tools" in conversation:
-        texts.append(V32_TOOLS_PREAMBLE if is_v32 else TOOL["function"]["description"])
+        texts.append(known.tools_preamble if known else TOOL["function"]["description"])
     return texts
 
 
@@ -97,13 +93,6 @@ def _mismatch(name: str, found: str, expected: str, where: str) -> Finding:
         part += f", which loses {lost} blank line(s)" if lost > 0 else ", which changes white space"
     detail = f"the prompt for {name} has {found[near]!r} where {where} {expected[near]!r}"
     return Finding(status="fail", detail=detail, part=part)
-
-
-async def _is_v32(probe: Probe) -> bool:
-    """Other models have its indexer, and later ones its call marker."""
-    named = re.search(r"v3[._-]?2", probe.server.model, re.IGNORECASE)
-    marker = await probe.tokenize(prompt=V32_MARK, add_special_tokens=False)
-    return bool(probe.deployment.index_topk or named) and len(marker) == 1
 
 
 async def _has_template(probe: Probe) -> bool:

@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from http import HTTPStatus
@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_core import __version__
@@ -45,33 +46,22 @@ _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    """The POSTs pass FastAPI by, whose layers would tax every token and every refusal."""
-    handlers: dict[tuple[str, str], ASGIApp] = {
-        ("POST", path): RouteHandler(gateway, body) for path, body in _POSTS.items()
-    }
-    others = _other_routes(gateway)
+    """The POSTs bypass FastAPI, whose layers would slow every token and every refusal."""
+    handlers = {path: RouteHandler(gateway, body) for path, body in _POSTS.items()}
+    app = _fastapi_app(gateway, handlers)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        await handlers.get((scope["method"], scope["path"]), others)(scope, receive, send)
+        handler = handlers.get(scope["path"]) if scope["method"] == "POST" else None
+        await (handler or app)(scope, receive, send)
 
     return KeyGuard(route, gateway.settings.api_keys, _refuse_caller)
 
 
-def _other_routes(gateway: Gateway) -> FastAPI:
+def _fastapi_app(gateway: Gateway, handlers: Mapping[str, RouteHandler]) -> FastAPI:
     # The interactive pages would load their scripts from a third party.
     app = FastAPI(title="Baton", version=__version__, docs_url=None, redoc_url=None)
-
-    async def post() -> Response:
-        raise AssertionError("declared only for the OpenAPI document, and for a 405")
-
-    for path, body in _POSTS.items():
-        schema = {"$ref": _SCHEMA_REFERENCE.format(model=body.__name__)}
-        content = {"application/json": {"schema": schema}}
-        app.post(
-            path,
-            summary=body.__doc__,
-            openapi_extra={"requestBody": {"required": True, "content": content}},
-        )(post)
+    for path, handler in handlers.items():  # so that another method gets a 405
+        app.router.routes.append(Route(path, handler, methods=["POST"]))
     _add_status_routes(app, gateway)
     _add_model_routes(app, gateway)
     _add_session_routes(app, gateway)
@@ -182,7 +172,7 @@ def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
 
 
 def _describe_worker(status: WorkerStatus) -> dict[str, Any]:
-    """`checkpoint` is the best digest that the worker gives: older ones sample the weights."""
+    """`checkpoint` is the best digest that the worker gives: release 0.1.0 samples the weights."""
     return _as_plain_json(status) | {"checkpoint": status.weights_digest or status.checkpoint}
 
 
@@ -235,4 +225,20 @@ def _openapi(app: FastAPI) -> dict[str, Any]:
         [(body, "validation") for body in _POSTS.values()], ref_template=_SCHEMA_REFERENCE
     )
     spec["components"]["schemas"] |= bodies["$defs"]
+    posts = {path: {"post": _post_operation(path, body)} for path, body in _POSTS.items()}
+    spec["paths"] = posts | spec["paths"]
     return spec
+
+
+def _post_operation(path: str, body: type[Body]) -> dict[str, Any]:
+    schema = {"$ref": _SCHEMA_REFERENCE.format(model=body.__name__)}
+    success = {
+        "description": "Successful Response",
+        "content": {"application/json": {"schema": {}}},
+    }
+    return {
+        "summary": body.__doc__,
+        "operationId": f"post{path.replace('/', '_')}_post",
+        "requestBody": {"content": {"application/json": {"schema": schema}}, "required": True},
+        "responses": {"200": success},
+    }

@@ -1,4 +1,4 @@
-"""What a call format provides, and where its reader puts the calls that it finds."""
+"""What a call format provides, and the collector of the calls that its reader finds."""
 
 import re
 import secrets
@@ -44,7 +44,8 @@ class CallCollector:
         and it does not stand in Markdown code.
         """
         tool = self._tools.get(name)
-        if not name or marked + (tool is not None) + (not self.quoted) < 2:
+        signs = [marked, tool is not None, not self.quoted]
+        if not name or signs.count(True) < 2:
             return False
         self.schema = tool.parameters if tool else {}
         self._fragments = []
@@ -98,6 +99,7 @@ class CallCollector:
 
 class CallFormat(ABC):
     name: str
+    aliases: tuple[str, ...] = ()  # other names that --tool-call-parser takes
     openers: tuple[str, ...]  # what starts a block of calls
     malformed_openers: tuple[str, ...] = ()  # what models write for an opener by mistake
     control_tokens: tuple[str, ...]  # never hidden from the reader, even if flagged as special

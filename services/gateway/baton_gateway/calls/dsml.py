@@ -217,9 +217,10 @@ def _read_parameter(
 
 def _read_raw_value(scan: Scanner, sink: Sink, *, marked: bool) -> Steps[bool]:
     ends = _AFTER_MARKED_VALUE if marked else _AFTER_BARE_VALUE
-    while (end := (yield from scan.until(ends, sink))) in _BARE_ENDINGS and (
-        yield from scan.peek()
-    ):
+    while True:
+        end = yield from scan.until(ends, sink)
+        if end not in _BARE_ENDINGS or not (yield from scan.peek()):
+            break
         sink(end)
     scan.put_back(_NEXT_TAG.get(end or "", ""))
     return end is not None

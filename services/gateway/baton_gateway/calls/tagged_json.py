@@ -124,6 +124,7 @@ def _name_first(lark: Lark, tool: Tool) -> str:
 
 class Hermes(_TaggedJson):
     name = "hermes"
+    aliases = ("qwen", "qwen25")
     openers = (OPEN,)
     control_tokens = (OPEN, CLOSE)
 

@@ -86,7 +86,7 @@ class Body(Fields):
 
 
 class Generating(Body):
-    """A body that takes a place in a worker's queue."""
+    """A body that takes a slot in a worker's queue."""
 
     prompt_cache_key: str | None = None  # names the session, unless a header does
 

@@ -84,7 +84,8 @@ class ChatFields(FormatFields):
         )
 
     def _ending(self) -> Literal["reply", "continue", "closed"]:
-        is_prefix = any(last.prefix and last.role == "assistant" for last in self.messages[-1:])
+        last = self.messages[-1] if self.messages else None
+        is_prefix = last is not None and last.prefix and last.role == "assistant"
         if self.continue_final_message or is_prefix:
             return "continue"
         return "reply" if self.add_generation_prompt else "closed"
@@ -135,8 +136,10 @@ class ChatRequest(ChatFields, GenerationBody):
             prompt_logprobs=self.prompt_logprobs,
         )
         writer = _ChatWriter(gateway, await gateway.plan(request, context), self)
-        copies = self.n if self.stream else 1
-        writer.check_echo(copies * self.return_token_ids + scores_per_token(self.prompt_logprobs))
+        values_per_token = scores_per_token(self.prompt_logprobs)
+        if self.return_token_ids:  # a stream repeats the prompt for each choice
+            values_per_token += self.n if self.stream else 1
+        writer.check_echo(values_per_token)
         return await writer.respond(context, stream=self.stream)
 
 

@@ -64,8 +64,12 @@ class CompletionRequest(GenerationBody):
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
         writer = _CompletionWriter(gateway, await gateway.plan(request, context), self)
-        scores = sum(map(scores_per_token, wanted))
-        writer.check_echo(self.n * (self.echo + self.return_token_ids + scores))
+        values_per_token = sum(map(scores_per_token, wanted))
+        if self.echo:
+            values_per_token += 1
+        if self.return_token_ids:
+            values_per_token += 1
+        writer.check_echo(self.n * values_per_token)
         if self.echo and self.n > 1:
             await context.offload(_check_echoed_text, writer.plan, gateway.model.tokenizer)
         return await writer.respond(context, stream=self.stream)

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from baton_core.errors import StartupError
+from baton_core.text_files import decode_text
 from baton_gateway import jsontext, limits
 from baton_gateway.dialects.base import Fields, join_parts
 
@@ -124,8 +126,8 @@ def _text_file(file: dict[str, Any]) -> str | None:
     if not header.startswith(("data:text/", "data:application/json")):
         return None
     try:
-        text = b64decode(encoded).decode("utf-8-sig", errors="replace")
-    except ValueError:
+        text = decode_text(b64decode(encoded), "the file", newline="")
+    except (StartupError, ValueError):
         return None
     return _headed(text, file.get("filename"))
 

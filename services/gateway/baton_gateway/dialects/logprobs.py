@@ -99,7 +99,9 @@ class Offsets:
         """Where the character that holds the piece's first byte starts."""
         unfinished, _ = self._decoder.getstate()
         breaks_off = bool(unfinished and piece) and not 0x80 <= piece[0] < 0xC0
-        start = self._length + breaks_off  # the unfinished bytes become one U+FFFD
+        start = self._length
+        if breaks_off:
+            start += 1  # the unfinished bytes become one U+FFFD
         self._length += len(self._decoder.decode(piece))
         return start
 

@@ -82,9 +82,15 @@ def _tokens(pattern: str) -> deque[str]:
 def _take_until(tokens: deque[str], end: str) -> str:
     taken = []
     depth = 0
-    while tokens and ((token := tokens.popleft()) != end or depth):
+    while tokens:
+        token = tokens.popleft()
+        if token == end and depth == 0:
+            break
         taken.append(token)
-        depth += token.startswith("(") - (token == ")")
+        if token.startswith("("):
+            depth += 1
+        elif token == ")":
+            depth -= 1
     return "".join(taken)
 
 
@@ -187,7 +193,9 @@ def _character_class(token: str) -> str:
     while members:
         member = members.popleft()
         is_range = len(members) > 1 and members[0] == "-"
-        if is_range and (low := _value(member)) and (high := _value(members[1])):
+        low = _value(member) if is_range else None
+        high = _value(members[1]) if low else None
+        if low and high:
             if low > high:
                 raise PatternError(f"the range {member}-{members[1]} is reversed")
             written.append(f"{_character(low)}-{_character(high)}")

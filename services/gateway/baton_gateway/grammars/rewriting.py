@@ -262,8 +262,9 @@ class _Rewriter:
             types &= self._types_of(self._definitions.get(_name_in(schema), True))
         for part in schema.get("allOf", ()):
             types &= self._types_of(part)
-        for options in (schema[each] for each in ("anyOf", "oneOf") if each in schema):
-            types &= frozenset().union(*map(self._types_of, options))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                types &= frozenset().union(*map(self._types_of, schema[keyword]))
         return types
 
     def _types_of(self, part: Rewritten) -> frozenset[str]:

@@ -7,14 +7,10 @@ from functools import cache
 
 from baton_gateway.calls.base import CallCollector, CallFormat
 from baton_gateway.events import Event, Piece
+from baton_gateway.reasoning import ReasoningFormat
 from baton_gateway.request import Tool
 from baton_gateway.scanner import Markers, Scanner, Steps
 
-THINK = "<think>"
-END_THINK = "</think>"
-
-_END_THINK = Markers(END_THINK)
-_THINK_TAGS = Markers(THINK, END_THINK)
 _BACKTICKS_AND_LINES = re.compile(r"`+|\n|[^`\n]+")
 _markers = cache(Markers)  # only the formats' own strings come here
 
@@ -25,9 +21,9 @@ class Syntax:
 
     call_format: CallFormat | None = None
     tools: Sequence[Tool] = ()
-    may_think: bool = False
+    reasoning: ReasoningFormat | None = None
     starts_thinking: bool = False  # the prompt ends inside an open think block
-    constrained: bool = False  # a grammar rules out slips, so what looks like one is text
+    constrained: bool = False  # a grammar rules out malformed calls, so what looks like one is text
 
 
 class Parser:
@@ -66,39 +62,39 @@ class Parser:
         return events
 
     def _read_reply(self) -> Steps[None]:
-        if self._syntax.may_think:
+        if reasoning := self._syntax.reasoning:
             # Some models open the block themselves, and some repeat the prompt's last tag.
             self._scan.mark()
-            tag = yield from self._scan.accept_after_space(_THINK_TAGS)
+            tag = yield from self._scan.accept_after_space(_markers(reasoning.start, reasoning.end))
             consumed = self._scan.release()
             if tag:
-                self.is_reasoning = tag == THINK
+                self.is_reasoning = tag == reasoning.start
             else:
                 self._scan.replay(consumed)
             if tag or self.is_reasoning:
-                yield from self._read_reasoning()
+                yield from self._read_reasoning(reasoning.end)
         yield from self._read_answer()
 
-    def _read_reasoning(self) -> Steps[None]:
-        ends = _markers(END_THINK, *(() if self._syntax.constrained else self._openers))
+    def _read_reasoning(self, end_tag: str) -> Steps[None]:
+        ends = _markers(end_tag, *(() if self._syntax.constrained else self._openers))
         while self.is_reasoning:
             marker = yield from self._scan.until(ends, self._emit_reasoning)
-            if marker is None or marker == END_THINK:
+            if marker is None or marker == end_tag:
                 self.is_reasoning = False
             else:
-                yield from self._read_calls_in_reasoning(marker)
+                yield from self._read_calls_in_reasoning(marker, end_tag)
         self._position = _MarkdownPosition()
         while (yield from self._scan.peek()) == "\n":
             yield from self._scan.take()
 
-    def _read_calls_in_reasoning(self, opener: str) -> Steps[None]:
+    def _read_calls_in_reasoning(self, opener: str, end_tag: str) -> Steps[None]:
         """A whole call ends the reasoning, unless the model thinks on after it: that is a draft."""
         calls, _, rest = yield from self._read_block(opener, events=[])
         if not calls.count:
             self._emit_reasoning("" if self._is_cut_off(calls) else rest)
             return
         block = "".join(calls.consumed) + rest
-        after, marker = yield from self._scan.read(_END_THINK)
+        after, marker = yield from self._scan.read(_markers(end_tag))
         if after.strip() and (marker or self._scan.truncated):
             self._emit_reasoning(block + after)
         else:
@@ -113,9 +109,9 @@ class Parser:
             if self._is_cut_off(calls):
                 return
             if calls.count:
-                self.recoveries += (
-                    opener in self._malformed_openers or calls.was_repaired or not is_whole
-                )
+                is_malformed = opener in self._malformed_openers or not is_whole
+                if is_malformed or calls.was_repaired:
+                    self.recoveries += 1
                 # Text on both sides of the calls is set apart as two paragraphs.
                 self._blank = ["\n\n"] if self._has_answered else []
                 self._position = _MarkdownPosition()
@@ -146,7 +142,9 @@ class Parser:
         return self._scan.truncated and self._scan.ran_out and not calls.quoted
 
     def _emit_reasoning(self, text: str) -> None:
-        if text := self._advance(text) if self._openers else text:
+        if self._openers:
+            text = self._advance(text)
+        if text:
             self._events.append(Piece("reasoning", text))
 
     def _emit_answer(self, text: str) -> None:
@@ -162,7 +160,7 @@ class Parser:
             self._blank.append(text[len(words) :])
 
     def _advance(self, text: str) -> str:
-        """Move past `text`, and return it without the stump of an opener that a limit cut."""
+        """Move past `text`, and return it without the start of an opener that a limit cut."""
         end = _markers(*self._openers).undecided(text) if self._scan.truncated else len(text)
         self._position.advance(text[:end])
         is_partial_opener = self._position.starts_line or text.startswith(("<｜", "<|"), end)

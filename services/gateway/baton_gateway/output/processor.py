@@ -34,7 +34,9 @@ class OutputOptions:
 
 
 def finish_cause(*, truncated: bool, has_calls: bool) -> FinishCause:
-    return "length" if truncated else "tool_calls" if has_calls else "stop"
+    if truncated:
+        return "length"
+    return "tool_calls" if has_calls else "stop"
 
 
 class OutputProcessor:
@@ -43,7 +45,7 @@ class OutputProcessor:
     ) -> None:
         self.finished = False
         self._request = request
-        self._output_options = output_options
+        self._options = output_options
         self._piece = tokenizer.piece
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         self._parser = Parser(output_options.syntax)
@@ -51,8 +53,10 @@ class OutputProcessor:
         self._held = ""  # text that may be the start of a stop string
         self._stop_string: str | None = None
         self._has_calls = False
-        self._prompt_tokens = self._cached_tokens = 0
-        self._output_tokens = self._reasoning_tokens = 0
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._output_tokens = 0
+        self._reasoning_tokens = 0
 
     @property
     def usage(self) -> Usage:
@@ -75,7 +79,8 @@ class OutputProcessor:
 
         # One token at a time, so that the reply does not depend on how deltas group them.
         used = 0
-        for token in () if self._output_options.prompt_only else delta.tokens:
+        wanted = [] if self._options.prompt_only else delta.tokens
+        for token in wanted:
             used += 1
             self._read_token(token)
             if self.finished:
@@ -83,22 +88,22 @@ class OutputProcessor:
         if used:
             events.append(Tokens(delta.tokens[:used], delta.logprobs[:used]))
         if self.finished or delta.finish_reason:
-            self._finish(
-                delta.finish_reason is FinishReason.LENGTH or self._output_options.prompt_only
-            )
+            self._finish(delta.finish_reason is FinishReason.LENGTH or self._options.prompt_only)
         return events
 
     def _read_token(self, token: int) -> None:
         self._output_tokens += 1
-        if token in self._output_options.hidden_tokens:
-            self._reasoning_tokens += self._parser.is_reasoning
+        if token in self._options.hidden_tokens:
+            if self._parser.is_reasoning:
+                self._reasoning_tokens += 1
             return
         text = self._decode(self._piece(token))
-        if self._output_options.trims_first_space and self._output_tokens == 1:
+        if self._options.trims_first_space and self._output_tokens == 1:
             text = text.removeprefix(" ")
         was_reasoning = self._parser.is_reasoning
         self._pass_on(self._parser.feed(text))
-        self._reasoning_tokens += was_reasoning or self._parser.is_reasoning
+        if was_reasoning or self._parser.is_reasoning:
+            self._reasoning_tokens += 1
 
     def _finish(self, at_limit: bool) -> None:
         if not self.finished:
@@ -113,22 +118,22 @@ class OutputProcessor:
         for event in events:
             if self.finished:
                 return
-            if self._output_options.stop.all and isinstance(event, Piece) and event.kind == "text":
+            if self._options.stop.all and isinstance(event, Piece) and event.kind == "text":
                 self._watch_for_stop(event.text)
                 continue
             self._release_held()
             self._events.append(event)
             if isinstance(event, CallEnd):
                 self._has_calls = True
-                self.finished = self._output_options.single_call
+                self.finished = self._options.single_call
 
     def _watch_for_stop(self, text: str) -> None:
-        stop = self._output_options.stop
+        stop = self._options.stop
         text = self._held + text
         may_stop = self._output_tokens > self._request.min_tokens
         if may_stop and (found := stop.find(text, len(self._held))):
             end, self._stop_string = found
-            if self._output_options.keeps_stop_string:
+            if self._options.keeps_stop_string:
                 end += len(self._stop_string)
             self.finished = True
             self._held = ""

@@ -53,7 +53,7 @@ class Template:
         if conversation.ending == "continue":
             return _up_to_the_cut(text)
         if conversation.ending == "reply" and conversation.messages[-1].role == "assistant":
-            # V3.1's template opens a turn only after a user, so take the opening from there.
+            # Some templates open a turn only after a user, so take the opening from there.
             with suppress(RequestError):
                 if not self._opening(conversation):
                     asked = [*conversation.messages, Message("user", "Hello")]
@@ -70,7 +70,7 @@ class Template:
         try:
             try:
                 return self._render(conversation, arguments_as_text=False)
-            except TypeError:  # DeepSeek's templates add the arguments to a string
+            except TypeError:  # some templates add the arguments to a string
                 return self._render(conversation, arguments_as_text=True)
         except Exception as error:  # a template can raise anything
             raise RequestError(

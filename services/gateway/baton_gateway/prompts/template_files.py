@@ -7,6 +7,7 @@ from typing import Any
 
 from baton_core.checkpoint import read_json
 from baton_core.errors import StartupError
+from baton_core.text_files import read_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,13 +62,7 @@ def _choose(given: object, origin: str) -> Templates:
 
 
 def _read(path: Path) -> str:
-    try:
-        content = path.expanduser().read_bytes()
-        source = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise StartupError(f"the chat template {path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"the chat template {path} is not UTF-8 or UTF-16 text") from None
+    source = read_text(path.expanduser())
     if not source.strip():
         raise StartupError(f"the chat template {path} is empty")
     return source

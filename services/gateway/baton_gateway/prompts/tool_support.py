@@ -45,7 +45,7 @@ class ToolSupport:
         self._shows_calls = _CALL_MARK in loops[1]
         self._shows_results = _RESULT_MARK in loops[1]
         if self._call_format:
-            # The templates of V3 and R1 open a block of calls only in the first round.
+            # Some templates open a block of calls only in the first round.
             none, one, two = (prompt.count(self._call_format.openers[0]) for prompt in loops)
             self._shows_calls &= two - one >= one - none
 

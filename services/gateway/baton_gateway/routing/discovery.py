@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Silence is counted in beats of this process, so a gateway that was itself held up drops nobody.
+# Missed heartbeats are counted on this process's own timer, so a stalled gateway drops no worker.
 _MISSED_TO_WATCH = 2
 _MISSED_TO_DROP = 5
 _RETRY_SECONDS = 0.25
 
 
 class Discovery:
-    """The workers that were heard lately. By itself it watches `addresses` over gRPC."""
+    """The workers with a recent heartbeat. By itself it watches `addresses` over gRPC."""
 
     def __init__(self, trust: Trust, addresses: Iterable[str] = ()) -> None:
         self.workers: dict[str, WorkerState] = {}
@@ -79,11 +79,11 @@ class Discovery:
         for worker_id, worker in list(self.workers.items()):
             worker.missed_heartbeats += 1
             if worker.missed_heartbeats > _MISSED_TO_DROP:
-                log.warning("%s has gone silent", worker_id)
+                log.warning("%s has stopped sending heartbeats", worker_id)
                 self._drop(worker_id)
 
     async def _watch(self, address: str) -> NoReturn:
-        """Hear whichever worker listens at the address."""
+        """Follow whichever worker listens at the address."""
         metadata = self._trust.metadata
 
         async def follow(
@@ -109,7 +109,7 @@ class Discovery:
 
 
 class NatsDiscovery(Discovery):
-    """Hears the workers that announce themselves. One that falls silent on NATS is watched
+    """Finds the workers that announce themselves. One that falls silent on NATS is watched
     directly, so an outage of NATS hides neither a live worker nor a dead one."""
 
     def __init__(self, trust: Trust, bus: Bus) -> None:
@@ -134,7 +134,8 @@ class NatsDiscovery(Discovery):
             elif topic == Topic.GOODBYE:
                 self._drop(WorkerStatus.FromString(payload).id)
             elif topic == Topic.HEARTBEAT:
-                self._handle_heartbeat(status := WorkerStatus.FromString(payload))
+                status = WorkerStatus.FromString(payload)
+                self._handle_heartbeat(status)
                 self._stop_watching(status.address)
 
     def _check_liveness(self) -> None:

@@ -1,7 +1,7 @@
-"""Carries one sequence to its end, over as many decode workers as it takes.
+"""Streams one sequence to its end, over as many decode workers as it takes.
 
-The next worker gets the tokens so far, and rebuilds penalties and grammar from them. A draw depends
-only on the seed and the position, and the parser never learns that the worker changed.
+The next worker gets the tokens so far, and rebuilds penalties and grammar from them. Sampling uses
+only the logits, seed and position, and the parser never learns that the worker changed.
 """
 
 import asyncio
@@ -127,8 +127,7 @@ class FailoverStream:
             return f"holds {worker.context_length} tokens, and the reply may need {length}"
         if len(self._output) < request.min_tokens and not worker.supports_min_tokens:
             return "is too old for min_tokens"
-        # A worker that does not name its checkpoint predates resuming, and would start again.
-        if self._source and not (worker.checkpoint and same_weights(worker, self._source)):
+        if self._source and not same_weights(worker, self._source):
             return "has other weights"
         return None
 
@@ -154,7 +153,7 @@ class FailoverStream:
         attempt_id = f"{self._attempts}-{self._request.id}"
         message = wire.request_to_wire(
             replace(self._request, id=attempt_id, output=tuple(self._output)),
-            PrefillPeer(id=prefill.status.id, address=prefill.status.address) if prefill else None,
+            _as_peer(prefill) if prefill else None,
         )
         message.dp_rank = decode.dp_rank
         message.admitted = self._context.accepted.is_set()
@@ -190,14 +189,22 @@ class FailoverStream:
                 f"cause. The last was {worker.id}: {error}."
             ) from None
         if was_accepted:
-            log.info("%s leaves %s: %s", self._request.id, worker.id, error)
+            log.info("%s fails over from %s: %s", self._request.id, worker.id, error)
             self.failovers += 1
             self._context.count_failover()
 
     def _last_refusal(self) -> UnavailableError | None:
-        for worker, error in reversed(self._refusals.items()):
-            return UnavailableError(f"The decode worker {worker} cannot serve it: {error}.")
-        return None
+        if not self._refusals:
+            return None
+        worker = next(reversed(self._refusals))
+        cause = self._refusals[worker]
+        return UnavailableError(f"The decode worker {worker} cannot serve it: {cause}.")
+
+
+def _as_peer(prefill: Replica) -> PrefillPeer:
+    return PrefillPeer(
+        id=prefill.status.id, address=prefill.status.address, dp_rank=prefill.dp_rank
+    )
 
 
 async def _is_lost(decode: Replica, error: AttemptError) -> bool:

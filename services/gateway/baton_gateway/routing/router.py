@@ -16,9 +16,9 @@ from baton_gateway.routing.worker_state import WorkerState
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _TOKENS_PER_REQUEST = 24  # a request more on a replica weighs as much as this many uncached tokens
-_IMBALANCE_REQUESTS = (
-    8  # or a popular prefix would draw every request to the one replica that has it
-)
+# A replica this far above twice the lightest load is passed over. Otherwise a popular prefix would
+# draw every request to the one replica that has it.
+_IMBALANCE_REQUESTS = 8
 _MISSED_HEARTBEATS = 3  # a worker that has missed more is about to be dropped
 
 
@@ -43,7 +43,7 @@ class Replica:
 
     @property
     def would_queue(self) -> bool:
-        return 0 < self.status.max_running <= self.load * self.status.dp_size
+        return self.status.max_running <= self.load * self.status.dp_size
 
 
 class Router:
@@ -86,9 +86,10 @@ class Router:
         return min((worker.context_length for worker in self.workers("decode")), default=None)
 
     def capacity(self) -> float:
-        """How many sequences the decode workers take, running or queued."""
+        """How many sequences the decode workers take, running or queued. With none up, the
+        request is refused later, with that as the cause."""
         workers = self.workers("decode")
-        return sum(worker.max_running + worker.max_queued or inf for worker in workers) or inf
+        return sum(worker.max_running + worker.max_queued for worker in workers) or inf
 
     def choose(
         self, tokens: list[int], affinity: Placement, is_eligible: Callable[[WorkerStatus], bool]
@@ -97,9 +98,7 @@ class Router:
 
         @cache
         def keys(page_size: int, lookahead: int) -> list[int]:
-            return (
-                list(map(short_key, page_keys(tokens, page_size, lookahead))) if page_size else []
-            )
+            return list(map(short_key, page_keys(tokens, page_size, lookahead)))
 
         decoders = (
             client
@@ -158,7 +157,11 @@ def _best_replica(
     affinity: str | None,
     affinity_dp_rank: int | None,
 ) -> Replica | None:
-    replicas = [Replica(client, *each) for client in clients for each in enumerate(client.loads())]
+    replicas = [
+        Replica(client, dp_rank, load)
+        for client in clients
+        for dp_rank, load in enumerate(client.loads())
+    ]
     if len(replicas) < 2:
         return next(iter(replicas), None)
     lightest = min(replica.load for replica in replicas)

@@ -27,7 +27,7 @@ class AttemptError(Exception):
 
 
 class AttemptListener(Protocol):
-    """Hears of an attempt's progress as it arrives, however far behind its reader is."""
+    """Is notified of an attempt's progress as it arrives, however far behind its reader is."""
 
     def accepted(self) -> None: ...
     def prefilled(self) -> None: ...
@@ -44,15 +44,17 @@ class Attempt:
         self._unread: Delta | None = None
         self._error: AttemptError | None = None
         self._is_ready = asyncio.Event()
-        self._is_prefilled = self._has_ended = False
+        self._is_prefilled = False
+        self._has_ended = False
 
     async def read(self) -> Delta:
         """Always with tokens, so the prompt's log-probabilities come whole or not at all."""
-        while not ((delta := self._unread) and delta.tokens):
+        while not (self._unread and self._unread.tokens):
             if self._error:
                 raise self._error
             self._is_ready.clear()
             await self._is_ready.wait()
+        delta = self._unread
         self._unread = None
         return delta
 
@@ -93,25 +95,21 @@ class WorkerClient:
         self._reported_load = Counter[int]()  # the part of it that the last heartbeat counted
         self._stub = DecodeStub(state.channel)
         self._attempts: dict[str, Attempt] = {}
-        self._feed_id = ""  # its id, while it is open
+        self._feed_id = ""  # empty unless the feed is open
         self._feed_reader: asyncio.Task[None] | None = None
         self._last_logged_cause = ""
 
     def handle_heartbeat(self) -> None:
         self._reported_load = self.own_load.copy()
-        if self.state.status.role == "decode" and (
-            not self._feed_reader or self._feed_reader.done()
-        ):
+        has_feed = self._feed_reader is not None and not self._feed_reader.done()
+        if self.state.status.role == "decode" and not has_feed:
             self._feed_reader = self.state.background.start(self._read_feed())
 
     def loads(self) -> list[int]:
-        """Requests on each replica: other gateways' as last heard, and ours as of now."""
-        status = self.state.status
+        """Requests on each replica: other gateways' as last reported, and ours as of now."""
         return [
-            max(load - self._reported_load[replica], 0) + self.own_load[replica]
-            for replica, load in enumerate(
-                status.replica_loads or [status.running + status.waiting]
-            )
+            max(load - self._reported_load[dp_rank], 0) + self.own_load[dp_rank]
+            for dp_rank, load in enumerate(self.state.status.replica_loads)
         ]
 
     def attempt(
@@ -123,7 +121,8 @@ class WorkerClient:
             calling.cancel()
 
         request.feed = self._feed_id
-        attempt = self._attempts[request.id] = Attempt(listener, remove)
+        attempt = Attempt(listener, remove)
+        self._attempts[request.id] = attempt
         self.own_load[request.dp_rank] += 1
         calling = self.state.background.start(self._call(request, metadata, attempt))
         return attempt
@@ -156,13 +155,11 @@ class WorkerClient:
                     if attempt := self._attempts.get(response.id):
                         attempt.deliver(response)
         except grpc.aio.AioRpcError as error:
-            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                return  # then each call carries its own responses
             self._log_feed_failure(cause_of(error))
         self._feed_id = ""
         self.fail_attempts("its connection broke")
 
     def _log_feed_failure(self, cause: str) -> None:
         if cause != self._last_logged_cause and not self.state.status.draining:
-            log.warning("no line to %s: %s", self.state.status.id, cause)
+            log.warning("the token stream from %s failed: %s", self.state.status.id, cause)
         self._last_logged_cause = cause

@@ -1,4 +1,4 @@
-"""What a gateway knows of one worker, and its line to it."""
+"""What a gateway knows of one worker, and its gRPC channel to it."""
 
 import asyncio
 from collections import deque

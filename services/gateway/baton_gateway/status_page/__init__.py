@@ -1,4 +1,4 @@
-"""The page at `/`. It holds no data: its script asks the other routes, with the visitor's key."""
+"""The page at `/`. It holds no data: its script asks the other routes, with the user's key."""
 
 from base64 import b64encode
 from collections.abc import Mapping

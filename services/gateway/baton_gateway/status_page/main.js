@@ -2,7 +2,7 @@
 
 const POLL_MILLISECONDS = 1000;
 const JITTER_MILLISECONDS = 100;
-const PATIENCE_MILLISECONDS = 5000;
+const TIMEOUT_MILLISECONDS = 5000;
 
 const main = document.querySelector("main");
 let readings = new Readings();
@@ -16,7 +16,7 @@ function setState(text, serving = false) {
 /** In a fixed order, a round-robin balancer could pass each path to the same gateway every time. */
 async function read(path) {
   await new Promise((resolve) => setTimeout(resolve, Math.random() * JITTER_MILLISECONDS));
-  const response = await ask(path, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+  const response = await ask(path, { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
   return response.text().catch(rephrase(NO_ANSWER));
 }
 
@@ -32,7 +32,7 @@ async function problem() {
 
 /** Figures of another model, by its name or its weights, say nothing of this one. */
 function followModel(name, workers) {
-  const current = workers.map((worker) => worker.weights_digest || worker.checkpoint);
+  const current = workers.map((worker) => worker.checkpoint);
   const sameWeights = current.some((checkpoint) => checkpoints.includes(checkpoint));
   const newWeights = current.length && checkpoints.length && !sameWeights;
   if (newWeights || name !== byId("model").textContent) readings = new Readings();

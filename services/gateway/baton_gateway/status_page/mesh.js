@@ -5,7 +5,8 @@ function facts(rows) {
   return element("dl", {}, ...Object.entries(rows).flatMap(cells));
 }
 
-function workerCard(worker) {
+/** A peer may stay under `refused_peers` long after it has left, so `present` has the live ids. */
+function workerCard(worker, present) {
   const layout = [
     `${worker.ranks} × ${worker.device} ${worker.dtype}`,
     worker.cp_size > 1 && `CP ${worker.cp_size}`,
@@ -18,7 +19,8 @@ function workerCard(worker) {
   else rows.Received = asBytes(worker.kv_bytes_received);
   if (worker.verify_steps) rows.Acceptance = asRatio(1 + worker.accepted_tokens / worker.verify_steps);
   rows.Cache = `${asPercent(used)} of ${asCount(worker.pages_total * worker.page_size)} tokens`;
-  const refusal = ([peer, cause]) => note(`Will not pair with ${peer}: ${cause}`, "error");
+  const refused = Object.entries(worker.refused_peers).filter(([peer]) => present.has(peer));
+  const refusal = ([peer, cause]) => note(`Takes no pages from ${peer}: ${cause}`, "error");
   return element(
     "article",
     { id: `worker-${worker.id}`, className: worker.draining ? "card draining" : "card" },
@@ -27,7 +29,7 @@ function workerCard(worker) {
     facts(rows),
     element("meter", { value: used, low: 0.8, high: 0.95, optimum: 0, ariaLabel: "Cache in use" }),
     worker.draining ? note("Draining", "warning") : "",
-    ...Object.entries(worker.refused_peers).map(refusal),
+    ...refused.map(refusal),
   );
 }
 
@@ -65,7 +67,7 @@ function fillColumn(id, cards, otherwise) {
   column.replaceChildren(column.firstElementChild, ...(cards.length ? cards : [otherwise]));
 }
 
-/** A gateway lists each role that it has heard from, and a decode worker each of its sources. */
+/** A gateway lists each role that it has seen, and a decode worker each of its sources. */
 function noPrefillNote(decode, readings) {
   const wasUp =
     readings.includes('baton_workers{role="prefill"}') ||
@@ -80,9 +82,11 @@ let previousWorkers = [];
 function showMesh(workers, readings) {
   const { prefill = [], decode = [] } = Object.groupBy(workers, (worker) => worker.role);
   const gateway = gatewayCard(readings);
+  const present = new Set(workers.map((worker) => worker.id));
+  const card = (worker) => workerCard(worker, present);
   fillColumn("gateway", [gateway]);
-  fillColumn("decode", decode.map(workerCard), note("None is up.", "error"));
-  fillColumn("prefill", prefill.map(workerCard), noPrefillNote(decode, readings));
+  fillColumn("decode", decode.map(card), note("None is up.", "error"));
+  fillColumn("prefill", prefill.map(card), noPrefillNote(decode, readings));
   const before = (worker) => previousWorkers.find(({ id }) => id === worker.id) ?? worker;
   const flows = decode.flatMap((worker) => [...flowsOf(worker, before(worker), gateway)]);
   byId("flows").replaceChildren(...flows);

@@ -146,7 +146,9 @@ class MemoryStore(RecordStore):
         await self.put(kind, name, record | values | sums)
 
     async def delete(self, kind: str, name: str) -> bool:
-        if found := self._find(key := self._key(kind, name)) is not None:
+        key = self._key(kind, name)
+        found = self._find(key) is not None
+        if found:
             self._drop(key)
         return found
 

@@ -97,7 +97,7 @@ class ResponseStore:
     async def _extend(self, history: History, response: StoredResponse) -> bool:
         """Store only what is new. False if the rest is not stored, or has gone meanwhile."""
         chain = history.chain
-        # Older gateways still read a record of version 1, so it must stay as it is.
+        # Gateways of release 0.1.0 still read a record of version 1, so it must stay as it is.
         if chain is None or chain.last.record.is_version_1:
             return False
         if not await self._store.renew(KIND, chain.names):

@@ -43,7 +43,7 @@ class StoredResponse:
         return {"id": self.id, **self.fields, "output": [item.json() for item in self.output]}
 
     def input_by_id(self) -> dict[str, Item]:
-        """In order. An item that came without an id of its own is named for its place."""
+        """In order. An item that came without an id of its own is named for its position."""
         items: dict[str, Item] = {}
         for place, item in enumerate(self.input):
             if not item.id or item.id in items:

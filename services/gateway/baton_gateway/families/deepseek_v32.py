@@ -1,27 +1,38 @@
-"""DeepSeek-V3.2's prompt. The model comes with an encoder instead of a template."""
+"""DeepSeek-V3.2, which comes with a prompt encoder instead of a chat template."""
 
 from collections.abc import Iterator, Sequence
 
 from baton_gateway import jsontext
 from baton_gateway.calls.dsml import Dsml
 from baton_gateway.calls.dsml_tags import MARK
-from baton_gateway.output.parser import END_THINK, THINK
+from baton_gateway.families.base import Family
+from baton_gateway.reasoning import THINK_TAGS
 from baton_gateway.request import Conversation, Message
 
 BOS = "<｜begin▁of▁sentence｜>"
 EOS = "<｜end▁of▁sentence｜>"
 USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
-CONTROL_TOKENS = frozenset({BOS, EOS, USER, ASSISTANT, MARK})
 
 _RESPONSE_FORMAT = (
     "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{}"
 )
 
 
-class DeepSeekV32:
+class Encoder:
     def render(self, conversation: Conversation) -> str:
         return "".join(_render(conversation))
+
+
+FAMILY = Family(
+    name="deepseekv32",
+    model_types=frozenset({"deepseek_v32"}),
+    architectures=frozenset({"DeepseekV32ForCausalLM"}),
+    encoder=Encoder(),
+    call_format=Dsml(),
+    reasoning=THINK_TAGS,
+    control_tokens=frozenset({BOS, EOS, USER, ASSISTANT, MARK}),
+)
 
 
 def _render(conversation: Conversation) -> Iterator[str]:
@@ -48,7 +59,7 @@ def _render(conversation: Conversation) -> Iterator[str]:
             yield from _render_inputs(inputs, thinks=thinks)
             if thinks:
                 still_reasons = is_open and not message.content
-                yield message.reasoning if still_reasons else message.reasoning + END_THINK
+                yield message.reasoning if still_reasons else message.reasoning + THINK_TAGS.end
         yield message.content + (Dsml().write(message.calls) if message.calls else "")
         if not is_open:
             yield EOS
@@ -77,4 +88,4 @@ def _render_inputs(inputs: Sequence[Message], *, thinks: bool) -> Iterator[str]:
     if turn:
         yield USER + "\n\n".join(message.content for message in turn)
     yield ASSISTANT if turn or not results else ""
-    yield THINK if thinks else END_THINK
+    yield THINK_TAGS.start if thinks else THINK_TAGS.end
