@@ -47,8 +47,14 @@ class Trial:
 
     def faults(self, clock, *, times_refusals=False):
         """`clock` is "wall", "cpu", or None to leave time unjudged."""
-        pause = {"wall": self.pause, "cpu": self.cpu_pause, None: 0}[clock]
-        refusal = {"wall": self.refusal, "cpu": min(self.refusal, self.gateway_cpu), None: 0}[clock]
+        pause = 0
+        refusal = 0
+        if clock == "wall":
+            pause = self.pause
+            refusal = self.refusal
+        elif clock == "cpu":
+            pause = self.cpu_pause
+            refusal = min(self.refusal, self.gateway_cpu)
         errors = {each.message for each in self.outcomes if (each.status or 0) >= 500}
         checks = {
             f"the server failed: {errors}": errors,
@@ -106,9 +112,8 @@ class Mesh:
             await self._two_more_streams()
             await eventually(self._has_only_the_bystander)
             with suppress(TimeoutError):
-                await eventually(self._has_released, self._settling_seconds)
+                await eventually(lambda: self._has_released(trial), self._settling_seconds)
         self._trial = Trial("")
-        trial.kept_mib = self.memory() - self._memory
         services = await self._find_services()
         trial.restarts = len(set(self._services) - set(services))
         self._services = services
@@ -178,9 +183,11 @@ class Mesh:
         workers = (await self.http.get("/workers")).json()
         return all(worker["running"] + worker["waiting"] <= 2 for worker in workers)
 
-    async def _has_released(self):
-        await asyncio.sleep(0.2)
-        return self.memory() - self._memory <= KEPT_MIB
+    async def _has_released(self, trial):
+        """Records the sample that it judges. Another could catch a bystander's grammar process."""
+        trial.kept_mib = self.memory() - self._memory
+        await asyncio.sleep(0.2)  # a sample costs CPU time that the mesh needs
+        return trial.kept_mib <= KEPT_MIB
 
     async def _find_services(self):
         """The gateway first."""

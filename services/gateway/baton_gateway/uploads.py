@@ -15,12 +15,17 @@ _SMALL_BYTES = 1 << 20  # a body of this size is never refused for the sake of t
 
 @dataclass(eq=False, slots=True)
 class Upload:
-    chunks: list[bytes] = field(default_factory=list)
-    size: int = 0
+    # One buffer, since glibc maps a large one by itself and unmaps it as soon as it is freed.
+    # A list of chunks would stay resident in the heap until the next trim.
+    buffer: bytearray = field(default_factory=bytearray)
     is_evicted: bool = False
 
+    @property
+    def size(self) -> int:
+        return len(self.buffer)
+
     def content(self) -> bytes:
-        return b"".join(self.chunks)
+        return bytes(self.buffer)
 
 
 class Uploads:
@@ -28,7 +33,7 @@ class Uploads:
 
     def __init__(self) -> None:
         self._size = 0
-        self._arriving: dict[Upload, asyncio.Timeout] = {}  # the last one was heard from last
+        self._arriving: dict[Upload, asyncio.Timeout] = {}  # least recently active first
 
     @contextmanager
     def open(self) -> Iterator[Upload]:
@@ -40,8 +45,7 @@ class Uploads:
 
     def release(self, upload: Upload) -> None:
         self._size -= upload.size
-        upload.size = 0
-        upload.chunks.clear()
+        upload.buffer = bytearray()
 
     async def read(self, request: Request, upload: Upload) -> None:
         _check_size(int(request.headers.get("content-length", 0)))
@@ -67,8 +71,7 @@ class Uploads:
 
     def _add(self, chunk: bytes, upload: Upload) -> None:
         _check_size(upload.size + len(chunk))
-        upload.chunks.append(chunk)
-        upload.size += len(chunk)
+        upload.buffer += chunk
         self._size += len(chunk)
         while self._size > limits.UPLOAD_BYTES:
             silent = next(iter(self._arriving), upload)
