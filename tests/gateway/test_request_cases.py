@@ -165,7 +165,7 @@ async def test_a_keyword_that_restricts_nothing_is_accepted(case, recall):
     await send(recall, case)
     # The test model would never end such a reply, so a random walk through its grammar does.
     vocabulary = small_vocabulary()
-    reply = vocabulary.walk(vocabulary.task(**case["body"] | {"max_tokens": None}), seed=0)
+    reply = vocabulary.walk(vocabulary.plan(**case["body"] | {"max_tokens": None}), seed=0)
     jsonschema.validate(json.loads(reply.joined("text")), schema)
 
 
@@ -178,7 +178,7 @@ async def test_a_tool_that_is_not_strict_never_fails(case, recall):
 def test_additional_properties_are_admitted(case):
     vocabulary = small_vocabulary()
     call = written("deepseekv32", {"id": 1, "shelf": "top"})
-    assert vocabulary.accepts(vocabulary.task(**case["body"]), call)
+    assert vocabulary.accepts(vocabulary.plan(**case["body"]), call)
 
 
 @cases("bounded-string")
@@ -187,7 +187,7 @@ def test_a_bounded_string_can_be_written_in_deepseeks_vocabulary(case, length, p
     vocabulary = deepseek_vocabulary(public_data, False)
     value = ('Größe <b> 中文, "so"\nand on. ' * 20)[:length]
     call = written("deepseekv32", {"a": value})
-    assert vocabulary.accepts(vocabulary.task(**case["body"]), call) == (length <= 255)
+    assert vocabulary.accepts(vocabulary.plan(**case["body"]), call) == (length <= 255)
 
 
 # Agents

@@ -25,8 +25,8 @@ def test_generated_schemas_in_every_place(public_data, place, flags_dsml, strict
 @pytest.mark.parametrize("place", ["response_format", "deepseekv32"])
 async def test_the_longest_bounded_string_can_be_written_and_resumed(public_data, place):
     vocabulary = deepseek_vocabulary(public_data, False)
-    task = vocabulary.task_with(holding({"type": "string", "maxLength": 100_000}), place)
-    grammar = task.choices[0].grammar
+    plan = vocabulary.plan_with(holding({"type": "string", "maxLength": 100_000}), place)
+    grammar = plan.choices[0].grammar
     tokens, too_many = (
         vocabulary.encode(written(place, {"v": text_of(length), "n": 1}))
         for length in (100_000, 100_001)
