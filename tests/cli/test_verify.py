@@ -107,7 +107,7 @@ def test_rounding_like_a_gpus_is_no_fault_and_hides_none():
     assert "context parallelism" in blamed(faulty)["prefill worker"]
 
 
-def test_only_a_judge_from_outside_sees_a_router_that_masks_with_zero(untrained, tmp_path):
+def test_only_an_outside_baseline_sees_a_router_that_masks_with_zero(untrained, tmp_path):
     recording = tmp_path / "trusted.json"
     flags = {"prefill_workers": 0, "max_total_tokens": 1024}
     with served(untrained, **flags) as trusted:
@@ -117,8 +117,8 @@ def test_only_a_judge_from_outside_sees_a_router_that_masks_with_zero(untrained,
         assert statuses(again) == {"trusted prompts": "ok", "trusted scores": "ok"}
 
         with served(untrained, ops=faults.MaskingWithZero(torch.float32), **flags) as faulty:
-            judges = ["--json", "--reference", untrained, "--against", recording]
-            parts = blamed(verify(faulty, *judges, "--max-length", 26, only=["decoding"]))
+            baselines = ["--json", "--reference", untrained, "--against", recording]
+            parts = blamed(verify(faulty, *baselines, "--max-length", 26, only=["decoding"]))
             live = verify(faulty, "--json", "--against", trusted.url, "--max-length", 16, only=[])
     assert list(parts) == ["trusted scores", "reference scores"]
     assert "the router, which masks the groups that it drops with 0" in parts["reference scores"]
@@ -182,7 +182,7 @@ def test_a_bad_recording_is_refused(foreign, tmp_path, content, message):
     assert ran.status == 1 and message in ran.err
 
 
-def test_parting_at_a_near_tie_is_no_gap_and_parting_elsewhere_is():
+def test_diverging_at_a_near_tie_is_no_gap_and_diverging_elsewhere_is():
     def gap(margin):
         here = [Position("a", {"a": -1, "b": -1 - margin}), Position("c", {"c": 0})]
         there = [Position("b", {"b": -1, "a": -1 - margin}), Position("d", {"d": -9})]

@@ -186,7 +186,7 @@ async def running(coroutine):
 
 @asynccontextmanager
 async def gateway(*workers, drain=None, **flags):
-    """An HTTP client of a gateway that has heard from all of `workers`."""
+    """An HTTP client of a gateway that has discovered all of `workers`."""
     defaults = {
         "model_path": str(V32),
         "served_model_name": MODEL,

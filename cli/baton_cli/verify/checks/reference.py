@@ -1,4 +1,4 @@
-"""transformers as the judge. These commands need it, and torch, for nothing else."""
+"""transformers as the baseline. These commands need it, and torch, for nothing else."""
 
 import asyncio
 from contextlib import suppress
