@@ -144,7 +144,7 @@ async def test_brokers_take_credentials_and_tls(pem, monkeypatch):
         "redis_url": f"rediss://:p%40ss@{LOOPBACK}:{tls_port}",
         "broker_ca": pem.ca,
     }
-    monkeypatch.setattr("baton_gateway.sessions._PATIENCE_SECONDS", 30)
+    monkeypatch.setattr("baton_gateway.sessions._TIMEOUT_SECONDS", 30)
     with nats, redis:
         async with started("decode", **flags) as workers, gateway(*workers, **flags) as http:
             await http.post("/v1/completions", json=PROMPT, headers={"x-session-id": "s"})

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from baton_core import discovery
 from baton_core.access import Trust
 from baton_core.bus import Bus, Topic
 from baton_core.prefixes import page_keys, short_key
 from baton_core.settings import Settings
+from baton_gateway.routing import discovery
 from baton_gateway.routing.discovery import discover
 from tests.gateway.harness import gateway
 from tests.mesh.local import started
@@ -48,8 +48,8 @@ class Conversations:
 async def test_turns_return_to_their_replica_also_through_a_new_gateway(
     over_nats, request, monkeypatch
 ):
-    monkeypatch.setattr("baton_core.endpoint.BEAT_SECONDS", 1000)  # a new gateway has to ask
-    monkeypatch.setattr(discovery, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr("baton_core.endpoint.HEARTBEAT_SECONDS", 1000)  # a new gateway has to ask
+    monkeypatch.setattr(discovery, "HEARTBEAT_SECONDS", 1000)
     flags = {"nats_url": request.getfixturevalue("nats_url")} if over_nats else {}
     talks = Conversations(12)
     async with started("decode", "decode", max_total_tokens=4096, **DP2, **flags) as workers:
@@ -63,8 +63,8 @@ async def test_turns_return_to_their_replica_also_through_a_new_gateway(
 
 @pytest.mark.parametrize("later_event", [True, False])
 async def test_a_lost_event_is_made_good_by_one_snapshot(nats_url, monkeypatch, later_event):
-    monkeypatch.setattr("baton_core.endpoint.BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(discovery, "BEAT_SECONDS", 60)
+    monkeypatch.setattr("baton_core.endpoint.HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(discovery, "HEARTBEAT_SECONDS", 60)
     prompts, publish = [[token] * 41 for token in (10, 11, 12)], Bus.publish
     seen = discover(Settings.load(nats_url=nats_url), Trust())
     await seen.start()
@@ -79,13 +79,13 @@ async def test_a_lost_event_is_made_good_by_one_snapshot(nats_url, monkeypatch, 
 
     async with started("decode", nats_url=nats_url) as (worker,):
         await eventually(lambda: seen.workers)
-        member, snapshots = seen.workers[worker.status.id], []
-        snapshot = member._stub.SnapshotCache
-        member._stub.SnapshotCache = lambda *a, **k: snapshots.append(1) or snapshot(*a, **k)
+        state, snapshots = seen.workers[worker.status.id], []
+        snapshot = state._stub.SnapshotCache
+        state._stub.SnapshotCache = lambda *a, **k: snapshots.append(1) or snapshot(*a, **k)
         with monkeypatch.context() as patch:
             patch.setattr(Bus, "publish", lossy)
             if later_event:  # which then shows the gap before any heartbeat does
-                patch.setattr(member, "hear", lambda status: None)
+                patch.setattr(state, "apply_heartbeat", lambda status: None)
             await Pair(None, worker).generate(generation(prompts[0], 1))
             await eventually(lambda: worker.engine.journal.published.number)
             if later_event:
