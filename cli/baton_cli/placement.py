@@ -58,13 +58,17 @@ def check_devices(settings: Settings, gpus: int) -> None:
 
 def place(settings: Settings, gpus: int) -> list[tuple[Role, Settings]]:
     """Each worker's own settings. They listen on loopback, unless they span machines."""
-    ranks, workers = _local_ranks(settings), []
+    ranks = _local_ranks(settings)
+    workers = []
     for index, role in enumerate(settings.roles):
         own = settings.changed(device="cuda" if gpus else "cpu", host=LOOPBACK, advertise_host=None)
         if settings.dist_init_addr:
             first_machine, port = split_address(settings.dist_init_addr)
             meeting_point = join_address(first_machine, port + index)
             own = own.changed(host=local_host_towards(first_machine), dist_init_addr=meeting_point)
+        if settings.disaggregation_bootstrap_port and role == "decode":
+            port = settings.disaggregation_bootstrap_port + index - settings.prefill_workers
+            own = own.changed(disaggregation_bootstrap_port=port)
         if gpus and not _share_one_gpu(settings, gpus):
             own = own.changed(base_gpu_id=settings.base_gpu_id + sum(ranks[:index]))
         else:

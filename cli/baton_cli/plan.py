@@ -13,7 +13,8 @@ from baton_core.errors import StartupError
 from baton_core.layout import Role
 from baton_core.settings import Settings
 
-_MIB, _GIB = 2**20, 2**30
+_MIB = 2**20
+_GIB = 2**30
 # As nvidia-smi reports them.
 _DEVICE_MIB = {"H100": 81_559, "H800": 81_559, "H20": 97_871, "H200": 143_771, "B200": 183_359}
 
@@ -77,18 +78,19 @@ def _plan_worker(
     folder: Path, settings: Settings, role: Role, memory: int, prompt_tokens: int
 ) -> WorkerPlan:
     from baton_engine.config.engine_config import EngineConfig
-    from baton_engine.config.memory import Budget, context_length
+    from baton_engine.config.memory import MemoryBudget
     from baton_kernels import Ops
 
     config = EngineConfig.read(folder, settings, role)
     inventory = config.inventory(config.published_layout(), Ops(config.dtype))
-    budget = Budget(config, inventory, memory, dedicated=True)
+    budget = MemoryBudget(config, inventory, memory, dedicated=True)
     try:
-        pages, problem = budget.pages(), None
+        pages = budget.pages()
+        problem = None
     except StartupError as error:
-        pages, problem = 0, str(error)
+        pages = 0
+        problem = str(error)
     tokens = pages * settings.page_size
-    sent_tokens = budget.pages_for(prompt_tokens - 1) * settings.page_size
     return WorkerPlan(
         role,
         settings.roles.count(role),
@@ -97,8 +99,8 @@ def _plan_worker(
         cache_bytes=tokens * budget.token_bytes,
         bytes_per_token=budget.token_bytes,
         tokens=tokens,
-        context_length=max(context_length(config, pages), 0),
-        handoff_bytes=sent_tokens * budget.token_bytes * config.layout.replica_size,
+        context_length=max(config.context_length(pages, budget.groups), 0),
+        handoff_bytes=budget.transfer_bytes(prompt_tokens - 1) * config.layout.replica_size,
         problem=problem,
     )
 

@@ -24,9 +24,9 @@ class Child:
     ) -> None:
         self.name = name
         reader, writer = os.pipe()
-        tether = [sys.executable, "-IS", str(Path(__file__).with_name("tether.py"))]
+        wrapper = [sys.executable, "-IS", str(Path(__file__).with_name("die_with_parent.py"))]
         self._process = subprocess.Popen(
-            [*tether, str(os.getpid()), *command],
+            [*wrapper, str(os.getpid()), *command],
             env={**os.environ, **environment, LAST_WORDS: str(writer)},
             pass_fds=[writer],
             stdin=subprocess.DEVNULL,
@@ -47,6 +47,10 @@ class Child:
     @property
     def running(self) -> bool:
         return not self._ended.done()
+
+    @property
+    def exit_status(self) -> int | None:
+        return self._process.returncode
 
     async def wait(self) -> str:
         """Why the process ended."""

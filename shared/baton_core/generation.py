@@ -11,7 +11,7 @@ _EXTRA_TOKEN_IDS = 1 << 20  # beyond a full context; the largest vocabularies ha
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How a token is drawn. The same logits, seed and position always give the same token."""
+    """How a token is sampled. The same logits, seed and position always give the same token."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -69,21 +69,12 @@ class GenerationRequest:
 
     def check(self, vocab_size: int, context_length: int) -> None:
         """Raise `RequestError` unless a worker with these limits can serve the request."""
-        if not self.prompt:
-            raise RequestError("The prompt is empty.", "prompt")
-        check_tokens("prompt", self.prompt, vocab_size)
-        if len(self.prompt) + max(self.max_tokens, 1) > context_length:
-            raise RequestError(
-                f"The maximum context length is {context_length} tokens, but this request has "
-                f"{len(self.prompt)} prompt tokens and asks for {max(self.max_tokens, 1)} more.",
-                "prompt" if len(self.prompt) >= context_length else "max_tokens",
-                "context_length_exceeded",
-            )
+        check_prompt(self.prompt, max(self.max_tokens, 1), vocab_size, context_length)
         _check_range("max_tokens", self.max_tokens, len(self.output) + 1, context_length)
         _check_range("min_tokens", self.min_tokens, 0, self.max_tokens)
         check_tokens("output", list(self.output), vocab_size)
-        for alternatives in (self.logprobs, self.prompt_logprobs):
-            _check_range("logprobs", alternatives or 0, 0, min(MAX_LOGPROBS, vocab_size))
+        check_logprobs(self.logprobs, vocab_size)
+        check_logprobs(self.prompt_logprobs, vocab_size)
         check_tokens("stop_token_ids", list(self.stop_tokens), vocab_size)
         self.sampling.check(vocab_size)
 
@@ -142,6 +133,23 @@ def check_size(token_ids: int, context_length: int) -> None:
             f"A request may hold {limit} token ids in its prompt, output, stop tokens and "
             f"logit_bias together, but this one has {token_ids}."
         )
+
+
+def check_prompt(prompt: list[int], new_tokens: int, vocab_size: int, context_length: int) -> None:
+    if not prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    check_tokens("prompt", prompt, vocab_size)
+    if len(prompt) + new_tokens > context_length:
+        raise RequestError(
+            f"The maximum context length is {context_length} tokens, but this request has "
+            f"{len(prompt)} prompt tokens and asks for {new_tokens} more.",
+            "prompt" if len(prompt) >= context_length else "max_tokens",
+            "context_length_exceeded",
+        )
+
+
+def check_logprobs(alternatives: int | None, vocab_size: int) -> None:
+    _check_range("logprobs", alternatives or 0, 0, min(MAX_LOGPROBS, vocab_size))
 
 
 def check_tokens(name: str, tokens: list[int], vocab_size: int) -> None:

@@ -34,17 +34,16 @@ class Layout:
 
     def context_ranks(self, rank: int) -> range:
         """The ranks that hold the same heads as `rank`, for other tokens."""
-        return self.replica_ranks(self.replica_of(rank))[
-            rank % self.head_shards :: self.head_shards
-        ]
+        replica = self.replica_ranks(self.replica_of(rank))
+        return replica[rank % self.head_shards :: self.head_shards]
 
     def head_ranks(self, rank: int) -> range:
         """The ranks that hold the same tokens as `rank`, for other heads."""
         first = rank - rank % self.head_shards
         return range(first, first + self.head_shards)
 
-    def dealt(self, tokens: list[int]) -> list[int]:
-        """Each rank's count, once each replica deals its tokens by context and then by heads."""
+    def shard_sizes(self, tokens: list[int]) -> list[int]:
+        """Each rank's count, once each replica shards its tokens by context and then by heads."""
         return [
             len(range(count)[context :: self.cp_size][shard :: self.head_shards])
             for count in tokens

@@ -4,10 +4,14 @@ import asyncio
 import ipaddress
 import os
 import socket
+from contextlib import suppress
+
+import psutil
 
 from baton_core.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
+_BEYOND_THE_GATEWAY = "192.0.2.1"  # reserved for documentation, so only a default route covers it
 
 
 def join_address(host: str, port: int) -> str:
@@ -70,3 +74,40 @@ def local_host_towards(peer: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
+
+
+def is_loopback_alias(host: str) -> bool:
+    """Whether a name stands for loopback without saying so, as a Debian host's own name does."""
+    return not is_loopback(host) and any(map(is_loopback, _resolve(host)))
+
+
+def routable_host(*, with_ipv6: bool) -> str:
+    """Where other machines can reach this one: its name, or else one of its addresses."""
+    name = socket.gethostname()
+    resolved = _resolve(name)
+    if resolved and not any(map(is_loopback, resolved)):
+        return name
+    addresses = _interface_addresses(socket.AF_INET)
+    if with_ipv6 and not addresses:
+        addresses = _interface_addresses(socket.AF_INET6)
+    if len(addresses) <= 1:
+        return addresses[0] if addresses else LOOPBACK
+    with suppress(OSError):
+        return local_host_towards(_BEYOND_THE_GATEWAY)
+    raise StartupError(
+        f"the host name {name} gives no address that other machines can reach, and there is no "
+        f"default route; give --advertise-host one of {', '.join(addresses)}"
+    )
+
+
+def _resolve(host: str) -> list[str]:
+    try:
+        return [str(address[0]) for *_, address in socket.getaddrinfo(host, None)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def _interface_addresses(family: socket.AddressFamily) -> list[str]:
+    entries = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
+    addresses = [ipaddress.ip_address(entry.address) for entry in entries if entry.family == family]
+    return [str(each) for each in addresses if not (each.is_loopback or each.is_link_local)]

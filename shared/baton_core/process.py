@@ -27,7 +27,8 @@ class Drain:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._begun = asyncio.Event()
-        self._is_awaited = self._was_asked = False
+        self._is_awaited = False
+        self._was_asked = False
 
     @property
     def has_begun(self) -> bool:
@@ -35,9 +36,10 @@ class Drain:
 
     def begin(self) -> bool:
         """False if it was asked before, or if the process is still starting and has no work."""
-        is_news, self._was_asked = self._is_awaited and not self._was_asked, True
+        is_first = self._is_awaited and not self._was_asked
+        self._was_asked = True
         self._begun.set()
-        return is_news
+        return is_first
 
     def follow(self) -> None:
         """Begin because another machine of the worker has. A later SIGTERM is still the first."""
@@ -64,7 +66,8 @@ def run_until_signalled(
     configure_logs(name, settings)
 
     async def supervise() -> NoReturn:
-        loop, drain = asyncio.get_running_loop(), Drain(settings.drain_timeout)
+        loop = asyncio.get_running_loop()
+        drain = Drain(settings.drain_timeout)
         signalled = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, signalled.set)
@@ -85,7 +88,7 @@ def is_child() -> bool:
     return LAST_WORDS in os.environ
 
 
-def exit_with(error: str | None) -> NoReturn:
+def exit_with(error: str | None, status: int = 1) -> NoReturn:
     """End at once: an orderly exit would wait for threads that are blocked in native code."""
     if error is not None:
         line = " ".join(error.split())
@@ -95,4 +98,4 @@ def exit_with(error: str | None) -> NoReturn:
             print(f"baton: error: {line}", file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(error is not None)
+    os._exit(0 if error is None else status)

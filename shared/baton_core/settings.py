@@ -1,6 +1,5 @@
 """Every setting, validated once and frozen. Each is a flag and a `BATON_*` variable."""
 
-import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +8,13 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
-from baton_core.network import LOOPBACK, is_wildcard, split_address
+from baton_core.network import (
+    LOOPBACK,
+    is_loopback_alias,
+    is_wildcard,
+    routable_host,
+    split_address,
+)
 
 GATEWAY_PORT = 8000
 DEFAULT_DRAFT_STEPS = 3
@@ -73,7 +78,12 @@ class MeshSettings(_Section):
         None, f"The gateway's HTTP port ({GATEWAY_PORT}), or a worker's gRPC port (a free one)."
     )
     advertise_host: str | None = _setting(
-        None, "Where peers reach a worker. Default: --host, or the host name for a wildcard."
+        None, "Where peers reach a worker. Default: --host, or for a wildcard a routable address."
+    )
+    disaggregation_bootstrap_port: Port = _setting(
+        0,
+        "A decode worker's port at which prefill ranks meet its own; 0 takes a free one. Under "
+        "baton serve, each further decode worker takes the next port.",
     )
     prefill_workers: Annotated[int, Field(ge=0)] = _setting(
         1, "Prefill workers; with 0, decode workers compute their own prompts."
@@ -113,9 +123,16 @@ class MeshSettings(_Section):
     @property
     def peer_host(self) -> str:
         """Where other workers and gateways reach this one."""
-        return self.advertise_host or (
-            socket.gethostname() if is_wildcard(self.host) else self.host
-        )
+        if not is_wildcard(self.host):
+            return self.advertise_host or self.host
+        if self.advertise_host is None:
+            return routable_host(with_ipv6=":" in self.host)
+        if is_loopback_alias(self.advertise_host):
+            raise StartupError(
+                f"--advertise-host {self.advertise_host} resolves to a loopback address here, so "
+                "no other machine could connect to this worker's ranks; give an IP address"
+            )
+        return self.advertise_host
 
 
 class AccessSettings(_Section):
@@ -190,7 +207,7 @@ class TelemetrySettings(_Section):
 
 class EngineSettings(_Section):
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _setting(
-        "auto", "Precision of DeepSeek's latent cache; auto follows --dtype."
+        "auto", "Precision of a latent (MLA) KV cache; auto follows --dtype."
     )
     page_size: Count = _setting(16, "Tokens in a cache page.")
     max_total_tokens: Count | None = _setting(

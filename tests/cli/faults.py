@@ -8,6 +8,7 @@ import torch
 from baton_core.prefixes import page_keys
 from baton_engine.cache.storage import KVCache
 from baton_engine.models.batch import Batch
+from baton_engine.scheduling.kv_manager import KVCacheManager
 from baton_engine.scheduling.pages import PagePool
 from baton_gateway.calls import dsml
 from baton_kernels.cpu import CpuOps
@@ -16,27 +17,27 @@ from baton_kernels.reference import Ops
 
 def not_handed_over(name):
     """Buffers whose names contain `name` keep whatever their pages held before."""
-    restore = KVCache.restore
+    restore = KVCache.write_pages
 
-    def restore_the_rest(cache, pages, portion, data):
-        skipped = {buffer: heads for buffer, heads in portion.items() if name in buffer.name}
+    def restore_the_rest(cache, pages, shard, data):
+        skipped = {buffer: heads for buffer, heads in shard.items() if name in buffer.name}
         assert skipped
-        before = cache.export(pages, skipped)
-        restore(cache, pages, portion, data)
+        before = cache.read_pages(pages, skipped)
+        restore(cache, pages, shard, data)
         restore(cache, pages, skipped, before)
 
-    return patch.object(KVCache, "restore", restore_the_rest)
+    return patch.object(KVCache, "write_pages", restore_the_rest)
 
 
 def pages_keyed_by_their_own_tokens():
     """So a page is reused behind another beginning."""
 
-    def extend_keys(pool, keys, tokens):
-        size = pool.page_size
+    def extend_keys(manager, keys, tokens):
+        size = manager.page_size
         for start in range(len(keys) * size, len(tokens) - size, size):
             keys.append(next(page_keys(tokens[start : start + size + 1], size, 1)))
 
-    return patch.object(PagePool, "extend_keys", extend_keys)
+    return patch.object(KVCacheManager, "extend_keys", extend_keys)
 
 
 def pages_listed_after_reuse():
@@ -45,7 +46,7 @@ def pages_listed_after_reuse():
     def take(pool):
         return pool._evictable.popitem()[0] if pool._evictable else pool._blank.pop()
 
-    return patch.object(PagePool, "_take", take)
+    return patch.object(PagePool, "take_free_page", take)
 
 
 def wrong_positions(rank):
@@ -54,7 +55,7 @@ def wrong_positions(rank):
 
     def rotate_late(batch, x, rotary):
         if batch.context.size > 1 and batch.context.rank == rank:
-            batch = replace(batch, own=replace(batch.own, positions=batch.own.positions + 1))
+            batch = replace(batch, own_positions=batch.own_positions + 1)
         rotate(batch, x, rotary)
 
     return patch.object(Batch, "rotate_", rotate_late)

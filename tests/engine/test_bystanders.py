@@ -32,18 +32,17 @@ class CountedSteps:
 
     def __init__(self, worker):
         self.begun, self._permits = 0, threading.Semaphore(0)
-        self._rank, self._lead = worker.ranks[0], worker.ranks[0].lead
-        self._rank.lead = self._counting_lead
+        self._scheduler = worker.engine.schedulers[0]
+        worker.before_step = self._count
 
     def allow(self, steps):
         self._permits.release(steps)
 
-    def _counting_lead(self, plan):
-        least_pages = 10_000 // self._rank.cache.page_size
-        if any(len(segment.pages) > least_pages for segment in plan.replicas[0].segments):
+    def _count(self, plan):
+        rows = {each.row for each in self._scheduler.active if len(each.tokens) > 10_000}
+        if any(segment.request in rows for segment in plan.replicas[0].segments):
             self.begun += 1
             assert self._permits.acquire(timeout=60)
-        return self._lead(plan)
 
 
 @pytest.mark.parametrize("chunk", [512, 2048])

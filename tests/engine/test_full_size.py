@@ -1,7 +1,7 @@
 """Both documented deployments of V3.2, on all eight ranks and 61 layers, without a GPU.
 
 The expected figures were measured separately, on one rank, by patching the engine. A change that
-lowers a cost should lower its figure here and in docs/gpu.md.
+lowers a cost should lower its figure here and in docs/performance.md.
 """
 
 import json

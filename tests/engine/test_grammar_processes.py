@@ -57,6 +57,10 @@ def forks():
     return server().children(recursive=True)
 
 
+async def masks(matcher):
+    return (await matcher.advance([], [])).masks
+
+
 @pytest.fixture
 async def compiler():
     with closing(Compiler(V32, VOCAB, frozenset({EOS}))) as compiler:
@@ -70,13 +74,14 @@ async def test_a_process_gives_the_masks_of_the_library_also_when_it_resumes(com
     tokens = encode(json.dumps(list(range(200))))
     own = Grammars(V32, VOCAB, frozenset({EOS})).compile(grammar)
     own.advance(*tokens[:-5])
-    with closing(await compiler.matcher(grammar, tuple(tokens[:-5]))) as matcher:
-        for index in range(-5, 0):
-            assert not matcher.finished
-            assert matcher.masks(tokens[index:]) == own.masks(tokens[index:])
-            matcher.advance(tokens[index])
+    with closing(await compiler.matcher(grammar)) as matcher:
+        assert (await matcher.resume(tuple(tokens[:-5]))).masks == own.masks([])
+        for index in range(-5, -2):
+            step = await matcher.advance([tokens[index]], tokens[index + 1 :])
             own.advance(tokens[index])
-        assert matcher.finished
+            assert not step.is_finished and step.masks == own.masks(tokens[index + 1 :])
+        last = await matcher.advance([*tokens[-2:], 5, 6], [])
+        assert (last.is_finished, last.consumed) == (True, 2)
     await eventually(lambda: not forks())
 
 
@@ -92,16 +97,17 @@ async def test_a_process_gives_the_masks_of_the_library_also_when_it_resumes(com
 async def test_a_crash_is_a_refusal_that_names_the_limit(compiler, monkeypatch, grammar, cause):
     monkeypatch.setattr(compiling, "QUICK_SECONDS", 9)  # so that time is not the limit it meets
     with closing(await compiler.matcher(DIGITS)) as bystander:
-        before = bystander.masks([])
+        before = await masks(bystander)
         with pytest.raises(RequestError, match=cause):
             await compiler.matcher(grammar)
-        assert bystander.masks([]) == before
+        assert await masks(bystander) == before
 
 
 async def test_a_slow_grammar_is_refused_once_for_all_and_remembered(compiler, monkeypatch):
-    tries = []
-    try_once = compiler._try
-    monkeypatch.setattr(compiler, "_try", lambda *given: tries.append(given[1]) or try_once(*given))
+    tries, call = [], processes.GrammarProcess.call
+    monkeypatch.setattr(
+        processes.GrammarProcess, "call", lambda *given: tries.append(given[2]) or call(*given)
+    )
     errors = await asyncio.gather(
         *(compiler.matcher(slow()) for _ in range(14)), return_exceptions=True
     )
@@ -120,7 +126,7 @@ async def test_a_dear_grammar_is_compiled_once_until_it_expires(compiler, monkey
     with closing(await compiler.matcher(dear)) as matcher:
         assert len(kept.children()) == 1
         await eventually(lambda: not kept.is_running())
-        assert matcher.masks([])
+        assert await masks(matcher)
 
 
 async def test_of_grammars_that_came_once_only_the_latest_is_kept(compiler, monkeypatch):
@@ -157,17 +163,17 @@ async def test_a_later_mask_that_takes_too_long_fails_its_request(compiler, monk
     [token] = encode("a")
     with closing(await compiler.matcher('start: s\ns: s s | "a"')) as matcher:
         with pytest.raises(RequestError, match="of CPU time for one token"):
-            matcher.masks([token] * 5000)
+            await matcher.advance([], [token] * 5000)
         await eventually(lambda: not forks())
 
 
 async def test_a_process_that_is_stopped_fails_its_request(compiler, monkeypatch):
-    monkeypatch.setattr(processes, "_STALL_SECONDS", 0.05)
     with closing(await compiler.matcher(DIGITS)) as matcher:
+        monkeypatch.setattr(processes, "STALL_SECONDS", 0.05)
         await eventually(lambda: len(forks()) == 1)
         forks()[0].suspend()
         with pytest.raises(RequestError, match="stopped answering"):
-            matcher.masks([])
+            await masks(matcher)
 
 
 async def test_a_lost_server_is_started_again_and_running_requests_go_on(compiler):
@@ -176,7 +182,7 @@ async def test_a_lost_server_is_started_again_and_running_requests_go_on(compile
         lost.kill()
         await eventually(lambda: lost.status() == "zombie")
         with closing(await compiler.matcher(DIGITS)) as later:
-            assert later.masks([]) == running.masks([])
+            assert await masks(later) == await masks(running)
 
 
 async def test_slots_go_to_the_smallest_the_newest_and_the_oldest_in_turn():
@@ -189,19 +195,6 @@ async def test_slots_go_to_the_smallest_the_newest_and_the_oldest_in_turn():
 
     await asyncio.gather(*(job(name, 1 if name == "d" else 9) for name in "abcdefg"))
     assert "".join(served) == "agbdfce"
-
-
-async def test_dear_masks_take_turns_and_cheap_ones_do_not_wait_for_them():
-    mask_time, steps = matchers.MaskTime(), []
-    costs = {**dict.fromkeys("abcde", matchers.STEP_SECONDS * 0.6), "z": 0.0001}
-    for _ in range(5):
-        steps.append("")
-        for request, cost in costs.items():
-            if mask_time.admits(request, cost):
-                mask_time.spend(cost)
-                steps[-1] += request
-        await asyncio.sleep(0)
-    assert steps == ["abz", "acz", "adz", "aez", "abz"]
 
 
 def constrained(grammar, seed=0, **options):
@@ -238,20 +231,3 @@ async def test_callers_of_a_worker_cannot_hurt_each_other_with_a_grammar():
                 pass
         assert len((await bystander).tokens) == 20
         assert (await pair.generate(constrained(DIGITS))).tokens == alone.tokens
-
-
-async def test_requests_that_sit_steps_out_give_the_same_answers(monkeypatch):
-    requests = [constrained(DIGITS, seed) for seed in range(4)]
-    async with workers(V32, prefill_workers=0) as pair:
-        expected = [each.tokens for each in await pair.generate_all(requests)]
-        verdicts = []
-        admits = matchers.MaskTime.admits
-        monkeypatch.setattr(matchers, "STEP_SECONDS", 1e-9)
-        monkeypatch.setattr(matchers, "_CHEAP_SECONDS", 0)
-        monkeypatch.setattr(
-            matchers.MaskTime,
-            "admits",
-            lambda *given: verdicts.append(admits(*given)) or verdicts[-1],
-        )
-        assert [each.tokens for each in await pair.generate_all(requests)] == expected
-        assert False in verdicts

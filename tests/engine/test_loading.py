@@ -179,7 +179,7 @@ def test_shards_that_disagree_on_a_tensor_are_refused(folder):
 
 def test_flags_that_need_deepseek(llama):
     assert "needs an MTP layer" in refusal(llama, speculative_algorithm="NEXTN")
-    assert "only for DeepSeek" in refusal(llama, kv_cache_dtype="fp8_e4m3")
+    assert "needs a latent (MLA) KV cache" in refusal(llama, kv_cache_dtype="fp8_e4m3")
 
 
 def test_a_folder_as_windows_and_macos_leave_it(folder):
@@ -195,8 +195,9 @@ def test_close_router_biases_stay_apart_in_bfloat16(folder):
     name = "model.layers.1.mlp.gate.e_score_correction_bias"
     edit_weights(folder, lambda tensors: tensors.update({name: bias}))
     worker = Worker(settings_for(folder, dtype="bfloat16"), "decode")
-    router = worker.ranks[0].model.blocks[1].mlp.routed.router
-    assert router.bias.dtype == torch.float32 and torch.equal(router.bias, bias)
+    router = worker.ranks[0].model.layers[1].mlp.experts.router
+    loaded = router.e_score_correction_bias
+    assert loaded.dtype == torch.float32 and torch.equal(loaded, bias)
     chosen, _ = router(torch.zeros(1, 64))
     assert sorted(chosen[0].tolist()) == [12, 13, 14, 15]
 
@@ -204,7 +205,7 @@ def test_close_router_biases_stay_apart_in_bfloat16(folder):
 def test_fp8_weights_stay_fp8_in_memory(fp8_v32, tmp_path):
     def expert_bytes(model):
         rank = Worker(settings_for(model, dtype="bfloat16"), "decode").ranks[0]
-        return sum(matrix.data.nbytes for matrix in rank.model.blocks[-1].mlp.routed.matrices)
+        return sum(matrix.data.nbytes for matrix in rank.model.layers[-1].mlp.experts.matrices)
 
     assert expert_bytes(fp8_v32) < 0.7 * expert_bytes(write_v32(tmp_path, **OTHER_SHAPE))
 

@@ -7,10 +7,13 @@ By default this runs a seeded set of cases in which every pair of choices meets 
 import itertools
 import os
 import random
+from dataclasses import astuple, replace
 
 import pytest
+import torch
 
 from baton_core.generation import Sampling
+from baton_engine.step.graphs import GraphRunner
 from tests.support.checkpoints import TOPK, random_prompt
 from tests.support.drafts import draft_error, record_drafts
 from tests.support.oracle import TOLERANCE, oracle
@@ -40,12 +43,23 @@ FACTORS = {
     "batch": {"alone": {}, "mixed": {}},
     "steps": {"ordinary": {}, "padded+overlapped": {"as_on_gpu": True}},
 }
+# The ranks, DP size and CP size of the prefill worker, if there is one, and of the decode worker.
+LAYOUTS = {
+    "single": [(1, 1, 1), (1, 1, 1)],
+    "tp": [(2, 1, 1), (2, 1, 1)],
+    "cp": [(2, 1, 2), (1, 1, 1)],
+    "dp+ep": [(2, 2, 1), (2, 2, 1)],
+    "unequal": [(4, 1, 2), (2, 2, 1)],
+    "colocated": [(2, 1, 2)],
+}
 
 # Random weights never guess their own next token. Noise that swamps the logits is shared with the
 # draft layer, and a vocabulary of three repeats itself, so these two get drafts accepted.
 NOISY = {"temperature": 5, "frequency_penalty": 0.5}
 REPETITIVE = {"logit_bias": {7: 20, 8: 20, 9: 20}, "presence_penalty": 0.3, "top_p": 0.95}
 PREFIX = random_prompt(17)
+GRAMMAR = "start: /[!-~]{22}/"  # it ends the output two tokens short of the limit
+PRINTABLE = range(3, 97)
 
 
 def requests_for(batch):
@@ -54,6 +68,7 @@ def requests_for(batch):
         generation(PREFIX + random_prompt(TOPK - 10, seed), 24, Sampling(seed=seed, **sampling))
         for seed, sampling in enumerate([NOISY, REPETITIVE, NOISY, REPETITIVE, NOISY])
     ]
+    subject[1:3] = [replace(request, grammar=GRAMMAR) for request in subject[1:3]]
     others = [
         generation(random_prompt(1), 9, Sampling(seed=10, temperature=0)),
         generation(random_prompt(3), 1, Sampling(seed=11), prompt_logprobs=1),
@@ -92,8 +107,12 @@ async def baseline(model, cache):
 
 
 @pytest.mark.parametrize("case", cases(), ids="-".join)
-async def test_combination(case, v32):
-    _, speculation, cache, _, prefix, preemption, batch, _ = case
+async def test_combination(case, v32_with_bytes, monkeypatch):
+    layout, speculation, cache, chunking, prefix, preemption, batch, steps = case
+    v32, padded_steps, forward = v32_with_bytes, [], GraphRunner.forward
+    monkeypatch.setattr(
+        GraphRunner, "forward", lambda *given: padded_steps.append(1) or forward(*given)
+    )
     flags = {}
     for choices, choice in zip(FACTORS.values(), case, strict=True):
         flags |= choices[choice]
@@ -125,3 +144,23 @@ async def test_combination(case, v32):
     assert (0 < status.accepted_tokens < status.draft_tokens) == (speculation != "plain")
     assert any(reply.cached_tokens for reply in replies) == (prefix == "hit")
     assert (status.preemptions > 0) == (preemption == "preempted")
+    assert [astuple(worker.engine.layout) for worker in pair.workers] == LAYOUTS[layout]
+    dtypes = {buffer.dtype for buffer in pair.decode.ranks[0].cache.shard}
+    assert (torch.float8_e4m3fn in dtypes) == (cache == "fp8")
+    longest = max(len(each.tokens) - each.drafts for each in pair.workers[0].segments)
+    assert (longest > 13) == (chunking == "whole")
+    together = max(sum(len(own.segments) for own in plan.replicas) for plan in pair.decode.plans)
+    assert (together > 1) == ((batch, preemption) != ("alone", "roomy"))
+    for request, reply in zip(requests, replies, strict=True):
+        is_constrained = len(reply.tokens) == 22 and set(reply.tokens) <= set(PRINTABLE)
+        assert is_constrained == (request.grammar is not None)
+
+    # All the long requests have penalties, and some have a grammar. Neither may stop the overlap.
+    assert bool(padded_steps) == (steps != "ordinary")
+    decoding = [plan for plan in pair.decode.plans if plan.only_samples]
+    overlaps = steps != "ordinary" and speculation != "ngram"
+    assert {plan.overlaps for plan in decoding} == {overlaps}
+    for has_grammar in (False, True):
+        plans = [plan for plan in decoding if plan.awaits_masks == has_grammar]
+        segments = [each for plan in plans for own in plan.replicas for each in own.segments]
+        assert any(each.is_carried for each in segments) == overlaps

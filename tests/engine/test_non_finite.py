@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from baton_core.generation import Sampling
-from baton_engine.scheduling.ngram import NgramDrafter
+from baton_engine.speculation.ngram import NgramProposer
 from baton_kernels.reference import Ops
 from tests.gateway.harness import MODEL, gateway
 from tests.support.checkpoints import RECALL, VOCAB, random_prompt
 from tests.support.damage import BAD, damaged
 from tests.support.oracle import oracle
-from tests.support.workers import Worker, generation, settings_for, workers
+from tests.support.workers import Worker, fill_with_nan, generation, settings_for, workers
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
 NGRAM = {"speculative_algorithm": "NGRAM"}
@@ -70,7 +70,7 @@ async def test_others_in_the_batch_and_later_users_of_its_pages_get_their_answer
 
 
 @pytest.mark.parametrize("value", [nan, inf, -inf])
-async def test_one_bad_logit_fails_a_request_that_would_not_have_drawn_it(llama, tmp_path, value):
+async def test_one_bad_logit_fails_a_request_that_would_not_have_sampled_it(llama, tmp_path, value):
     folder = damaged(llama, tmp_path, "lm_head.weight", [VOCAB - 1], value)
     async with workers(folder, prefill_workers=0) as pair:
         await assert_fails(pair, generation([5, 6], logprobs=None))
@@ -84,15 +84,13 @@ async def test_cached_pages_that_have_gone_bad_leave_the_cache(v32, where, cache
     request = generation(random_prompt(22), 1)
 
     async def generate_on_an_empty_decode_cache():
-        pool = pair.decode.engine.schedulers[0].pool
-        pool.release(pool.acquire(pool.size, []))
+        (pool,) = pair.decode.engine.schedulers[0].kv.pools
+        pool.release(pool.acquire(pool.size))
         return await pair.generate(request)
 
     async with workers(v32, kv_cache_dtype=cache, max_total_tokens=32) as pair:
         expected = await pair.generate(request)
-        held = getattr(pair, where).ranks[0].cache
-        for buffer in held.held:
-            held[buffer].values.view(torch.uint8).fill_(0xFF)
+        fill_with_nan(getattr(pair, where).ranks[0].cache)
         if where == "decode":
             await assert_fails(pair, request)
         else:
@@ -105,7 +103,7 @@ async def test_cached_pages_that_have_gone_bad_leave_the_cache(v32, where, cache
 
 @pytest.mark.parametrize("as_on_gpu", [False, True])
 async def test_a_bad_draft_changes_no_answer(llama, tmp_path, monkeypatch, as_on_gpu):
-    monkeypatch.setattr(NgramDrafter, "draft", lambda *_: [7, BAD])
+    monkeypatch.setattr(NgramProposer, "propose_on_host", lambda *_: [7, BAD])
     request = innocent(random_prompt(9))
     async with workers(damaged(llama, tmp_path), as_on_gpu=as_on_gpu, **NGRAM) as pair:
         oracle(llama).check(request.prompt, await pair.generate(request))

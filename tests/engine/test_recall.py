@@ -4,7 +4,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton_engine.cache.description import bytes_per_token
+from baton_engine.cache.description import page_bytes
 from baton_engine.cache.storage import KVCache
 from tests.support.checkpoints import RECALL
 from tests.support.workers import generation, workers
@@ -29,15 +29,15 @@ async def recall(**flags):
 
 def withhold(monkeypatch, name):
     """Buffers whose names contain `name` arrive as zeros."""
-    restore = KVCache.restore
+    restore = KVCache.write_pages
 
-    def lossy(cache, pages, portion, data):
-        restore(cache, pages, portion, data)
-        lost = {buffer: heads for buffer, heads in portion.items() if name in buffer.name}
-        size = len(pages) * cache.page_size * bytes_per_token(lost)
+    def lossy(cache, pages, shard, data):
+        restore(cache, pages, shard, data)
+        lost = {buffer: heads for buffer, heads in shard.items() if name in buffer.name}
+        size = len(pages) * page_bytes(lost, cache.page_size)
         restore(cache, pages, lost, torch.zeros(size, dtype=torch.uint8))
 
-    monkeypatch.setattr(KVCache, "restore", lossy)
+    monkeypatch.setattr(KVCache, "write_pages", lossy)
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])

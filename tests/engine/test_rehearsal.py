@@ -10,7 +10,7 @@ from baton_engine.models.experts import Experts
 from baton_engine.models.layers import RMSNorm
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
-from baton_engine.rehearsal.steps import Step
+from baton_engine.rehearsal.steps import Workload
 from baton_engine.rehearsal.trace import RehearsalError
 from baton_engine.rehearsal.worker import rehearse
 from baton_kernels.gpu import TritonOps
@@ -18,7 +18,7 @@ from tools.random_checkpoint import PUBLISHED
 from tools.rehearse import CP, DP, H200_BYTES, gpu_config
 
 TWO_LAYERS = PUBLISHED | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
-DECODE, PROMPT = Step(decoding=1, context=100), Step(prompts=1, prompt_tokens=3001)
+DECODE, PROMPT = Workload(decoding=1, context=100), Workload(prompts=1, prompt_tokens=3001)
 
 
 def rehearse_small(flags, role="decode", steps=(DECODE, PROMPT)):
@@ -95,13 +95,13 @@ def test_a_torch_op_that_involves_the_host_is_caught(fault, complaint, monkeypat
         rehearse_small(DP)
 
 
-def test_a_rank_that_does_not_pad_its_share_is_caught(monkeypatch):
+def test_a_rank_that_does_not_pad_its_shard_is_caught(monkeypatch):
     """3,001 tokens give one of eight ranks a row more than the others."""
 
-    def collect_unpadded(group, x, rows):
+    def gather_unpadded(group, x, rows):
         return x if group.size == 1 else group.all_gather(x).new_empty(rows, *x.shape[1:])
 
-    monkeypatch.setattr(Group, "collect", collect_unpadded)
+    monkeypatch.setattr(Group, "gather_rows", gather_unpadded)
     with pytest.raises(RehearsalError, match="3,001: ranks 0 and 1 disagree"):
         rehearse_small(CP, "prefill", [PROMPT])
 

@@ -9,20 +9,22 @@ from transformers import (
 
 from baton_core.generation import FinishReason, Sampling
 from baton_engine.distributed.devices import CPU
-from baton_engine.scheduling.plan import Draw, Segment
-from baton_engine.step.inputs import Inputs
-from baton_engine.step.steering import Steering
+from baton_engine.scheduling.plan import SampleSpec, Segment
+from baton_engine.step.logits import LogitsProcessor, mask_logits_
+from baton_engine.step.requests import SamplingParams
 from baton_kernels.backends import select_ops
 from tests.support.checkpoints import random_prompt
 from tests.support.oracle import oracle
 from tests.support.workers import generation, workers
 
 LOGITS = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2
-DRAWS = 20_000
+SAMPLES = 20_000
 
 
-def steer_(logits, draw, drafts):
-    Steering(draw, CPU).apply_(logits, torch.arange(len(logits)), draw, drafts)
+def process_(logits, processor, drafts):
+    segment = Segment(0, [0, *drafts], 0, drafts=len(drafts))
+    tokens = torch.tensor(segment.tokens, dtype=torch.int32)
+    processor.process_logits_(logits, tokens, torch.arange(len(logits)), segment)
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
@@ -42,35 +44,40 @@ def test_tokens_follow_the_distribution_that_transformers_samples(settings, warp
     for warper in warpers:
         scores = warper(None, scores)
     wanted = scores.softmax(-1)[0]
-    seeds, positions = range(DRAWS), torch.zeros(DRAWS)
+    seeds, positions = range(SAMPLES), torch.zeros(SAMPLES)
     if vary == "position":
-        seeds, positions = [0] * DRAWS, torch.arange(DRAWS)
-    inputs = Inputs.of(
-        [Segment([0], 0, [], draw=Draw(Sampling(seed=s, **settings))) for s in seeds], 0
-    )
+        seeds, positions = [0] * SAMPLES, torch.arange(SAMPLES)
+    params = SamplingParams.of([Sampling(seed=seed, **settings) for seed in seeds], CPU)
     ops = select_ops(torch.float32, CPU, 1)
-    counts = ops.sample(LOGITS.repeat(DRAWS, 1), inputs.sampling(positions)).bincount(minlength=30)
+    counts = ops.sample(LOGITS.repeat(SAMPLES, 1), params.at(positions)).bincount(minlength=30)
     assert not counts[wanted == 0].any()
-    assert ((counts - DRAWS * wanted).abs() <= 4.5 * (DRAWS * wanted).sqrt() + 1e-9).all()
+    assert ((counts - SAMPLES * wanted).abs() <= 4.5 * (SAMPLES * wanted).sqrt() + 1e-9).all()
 
 
 def test_penalties_count_the_drafts_before_each_row():
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={1: -3})
     logits = torch.zeros(3, 4)
-    steer_(logits, Draw(sampling, prompt=[0], output=[2, 2]), drafts=[2, 3])
+    processor = LogitsProcessor(SampleSpec(0, sampling, prompt=[0], output=[2, 2]), 4, CPU)
+    process_(logits, processor, drafts=[2, 3])
     assert logits.tolist() == [[0, -3, -1, 0], [0, -3, -1.25, 0], [0, -3, -1.25, -0.75]]
+
+    processor.penalties.count_(torch.tensor([2, 0, 3]), accepted=torch.tensor(1))
+    logits = torch.zeros(1, 4)
+    process_(logits, processor, drafts=[])
+    assert logits.tolist() == [[-0.75, -3, -1.25, 0]]  # the rejected draft is not counted
 
 
 def test_the_repetition_penalty_is_that_of_transformers():
     logits = LOGITS.clone()
-    steer_(logits, Draw(Sampling(repetition_penalty=1.7), prompt=[0, 1, 1, 2], output=[5, 6]), [])
+    spec = SampleSpec(0, Sampling(repetition_penalty=1.7), prompt=[0, 1, 1, 2], output=[5, 6])
+    process_(logits, LogitsProcessor(spec, 30, CPU), drafts=[])
     seen = torch.tensor([[0, 1, 1, 2, 5, 6]])
     assert torch.equal(logits, RepetitionPenaltyLogitsProcessor(1.7)(seen, LOGITS))
 
 
 def test_a_grammar_mask_applies_to_its_own_row():
     logits = torch.zeros(2, 10)
-    steer_(logits, Draw(Sampling(), masks=[b"\x01\x02\0\0", b"\x80\0\0\0"]), drafts=[0])
+    mask_logits_(logits, [b"\x01\x02\0\0", b"\x80\0\0\0"])
     assert logits.isfinite().nonzero().tolist() == [[0, 0], [0, 9], [1, 7]]
 
 

@@ -1,91 +1,91 @@
-"""The scheduler and the page pool, driven by a model that only counts."""
+"""The scheduler, the KV cache manager and the KV connector, over a model that only counts."""
 
-import random
+import asyncio
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 
-from baton_core.generation import FinishReason, GenerationRequest, Sampling
-from baton_engine.scheduling.ngram import NgramDrafter
-from baton_engine.scheduling.pages import PagePool
-from baton_engine.scheduling.plan import Outcome
-from baton_engine.scheduling.scheduler import Policy, Scheduler, Totals
+from baton_core.generation import FinishReason, Sampling
+from baton_engine.cache.groups import FULL, CacheGroup
+from baton_engine.connector.sending import SendState
+from baton_engine.scheduling.kv_manager import KVCacheManager
+from baton_engine.scheduling.plan import RankReport
 from baton_engine.scheduling.sequence import Phase, Sequence
+from tests.engine.toy import PAGE, Bench, ToySource, continued
 
-PAGE = 4
-
-
-def successor(tokens):
-    return sum(tokens[-3:]) % 5
+GROUPS = {"full": [FULL], "window": [CacheGroup(15)], "both": [CacheGroup(5), FULL]}
 
 
-class Bench:
-    """Keeps tokens where a model keeps vectors, so a wrong page gives a wrong next token."""
-
-    def __init__(self, pages, chunk=6, max_running=8):
-        self.totals, self.slots = Totals(), {}
-        self.scheduler = Scheduler(PagePool(pages, PAGE), Policy(chunk, max_running), self.totals)
-
-    def add(self, prompt, max_tokens, stop_tokens=(), **options):
-        request = GenerationRequest("", prompt, max_tokens, stop_tokens=frozenset(stop_tokens))
-        self.scheduler.waiting.append(Sequence(request, **options))
-        return self.scheduler.waiting[-1]
-
-    def step(self, meanwhile=lambda: None):
-        plan, ticket = self.scheduler.plan()
-        meanwhile()
-        self.scheduler.apply(ticket, [self._run(segment) for segment in plan.segments], [])
-        return plan
-
-    def finish(self):
-        while self.step():
-            pass
-        assert self.scheduler.pool.in_use == 0
-
-    def _run(self, segment):
-        where = [(segment.pages[p // PAGE], p % PAGE) for p in range(segment.end)]
-        self.slots.update(zip(where[segment.start :], segment.tokens, strict=True))
-        outcome, seen = Outcome(), [self.slots[slot] for slot in where]
-        if segment.draw:
-            for length in range(segment.end - segment.draw.drafts, segment.end + 1):
-                outcome.tokens.append(successor(seen[:length]))
-                if seen[length : length + 1] != outcome.tokens[-1:]:
-                    break
-        return outcome
+def random_prompts(rng):
+    """They often share a prefix."""
+    stem = rng.choices(range(5), k=20)
+    while True:
+        yield stem[: rng.randrange(20)] + rng.choices(range(5), k=rng.randint(1, 5))
 
 
-def expected(prompt, length):
-    tokens = list(prompt)
-    for _ in range(length):
-        tokens.append(successor(tokens))
-    return tokens
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_random_traffic_gives_each_request_its_own_tokens_and_leaks_nothing(seed):
-    rng, bench = random.Random(seed), Bench(pages=12)
-    stem, sequences, cancelled = rng.choices(range(5), k=20), [], set()
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("overlaps", [False, True], ids=["in-turn", "overlapped"])
+@pytest.mark.parametrize("draft_steps", [0, 3])
+@pytest.mark.parametrize("groups", GROUPS)
+async def test_random_traffic_gives_each_request_its_own_tokens_and_leaks_nothing(
+    groups, draft_steps, overlaps, seed
+):
+    bench = Bench(13, groups=GROUPS[groups], draft_steps=draft_steps, overlaps=overlaps, seed=seed)
+    rng, source = bench.rng, ToySource(bench, threshold=6, failure_rate=0.3)
+    prompts, generations, cancelled = random_prompts(rng), [], set()
 
     def cancel_one():
-        if sequences and rng.random() < 0.05:
-            victim = rng.choice(sequences)
+        if generations and rng.random() < 0.05:
+            victim = rng.choice(generations[-8:])
             cancelled.add(victim)
-            bench.scheduler.end(victim)
+            bench.cancel(victim)
 
-    for _ in range(200):
+    for _ in range(400):
         if rng.random() < 0.3:
-            prompt = stem[: rng.randrange(20)] + rng.choices(range(5), k=rng.randint(1, 5))
-            drafter = rng.choice([None, NgramDrafter(3)])
-            sequences.append(bench.add(prompt, rng.randint(1, 20), drafter=drafter))
+            sources = rng.choice([[], [source]])
+            generations.append(bench.add(next(prompts), rng.randint(1, 20), sources))
         bench.step(meanwhile=cancel_one)
-    bench.finish()
+        await asyncio.sleep(0)
+    await bench.finish_with_transfers()
 
-    for sequence in sequences:
-        request = sequence.request
-        length = sequence.generated if sequence in cancelled else request.max_tokens
-        assert sequence.tokens == expected(request.prompt, length)
-    assert bench.totals.preemptions and bench.totals.accepted_tokens
+    for generation in generations:
+        request = generation.request
+        length = generation.generated if generation in cancelled else request.max_tokens
+        assert generation.tokens == continued(request.prompt, length)
+    assert not bench.rank.recvs
+    assert bench.stats.preemptions and 0 < source.failures < source.fetches
+    assert any(each.cached_tokens for each in generations)
+    assert any(each.loaded_tokens for each in generations)
+    assert (0 < bench.stats.accepted_tokens < bench.stats.draft_tokens) == bool(draft_steps)
+    assert bool(bench.rank.carried_segments) == overlaps
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("groups", GROUPS)
+def test_random_prompts_send_each_page_that_the_receiver_lacks_once(groups, seed, monkeypatch):
+    monkeypatch.setattr("baton_engine.connector.connector.SEND_BUDGET_BYTES", 4)
+    bench = Bench(10, groups=GROUPS[groups], seed=seed)
+    prompts, sends = random_prompts(bench.rng), {}
+    for transfer in range(60):
+        sequence = Sequence("", next(prompts))
+        send = sends[sequence] = SendState("link", transfer, 0, bench.rng.randrange(3))
+        bench.scheduler.enqueue(sequence)
+        bench.connector.send(sequence, send)
+        bench.step()
+    while bench.scheduler.load:
+        bench.step()
+    assert bench.kv.pages_in_use == 0 and any(sequence.cached_tokens for sequence in sends)
+
+    for sequence, send in sends.items():
+        sent, end = bench.rank.sent[send.transfer], len(sequence.tokens) - 1
+        assert send.sent == len(sent)
+        for index, group in enumerate(GROUPS[groups]):
+            first = max(send.first_page, group.first_page(end, PAGE))
+            for offset, page in enumerate(range(first, bench.kv.pages_for(end))):
+                positions = range(page * PAGE, min((page + 1) * PAGE, end))
+                wanted = [sequence.tokens[: position + 1] for position in positions]
+                assert sent.pop((index, offset))[: len(wanted)] == wanted
+        assert not sent
 
 
 def test_a_long_prompt_comes_in_chunks_while_others_keep_decoding():
@@ -105,84 +105,96 @@ def test_no_more_than_max_running_hold_pages():
 
 
 def test_a_stop_token_ends_the_output_even_inside_accepted_drafts():
-    prompt = expected([1, 1, 2], 70)  # long enough to have looped
-    rest = expected(prompt, 2)[-2:]
-    assert rest[0] != rest[1]
-    bench = Bench(pages=30, chunk=100)
-    sequence = bench.add(prompt, 10, stop_tokens=[rest[1]], drafter=NgramDrafter(3))
-    bench.finish()
-    assert bench.totals.accepted_tokens == 3
-    assert (sequence.tokens, sequence.finish_reason) == (prompt + rest, FinishReason.STOP)
-
-
-def test_a_receiving_sequence_runs_only_once_its_pages_are_announced_and_landed():
+    prompt = [1, 1, 2]
+    output = continued(prompt, 5)[3:]
+    assert output[2] not in output[:2]
     bench = Bench(pages=30)
-    sequence = bench.add(list(range(10)), 1, import_threshold=10)
-    assert not bench.step() and sequence.phase is Phase.RECEIVING
-    for announced, landed, phase in [
-        (2, 3, Phase.RECEIVING),
-        (3, 2, Phase.RECEIVING),
+    generation = bench.add(prompt, 10, stop_tokens=frozenset([output[2]]))
+    bench.step()
+    generation.drafts = output[1:4]
+    bench.finish()
+    assert bench.stats.accepted_tokens == 3
+    assert (generation.tokens, generation.finish_reason) == (prompt + output[:3], FinishReason.STOP)
+
+
+class ManualSource(ToySource):
+    async def fetch(self, recv, announce):
+        self.announce = announce
+        await recv.until_received()
+
+
+async def test_a_loading_sequence_runs_only_once_its_pages_are_announced_and_in_place():
+    bench = Bench(pages=30)
+    generation = bench.add(list(range(10)), 1, [source := ManualSource(bench)])
+    plan = bench.step()
+    assert [len(recv.pages[0]) for recv in plan.recvs] == [3] and not plan.segments
+    await asyncio.sleep(0)
+    for announced, in_place, phase in [
+        (0, 3, Phase.LOADING),
+        (2, 3, Phase.LOADING),
+        (3, 2, Phase.LOADING),
         (3, 3, Phase.RUNNING),
     ]:
-        sequence.incoming.announced = announced
-        plan, ticket = bench.scheduler.plan()
-        assert [len(landing.pages) for landing in plan.landings] == [3]
-        bench.scheduler.apply(ticket, [], [landed])
-        assert sequence.phase is phase
-    assert [(s.start, s.tokens) for s in bench.scheduler.plan()[0].segments] == [(9, [9])]
+        source.announce(announced)
+        bench.connector.apply([RankReport(received={0: in_place})], planned_at=0)
+        assert generation.phase is phase
+    assert [(s.start, s.tokens) for s in bench.scheduler.schedule().plan.segments] == [(9, [9])]
+
+
+async def test_the_next_source_is_asked_when_one_fails():
+    bench = Bench(pages=30)
+    failing, sound = ToySource(bench, failure_rate=1), ToySource(bench)
+    generation = bench.add([1] * 10, 3, [failing, sound])
+    await bench.finish_with_transfers()
+    assert (failing.failures, sound.fetches, generation.loaded_tokens) == (1, 1, 9)
+    assert generation.tokens == continued([1] * 10, 3)
 
 
 def test_a_cached_prefix_counts_against_the_hand_off_threshold():
     bench = Bench(pages=30)
     bench.add(list(range(9)), 1)
     bench.finish()
-    sequence = bench.add(list(range(17)), 1, import_threshold=10)
+    generation = bench.add(list(range(17)), 1, [ToySource(bench, threshold=10)])
     bench.finish()
-    assert (sequence.cached_tokens, sequence.finish_reason) == (8, FinishReason.LENGTH)
+    assert (generation.cached_tokens, generation.finish_reason) == (8, FinishReason.LENGTH)
+
+
+def cached_pages(bench, prompt):
+    keys = []
+    bench.kv.extend_keys(keys, prompt)
+    return bench.kv.longest_hit(keys)
 
 
 def test_eviction_takes_the_tail_of_the_oldest_prefix_first():
-    pool, keys = PagePool(5, PAGE), {"old": [], "new": []}
-    for token, own in enumerate(keys.values()):
-        pool.extend_keys(own, [token] * 9)
-        pages = pool.acquire(2, [])
-        for page, key in zip(pages, own, strict=True):
-            pool.publish(page, key)
-        pool.release(pages)
-    pool.acquire(2, [])
-    assert [len(pool.match(own)) for own in keys.values()] == [1, 2]
+    bench, prompts = Bench(pages=5, chunk=100), [[1] * 9, [2] * 9]
+    for prompt in (*prompts, [3] * 5):
+        bench.add(prompt, 1)
+        bench.finish()
+    assert [cached_pages(bench, prompt) for prompt in prompts] == [1, 2]
+
+
+def test_a_prefix_hit_needs_every_page_of_a_full_group_but_only_the_window_of_another():
+    bench, prompt = Bench(pages=30, groups=[CacheGroup(6), FULL]), list(range(41))
+    generation = bench.add(prompt, 1)
+    bench.finish()
+    windowed, full = bench.kv.pools
+
+    def evict(pool, page):
+        pool.withdraw([pool[generation.page_keys[page]]])
+        return cached_pages(bench, prompt)
+
+    assert [evict(windowed, page) for page in (0, 1, 5, 7)] == [10] * 4
+    assert evict(windowed, 9) == 5  # the last run of two pages is 3 and 4
+    assert evict(full, 4) == 4
+    assert evict(full, 2) == 0
 
 
 @pytest.mark.parametrize(("lookahead", "same"), [(0, True), (1, False)])
 def test_with_a_draft_layer_a_key_includes_the_token_after_the_page(lookahead, same):
-    pool, first, second = PagePool(1, PAGE, lookahead), [], []
-    pool.extend_keys(first, [1, 2, 3, 4, 5])
-    pool.extend_keys(second, [1, 2, 3, 4, 6])
+    kv, first, second = KVCacheManager([FULL], 1, PAGE, 1, lookahead), [], []
+    kv.extend_keys(first, [1, 2, 3, 4, 5])
+    kv.extend_keys(second, [1, 2, 3, 4, 6])
     assert (first == second) is same
-
-
-@pytest.mark.parametrize(
-    ("tokens", "drafts"),
-    [
-        ([1], []),
-        ([1, 2, 3, 2], []),
-        ([1, 2, 7, 8, 9, 0, 1, 2], [7, 8, 9]),
-        ([5, 1, 2, 7, 7, 7, 6, 1, 2, 8, 8, 8, 5, 1, 2], [7, 7, 7]),  # the longer match wins
-        ([3, 4, 3, 4], [3, 4, 3]),
-        ([0xD800, 129_279, 4, 0xD800, 129_279], [4, 0xD800, 129_279]),
-    ],
-)
-def test_ngram_drafts(tokens, drafts):
-    assert NgramDrafter(3).draft(tokens) == drafts
-
-
-def test_after_a_wrong_ngram_draft_the_next_waits_for_two_guesses_to_come_true():
-    drafter, tokens = NgramDrafter(2), [1, 2, 3, 4, 5, 6, 7, 1, 2]
-    assert drafter.draft(tokens) == [3, 4]
-    assert drafter.draft([*tokens, 3, 9]) == []  # no match
-    assert drafter.draft([*tokens, 3, 9, 3, 4]) == []  # it guesses 5 and 6
-    assert drafter.draft([*tokens, 3, 9, 3, 4, 5]) == []
-    assert drafter.draft([*tokens, 3, 9, 3, 4, 5, 6]) == [7, 1]
 
 
 def steps_until_first_tokens(bench, sequences, meanwhile=lambda: None):
@@ -234,12 +246,13 @@ def test_a_prompt_waits_for_the_pages_that_it_shares_with_the_one_ahead():
     assert short.cached_tokens == 60
 
 
-def test_a_hand_off_begins_while_a_long_prompt_is_computed_here():
+async def test_a_hand_off_begins_while_a_long_prompt_is_computed_here():
     bench = Bench(pages=200, chunk=20)
     bench.add([1] * 200, 1)
-    handed_off = bench.add([2] * 300, 1, import_threshold=10)
+    handed_off = bench.add([2] * 300, 1, [ToySource(bench)])
     assert [len(segment.tokens) for segment in bench.step().segments] == [20]
-    assert handed_off.phase is Phase.RECEIVING
+    assert handed_off.phase is Phase.LOADING
+    bench.cancel(handed_off)
 
 
 def test_short_prompts_cannot_keep_a_long_one_from_its_pages():
@@ -254,23 +267,8 @@ def test_token_tables_go_to_the_ranks_once_and_a_few_in_each_step():
     bench = Bench(pages=100, chunk=100)
     bulky = Sampling(logit_bias=dict.fromkeys(range(100_000), 1.0))
     for sampling in [bulky] * 5 + [Sampling(logit_bias={1: 1})]:
-        request = GenerationRequest("", [1, 2], 10, sampling)
-        bench.scheduler.enqueue(Sequence(request))
-    sent = [
-        [len(segment.draw.sampling.logit_bias) for segment in bench.step().segments]
-        for _ in range(4)
-    ]
-    assert sent == [
-        [100_000, 100_000, 1],
-        [0, 0, 100_000, 100_000, 0],
-        [0, 0, 0, 0, 100_000, 0],
-        [0] * 6,
-    ]
-
-
-def test_a_sequence_whose_grammar_has_no_mask_yet_sits_out_the_step():
-    masks = [[], [b"\xff"]]
-    slow = SimpleNamespace(masks=lambda _: masks.pop(0), advance=lambda _: None, finished=False)
-    bench = Bench(pages=30)
-    sequences = [bench.add([1, 2], 1, constraint=slow), bench.add([3, 4], 1)]
-    assert steps_until_first_tokens(bench, sequences) == [2, 1]
+        bench.add([1, 2], 10, sampling=sampling)
+    plans = [bench.step() for _ in range(4)]
+    sent = [[len(spec.sampling.logit_bias) for spec in plan.sample_specs] for plan in plans]
+    assert sent == [[100_000, 100_000, 1], [100_000, 100_000], [100_000], []]
+    assert [len(plan.segments) for plan in plans] == [3, 5, 6, 6]

@@ -1,4 +1,4 @@
-"""Work that a step leaves out: the Python of a decode step, and most of a prompt's last block."""
+"""Work that a step leaves out: the Python of a decode step, and most of a prompt's last layer."""
 
 import pytest
 
@@ -28,9 +28,9 @@ async def test_decode_steps_are_replayed(model, request, monkeypatch):
     assert calls == [1] * 4
 
 
-async def test_the_last_block_computes_only_the_rows_that_are_sampled(llama, monkeypatch):
+async def test_the_last_layer_computes_only_the_rows_that_are_sampled(llama, monkeypatch):
     calls = spy_on(monkeypatch, MLP)
     async with workers(llama, prefill_workers=0, chunked_prefill_size=30) as pair:
         await pair.generate(generation(random_prompt(50), 1))
-        others = len(pair.decode.ranks[0].model.blocks) - 1
+        others = len(pair.decode.ranks[0].model.layers) - 1
     assert calls == [30] * others + [20] * others + [1]

@@ -1,41 +1,34 @@
 """Real workers on the trained V3.2, in the test's process, for a real gateway to find."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+import threading
+from functools import partial
 
 from tests.gateway.harness import MODEL
 from tests.support.checkpoints import RECALL
-from tests.support.waiting import eventually
-from tests.support.workers import Worker, settings_for
+from tests.support.workers import Worker, running, settings_for
 
 
-@asynccontextmanager
-async def started(*roles, **flags):
-    """On leaving, checks that no worker which is still up holds a page."""
+def started(*roles, **flags):
     settings = settings_for(RECALL, served_model_name=MODEL, **flags)
-    async with AsyncExitStack() as stack:
-        workers = [await stack.enter_async_context(Worker(settings, role)) for role in roles]
-        yield workers
-        await eventually(lambda: all(w.task.done() or w.engine.is_idle for w in workers))
-        assert not any(w.status.pages_in_use for w in workers if not w.task.done())
+    return running(*(Worker(settings, role) for role in roles))
 
 
 class Brake:
-    """Stops the first of the workers on which a reply reaches `tokens`, until it is released."""
+    """Holds up the first of the workers on which a reply reaches `tokens`, until it is released."""
 
     def __init__(self, workers, tokens):
         self.stopped = asyncio.get_running_loop().create_future()
-        self.released = asyncio.Event()
+        self.released = threading.Event()
+        self._tokens = tokens
+        self._is_unused = threading.Semaphore()
         for worker in workers:
-            worker.engine._next_plan = self._before(worker, worker.engine._next_plan, tokens)
+            worker.before_step = partial(self._hold_up, worker)
 
-    def _before(self, worker, next_plan, tokens):
-        async def braked(patience):
-            active = [s for scheduler in worker.engine.schedulers for s in scheduler.active]
-            if not self.stopped.done() and any(s.generated >= tokens for s in active):
-                await asyncio.sleep(0.05)  # for those tokens to reach the gateway
-                self.stopped.set_result(worker)
-                await self.released.wait()
-            return await next_plan(patience)
-
-        return braked
+    def _hold_up(self, worker, command):
+        active = [each for scheduler in worker.engine.schedulers for each in scheduler.active]
+        has_reached = any(each.generated >= self._tokens for each in active)
+        if has_reached and self._is_unused.acquire(blocking=False):
+            self.stopped.get_loop().call_soon_threadsafe(self.stopped.set_result, worker)
+            while not (self.released.wait(0.01) or worker.is_stopping.is_set()):
+                pass

@@ -12,7 +12,7 @@ if __name__ == "__main__":
     order, lead = Path(sys.argv.pop(1)), Rank.lead
 
     def lead_slowly(rank, plan):
-        if plan.computes and order.exists():
+        if getattr(plan, "computes", False) and order.exists():
             seconds = float(order.read_text())
             order.unlink()
             time.sleep(seconds)

@@ -91,7 +91,7 @@ async def test_a_reply_waits_for_a_worker_that_joins_and_ignores_another_checkpo
         asking = asyncio.create_task(ask(http, TEXT))
         await brake.stopped
         async with started("decode", nats_url=nats_url) as (stranger,):
-            stranger.engine._description.weights_digest = "other weights"
+            stranger.engine.description.weights_digest = "other weights"
             await eventually(lambda: _hears(http, "other weights"))
             await first[0].stop()
             async with started("decode", nats_url=nats_url) as (heir,):
@@ -101,7 +101,6 @@ async def test_a_reply_waits_for_a_worker_that_joins_and_ignores_another_checkpo
 
 
 async def _hears(http, digest):
-    await asyncio.sleep(1.1)  # a heartbeat
     return any(w["weights_digest"] == digest for w in (await http.get("/workers")).json())
 
 

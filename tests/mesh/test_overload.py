@@ -32,7 +32,7 @@ async def test_the_excess_is_refused_at_once_and_before_any_prefill():
         brake.released.set()
         for reply in await asyncio.gather(*taken):
             assert reply.json()["usage"]["completion_tokens"] == 8
-        assert prefill.status.kv_bytes_sent == 4 * 10 * prefill.ranks[0].cache.page_bytes
+        assert prefill.status.kv_bytes_sent == 4 * 10 * prefill.ranks[0].cache.page_bytes[0]
         assert (await ask(other, 22)).status_code == 200
 
 

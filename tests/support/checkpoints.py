@@ -11,6 +11,7 @@ RECALL = Path(__file__).parents[1] / "data" / "recall-v32"
 
 VOCAB = 509  # a prime, so that no width divides it
 TOPK = 24
+WINDOW = 22  # no multiple of a page
 
 # Unlike "tiny" in every size. Several are no multiple of 128, so FP8 has partial blocks.
 OTHER_SHAPE = {
@@ -59,6 +60,22 @@ def v32(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def v32_with_bytes(v32, tmp_path_factory):
+    """With a tokenizer of single bytes, which is enough for a grammar."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    special = ["<s>", "</s>", "<pad>"]
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    tokenizer.add_special_tokens(special)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    folder = shutil.copytree(v32, tmp_path_factory.mktemp("v32_with_bytes") / "model")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def other_v32(tmp_path_factory):
     return write_v32(tmp_path_factory.mktemp("other_v32"), **OTHER_SHAPE)
 
@@ -84,6 +101,25 @@ def v3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return write_with_transformers(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistral")
+    return write_with_transformers(folder, "mistral", sliding_window=WINDOW)
+
+
+@pytest.fixture(scope="session")
+def ministral(tmp_path_factory):
+    """Two cache groups, since only some of its layers have the window."""
+    return write_with_transformers(
+        tmp_path_factory.mktemp("ministral"),
+        "ministral",
+        sliding_window=WINDOW,
+        head_dim=8,
+        num_hidden_layers=3,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    )
 
 
 @pytest.fixture(scope="session")

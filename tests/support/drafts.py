@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import torch
 
-from baton_engine.scheduling.plan import Draw, Segment
-from baton_engine.step.inputs import Inputs
+from baton_engine.distributed.devices import CPU
+from baton_engine.step.requests import SamplingParams
 
 
 @dataclass
@@ -18,20 +18,24 @@ class Chain:
 
 
 def record_drafts(worker):
-    """A list that gains a `Chain` whenever the worker drafts for a request."""
+    """A list that gains a `Chain` whenever the worker's draft layer drafts for a request."""
     chains = []
     for rank in worker.ranks:
-        if rank.topology.replica.rank == 0:
-            rank.runner.passes._chain = _recording(rank.model, rank.runner.passes._chain, chains)
+        if rank.topology.replica.rank == 0 and rank.model.draft_layer:
+            proposer = rank.runner.passes.proposer
+            proposer.draft_chain = _recording(proposer, chains)
     return chains
 
 
-def _recording(model, chain, chains):
-    def record(inputs, shape, states, positions, rows):
+def _recording(proposer, chains):
+    model, draft_chain = proposer.model, proposer.draft_chain
+
+    def record(step, states, requests):
         steps, logits = [], model.logits
         with patch.object(model, "logits", lambda x: steps.append(logits(x)) or steps[-1]):
-            drafts = chain(inputs, shape, states, positions, rows)
-        columns = inputs.seeds[rows], positions + 1, torch.stack(drafts, dim=1)
+            drafts = draft_chain(step, states, requests)
+        seeds = proposer.requests.sampling(requests).seeds
+        columns = seeds, step.forward.positions[step.last_rows] + 1, torch.stack(drafts, dim=1)
         chains.extend(map(Chain, *(c.tolist() for c in columns), torch.stack(steps, dim=1).cpu()))
         return drafts
 
@@ -41,7 +45,7 @@ def _recording(model, chain, chains):
 def draft_error(oracle, chains, request, reply):
     """The worst error in the request's first, middle and last chain of draft logits."""
     tokens = request.prompt + reply.tokens
-    seed = int(Inputs.of([Segment([0], 0, [], draw=Draw(request.sampling))], 0).seeds)
+    seed = int(SamplingParams.of([request.sampling], CPU).seeds)
     own = [
         chain
         for chain in chains

@@ -7,7 +7,7 @@ import torch
 from baton_engine.distributed.topology import Group
 
 
-class ThreadFabric:
+class ThreadGroups:
     """Connects the ranks of one worker."""
 
     def __init__(self):

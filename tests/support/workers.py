@@ -19,11 +19,14 @@ from baton_core.wire import delta_from_wire, request_to_wire
 from baton_decode import service as decode_service
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
+from baton_engine.scheduling.plan import StepPlan
 from baton_engine.worker.engine import Engine
 from baton_prefill import service as prefill_service
 from baton_proto.v1.decode_pb2 import PrefillPeer
 from baton_proto.v1.decode_pb2_grpc import DecodeStub
-from tests.support.threads import ThreadFabric
+from baton_proto.v1.worker_pb2 import StatusRequest
+from baton_proto.v1.worker_pb2_grpc import WorkerStub
+from tests.support.threads import ThreadGroups
 from tests.support.waiting import eventually
 
 DEFAULTS = {
@@ -47,29 +50,46 @@ def generation(prompt, max_tokens=8, sampling=GREEDY, **options):
 
 class Worker:
     def __init__(self, settings, role, ops=None, as_on_gpu=False):
-        """Every cache starts full of NaN, so that reading what nobody wrote shows.
+        """Every KV cache starts full of NaN, so that reading what nobody wrote shows.
 
         `as_on_gpu` pads decode steps to fixed shapes and plans each before the last has finished.
         """
-        self.role, self._fabric = role, ThreadFabric()
+        self.role = role
+        self.commands = []  # all that the ranks were given
+        self.before_step = lambda command: None  # runs on the step thread, and may hold it up
+        self.is_stopping = threading.Event()
+        self._groups = ThreadGroups()
         config, _ = preflight(settings, role)
         if as_on_gpu and role == "decode":
-            overlaps = settings.speculative_algorithm != "NGRAM"
-            config = replace(config, fixed_batch_sizes=(1, 4), overlaps=overlaps)
+            overlaps = not config.proposer.runs_on_host
+            config = replace(config, graph_batch_sizes=(1, 4), overlaps=overlaps)
         checkpoint = open_checkpoint(config)
 
         def load(index):
-            topology = Topology.build(config.layout, index, self._fabric.connect(index))
+            topology = Topology.build(config.layout, index, self._groups.connect(index))
             own_ops = ops or preflight(settings, role)[1]
             return load_rank(config, checkpoint, own_ops, topology, LOOPBACK)
 
         with ThreadPoolExecutor(config.layout.ranks) as pool:
             self.ranks = list(pool.map(load, range(config.layout.ranks)))
         for rank in self.ranks:
-            for buffer in rank.cache.held:
-                for part in filter(torch.is_tensor, _parts(rank.cache[buffer])):
-                    part.view(torch.uint8).fill_(0xFF)
+            fill_with_nan(rank.cache)
+        self._lead = self.ranks[0].lead
+        self.ranks[0].lead = self._observed_lead
         self.engine = Engine(self.ranks[0], config.fingerprint(checkpoint.digest()))
+
+    @property
+    def plans(self):
+        return [command for command in self.commands if isinstance(command, StepPlan)]
+
+    @property
+    def segments(self):
+        return [each for plan in self.plans for own in plan.replicas for each in own.segments]
+
+    def _observed_lead(self, command):
+        self.before_step(command)
+        self.commands.append(command)
+        return self._lead(command)
 
     async def __aenter__(self):
         self.drain = Drain(self.engine.settings.drain_timeout)
@@ -96,17 +116,18 @@ class Worker:
 
     async def stop(self):
         self.task.cancel()
+        self.is_stopping.set()
         try:
             with suppress(asyncio.CancelledError):
                 await self.task
         finally:
-            self._fabric.close()
+            self._groups.close()
             for follower in self._followers:
                 follower.join()
-            for port in (rank.port for rank in self.ranks):  # as the end of a process would
-                for link in list(port._links):
+            for rank in self.ranks:  # as the end of a process would
+                for link in list(rank.handoff.links):
                     with suppress(KeyError):  # the leader's last step may be closing it too
-                        port.close(link)
+                        rank.handoff.close(link)
 
     @property
     def status(self):
@@ -114,13 +135,18 @@ class Worker:
         status.MergeFrom(self.endpoint.identity)
         return status
 
+    async def announced_status(self):
+        """As a router hears it, with the fields that the service adds."""
+        metadata = self.endpoint.trust.metadata
+        return await WorkerStub(self.channel).Status(StatusRequest(), metadata=metadata)
+
     def _follow(self, rank):
         try:
             with suppress(threading.BrokenBarrierError):
                 while True:
                     rank.follow()
         finally:
-            self._fabric.close()
+            self._groups.close()
 
 
 @dataclass
@@ -129,6 +155,7 @@ class Pair:
 
     prefill: Worker | None
     decode: Worker
+    prefill_dp_rank: int | None = None
 
     @property
     def workers(self):
@@ -136,7 +163,7 @@ class Pair:
 
     def call(self, request):
         peer = self.prefill and self.prefill.endpoint.identity
-        named = peer and PrefillPeer(id=peer.id, address=peer.address)
+        named = peer and PrefillPeer(id=peer.id, address=peer.address, dp_rank=self.prefill_dp_rank)
         return DecodeStub(self.decode.channel).Generate(
             request_to_wire(request, named), metadata=self.decode.endpoint.trust.metadata
         )
@@ -152,26 +179,40 @@ class Pair:
         return await asyncio.gather(*map(self.generate, requests))
 
     async def until_idle(self):
-        await eventually(
-            lambda: not any(w.status.pages_in_use or w.status.waiting for w in self.workers)
-        )
+        await until_idle(self.workers)
+
+
+async def until_idle(workers):
+    """Until none that is still up has a request or holds a page."""
+
+    def is_idle(worker):
+        return worker.task.done() or not (worker.engine.load or worker.status.pages_in_use)
+
+    await eventually(lambda: all(map(is_idle, workers)))
+
+
+@asynccontextmanager
+async def running(*workers):
+    """On leaving, checks that no page is still held."""
+    async with AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(worker) for worker in workers]
+        await until_idle(workers)
 
 
 @asynccontextmanager
 async def workers(model, ops=None, prefill_flags=None, as_on_gpu=False, **flags):
-    """On leaving, checks that no page is still held."""
     settings = settings_for(model, **flags)
-    async with AsyncExitStack() as stack:
-        prefill = None
-        if settings.prefill_workers:
-            own = settings_for(**{"model": model} | flags | (prefill_flags or {}))
-            prefill = await stack.enter_async_context(Worker(own, "prefill", ops))
-        pair = Pair(
-            prefill, await stack.enter_async_context(Worker(settings, "decode", ops, as_on_gpu))
-        )
+    prefill = None
+    if settings.prefill_workers:
+        own = settings_for(**{"model": model} | flags | (prefill_flags or {}))
+        prefill = Worker(own, "prefill", ops)
+    pair = Pair(prefill, Worker(settings, "decode", ops, as_on_gpu))
+    async with running(*pair.workers):
         yield pair
-        await pair.until_idle()
 
 
-def _parts(paged):
-    return paged.values, paged.scales
+def fill_with_nan(cache):
+    for buffer in cache.shard:
+        for part in (cache[buffer].values, cache[buffer].scales):
+            if part is not None:
+                part.view(torch.uint8).fill_(0xFF)

@@ -37,6 +37,7 @@ PARTS: dict[str, Callable[[], object]] = {
     "sparse": steps.sparse_attention,
     "verify": steps.verification,
     "fp8": steps.fp8_weights,
+    "planning": partial(run_module, "planning"),
     "footprint": mesh.footprint,
     "prefill-memory": mesh.prefill_memory,
     "context": mesh.context_parallelism,

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from baton_core.network import LOOPBACK
 from baton_core.settings import Settings
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
-from baton_engine.scheduling.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.rehearsal.steps import set_up_for
+from baton_engine.scheduling.plan import ReplicaPlan, Segment, StepPlan
 from tools.bench.workloads import model_path, random_tokens, report
 
 _ROUNDS = 60
-Step = Callable[[], object]
+TimedStep = Callable[[], object]
 
 
 class Stepper:
@@ -27,28 +29,29 @@ class Stepper:
         config, ops = preflight(settings, "decode")
         topology = Topology.build(config.layout, 0)
         self.rank = load_rank(config, open_checkpoint(config), ops, topology, LOOPBACK)
-        for buffer in self.rank.cache.held:
+        for buffer in self.rank.cache.shard:
             paged = self.rank.cache[buffer]
             paged.values.copy_(torch.randn(paged.values.shape))
             if paged.scales is not None:
                 paged.scales.fill_(1)
+        self._free_rows = count()
 
-    def decode(self, context: int, requests: int = 1, drafts: int = 0) -> Step:
-        draw = Draw(Sampling(temperature=0), drafts)
-        return self._step(context, drafts + 1, requests, draw=draw)
+    def decode(self, context: int, requests: int = 1, drafts: int = 0) -> TimedStep:
+        return self._step(context, drafts + 1, requests, drafts=drafts)
 
-    def prefill(self, tokens: int, context: int = 0) -> Step:
+    def prefill(self, tokens: int, context: int = 0) -> TimedStep:
         return self._step(context, tokens, 1, next_token=0)
 
-    def _step(self, start: int, tokens: int, requests: int, **ending: Any) -> Step:
-        count = -(-(start + tokens) // self.rank.cache.page_size)
-        tables = [list(range(i * count, (i + 1) * count)) for i in range(requests)]
+    def _step(self, start: int, tokens: int, requests: int, **ending: Any) -> TimedStep:
+        """Each step has rows of the request table to itself, so that steps can take turns."""
+        rows = [next(self._free_rows) for _ in range(requests)]
 
-        def step() -> object:
-            segments = [Segment(random_tokens(tokens), start, pages, **ending) for pages in tables]
-            return self.rank.lead(Plan([ReplicaPlan(segments)]))
+        def segments() -> list[Segment]:
+            return [Segment(row, random_tokens(tokens), start, **ending) for row in rows]
 
-        return step
+        set_up = set_up_for(segments(), self.rank.cache, sampling=Sampling(temperature=0))
+        self.rank.lead(StepPlan([set_up]))
+        return lambda: self.rank.lead(StepPlan([ReplicaPlan(segments())]))
 
 
 def sparse_attention() -> None:
@@ -68,12 +71,12 @@ def fp8_weights() -> None:
     _compare("mini: decode in FP8 against bf16", bf16, fp8)
 
 
-def _compare(what: str, *steps: Step) -> None:
+def _compare(what: str, *steps: TimedStep) -> None:
     first, second = median_seconds(steps, _ROUNDS)
     report(what, f"{first / second:.2f}× ({first * 1e3:.1f} ms, {second * 1e3:.1f} ms)")
 
 
-def median_seconds(steps: Sequence[Step], rounds: int) -> list[float]:
+def median_seconds(steps: Sequence[TimedStep], rounds: int) -> list[float]:
     """The steps take turns, so that a drift in the machine's speed spoils no ratio."""
     times: list[list[float]] = [[] for _ in steps]
     for step in steps:

@@ -13,7 +13,7 @@ from baton_core.network import LOOPBACK, join_address
 from baton_engine.distributed.devices import CPU, Marker, using
 from baton_engine.distributed.process_groups import Interface, ProcessGroup, host_store, join_store
 from baton_engine.handoff.trial import trial_transfer
-from baton_engine.step.graphs import Recorder
+from baton_engine.step.graphs import GraphCapturer
 from baton_kernels.backends import select_ops
 
 _PATIENCE = timedelta(seconds=90)
@@ -49,7 +49,7 @@ def check_collectives(group: ProcessGroup, device: torch.device, dtype: torch.dt
         torch.testing.assert_close(exchanged.cpu(), offers[:, own].flatten(0, 1), rtol=0, atol=0)
 
     check(both, seed=0)
-    replay = Recorder(device).record(both)
+    replay = GraphCapturer(device).capture(both)
     check(replay, seed=1)
     check(replay, seed=2)
     check(both, seed=3)  # a communicator must still work eagerly after a capture

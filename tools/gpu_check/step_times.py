@@ -17,10 +17,11 @@ from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.memory import GIB
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
-from baton_engine.rehearsal.steps import Step
+from baton_engine.rehearsal.steps import Workload
 from baton_engine.rehearsal.worker import Rehearsal, rehearse
-from baton_engine.scheduling.plan import Outcome, Plan
-from baton_engine.weights.sources import SCALES, Source
+from baton_engine.scheduling.plan import SegmentOutput, StepPlan
+from baton_engine.weights.formats.block_fp8 import SCALES
+from baton_engine.weights.sources import Source
 from baton_kernels import fp8
 from baton_kernels.backends import select_ops
 from baton_kernels.gpu.compilation import compile_ahead
@@ -41,9 +42,9 @@ class Trial:
     repeats: int
 
     @property
-    def steps(self) -> list[Step]:
-        decodes = [Step(decoding=batch, context=self.context) for batch in self.batches]
-        return [*decodes, Step(prompts=1, prompt_tokens=self.prompt_tokens)]
+    def steps(self) -> list[Workload]:
+        decodes = [Workload(decoding=batch, context=self.context) for batch in self.batches]
+        return [*decodes, Workload(prompts=1, prompt_tokens=self.prompt_tokens)]
 
     @property
     def config(self) -> EngineConfig:
@@ -55,7 +56,7 @@ class Trial:
             "max_total_tokens": max(self.batches) * (self.context + 64),
         }
         config = gpu_config(self.config_json, "decode", flags)
-        return replace(config, fixed_batch_sizes=tuple(self.batches))
+        return replace(config, graph_batch_sizes=tuple(self.batches))
 
     def rehearsal(self, arch: int) -> Rehearsal:
         (rank,) = rehearse(self.config, self.steps, H100_BYTES, arch)
@@ -87,6 +88,9 @@ class RandomWeights:
             matrix.copy_(torch.randn(matrix.shape, device=self.device).mul_(deviation))
         return stack
 
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self.outline.dtype(name)
+
     def tied(self, first: str, second: str) -> tuple[str, str]:
         return self.outline.tied(first, second)
 
@@ -98,22 +102,22 @@ def load(config: EngineConfig) -> Rank:
     model = config.load(RandomWeights(outline, ops.device), ops, topology, lambda nbytes: None)
     pages = -(-(settings.max_total_tokens or 0) // settings.page_size)
     cache = KVCache(config.inventory(outline, ops).cache, pages, settings.page_size, ops)
-    for paged in (cache[buffer] for buffer in cache.held):  # zeros would flatter every kernel
+    for paged in (cache[buffer] for buffer in cache.shard):  # zeros would flatter every kernel
         paged.values.copy_(torch.randn(paged.values.shape, device=ops.device))
         if paged.scales is not None:
             paged.scales.fill_(1)
     return Rank(config, topology, model, cache, LOOPBACK)
 
 
-@torch.inference_mode()
-def run(rank: Rank, plan: Plan) -> list[Outcome]:
+def run(rank: Rank, plan: StepPlan) -> list[SegmentOutput]:
     """From the plan to the tokens on the host, with nothing overlapped."""
-    return rank.runner.start(plan, plan.replicas[0].segments)()
+    (report,) = rank.execute(plan)
+    return report.outputs
 
 
-def show_time(rank: Rank, step: Step, plan: Plan, repeats: int) -> None:
-    outcomes = run(rank, plan)
-    if sum(bool(outcome.tokens) for outcome in outcomes) != step.decoding:
+def show_time(rank: Rank, step: Workload, plan: StepPlan, repeats: int) -> None:
+    outputs = run(rank, plan)
+    if sum(bool(output.tokens) for output in outputs) != step.decoding:
         sys.exit(f"{step} did not give each request a token")
     times = []
     for _ in range(repeats):
@@ -123,7 +127,7 @@ def show_time(rank: Rank, step: Step, plan: Plan, repeats: int) -> None:
     print(f"\n{step}: {statistics.median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
 
 
-def show_memory(rank: Rank, plan: Plan, rehearsed_bytes: int) -> None:
+def show_memory(rank: Rank, plan: StepPlan, rehearsed_bytes: int) -> None:
     """A graph's memory was set aside when it was captured, so it is in the total alone."""
     print(f"  activations in the rehearsal: {rehearsed_bytes / GIB:.2f} GiB")
     if rank.config.device.type == "cuda":
@@ -135,7 +139,7 @@ def show_memory(rank: Rank, plan: Plan, rehearsed_bytes: int) -> None:
         print(f"  peak in all: {peak / GIB:.2f} GiB allocated, {reserved / GIB:.2f} GiB reserved")
 
 
-def show_costliest_kernels(rank: Rank, plan: Plan) -> None:
+def show_costliest_kernels(rank: Rank, plan: StepPlan) -> None:
     on_gpu = rank.config.device.type == "cuda"
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
     with profile(activities=[activity], acc_events=True) as profiler:
@@ -161,11 +165,13 @@ def main(device: torch.device) -> None:
         compile_ahead(rehearsal.ready_variants | rehearsal.late_variants, arch)
     rank = load(replace(trial.config, device=device))
     print(f"{rehearsal.weight_bytes / GIB:.2f} GiB of weights; each request has three drafts")
-    plans = {step: step.plan(rank.config, rank.cache.pages) for step in trial.steps}
-    for step, plan in plans.items():
+    plans = {step: step.plans(rank.config, rank.cache) for step in trial.steps}
+    for step, (set_up, plan) in plans.items():
+        rank.execute(set_up)
         show_time(rank, step, plan, trial.repeats)
         show_memory(rank, plan, rehearsal.steps[step].peak_bytes)
-    for step, plan in plans.items():  # last, since the profiler slows all that follows it
+    for step, (set_up, plan) in plans.items():  # last: the profiler slows all that follows it
+        rank.execute(set_up)
         print(f"\nThe costliest kernels of {step}:")
         show_costliest_kernels(rank, plan)
 

@@ -1,6 +1,5 @@
 """The decode worker's gRPC service."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -19,16 +18,22 @@ from baton_core.settings import Settings
 from baton_core.tracing import mark_failed
 from baton_core.wire import ACCEPTED, request_from_wire, token_ids_in
 from baton_decode.grammars.compiler import BusyError, Compiler
-from baton_decode.grammars.matchers import Matcher
-from baton_decode.links import Links
-from baton_decode.outlets import Cursor, Outlet
-from baton_decode.transfers import Importer, Want
-from baton_engine.scheduling.ngram import NgramDrafter
-from baton_engine.scheduling.sequence import Sequence
+from baton_decode.grammars.matchers import ProcessMatcher
+from baton_decode.output import OutputCursor, OutputStream, stats_of
+from baton_decode.peers import PrefillPeers
+from baton_decode.prefill_source import HandoffStats, PrefillSource
+from baton_engine.connector.sources import KVSource
+from baton_engine.scheduling.sequence import Generation, GrammarState
 from baton_engine.worker.engine import Engine
 from baton_engine.worker.lifecycle import run_worker
 from baton_proto.v1 import decode_pb2_grpc
-from baton_proto.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
+from baton_proto.v1.decode_pb2 import (
+    DecodeRequest,
+    DecodeResponse,
+    FeedRequest,
+    FeedResponse,
+    PrefillPeer,
+)
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -38,17 +43,19 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
     name = "baton.v1.Decode"
 
     def __init__(
-        self, engine: Engine, endpoint: WorkerEndpoint, links: Links, compiler: Compiler
+        self, engine: Engine, endpoint: WorkerEndpoint, peers: PrefillPeers, compiler: Compiler
     ) -> None:
-        self._engine, self._endpoint, self._links = engine, endpoint, links
-        self._importer = Importer(engine, links, endpoint.tracing)
+        self._engine = engine
+        self._endpoint = endpoint
+        self._peers = peers
         self._compiler = compiler
-        self._feeds: dict[str, Outlet] = {}
+        self._handoff_stats = HandoffStats()
+        self._feeds: dict[str, OutputStream] = {}
         self._arriving = 0  # requests that are taken, but not yet with a scheduler
         self._calls = 0
 
     def status(self) -> WorkerStatus:
-        status = WorkerStatus(refused_peers=self._links.refused, **asdict(self._importer.totals))
+        status = WorkerStatus(refused_peers=self._peers.refused, **asdict(self._handoff_stats))
         status.MergeFrom(self._engine.status())
         return status
 
@@ -58,7 +65,7 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
     async def Feed(self, request: FeedRequest, context: Context) -> AsyncIterator[FeedResponse]:
         if not request.feed or request.feed in self._feeds:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a feed needs a fresh id")
-        feed = self._feeds[request.feed] = Outlet()
+        feed = self._feeds[request.feed] = OutputStream()
         try:
             yield FeedResponse()
             while True:
@@ -69,32 +76,38 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
     async def Generate(
         self, request: DecodeRequest, context: Context
     ) -> AsyncIterator[DecodeResponse]:
-        own = Outlet()
-        if (outlet := self._feeds.get(request.feed) if request.feed else own) is None:
+        own_stream = OutputStream()
+        stream = self._feeds.get(request.feed) if request.feed else own_stream
+        if stream is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the feed is not open")
-        with (
-            self._endpoint.tracing.serve("decode", metadata_of(context)) as span,
-            ExitStack() as held,
-        ):
+        span = self._endpoint.tracing.serve("decode", metadata_of(context))
+        with span, ExitStack() as held:
             try:
-                sequence = await self._admit(request, context, held)
-                with self._running(sequence, request, outlet, own, span):
+                generation = await self._accept(request, context, held)
+                generation.kv_sources = self._kv_sources(generation.request, request.prefill, span)
+                dp_rank = request.dp_rank if request.HasField("dp_rank") else None
+                with (
+                    self._streaming(generation, stream, own_stream, span),
+                    self._engine.enqueue(generation, dp_rank),
+                ):
                     while True:
-                        for response in await own.take():
+                        for response in await own_stream.take():
                             yield response
                             if response.finish_reason:
                                 return
             except RequestError as error:
                 mark_failed(span, "the request is invalid")
-                code, cause = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+                status = grpc.StatusCode.INVALID_ARGUMENT, str(error)
             except ModelError as error:
                 mark_failed(span, "the model computed NaN or infinity")
-                code, cause = grpc.StatusCode.DATA_LOSS, str(error)
+                status = grpc.StatusCode.DATA_LOSS, str(error)
             except BusyError as error:
-                code, cause = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
-        await context.abort(code, cause)
+                status = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
+        await context.abort(*status)
 
-    async def _admit(self, request: DecodeRequest, context: Context, held: ExitStack) -> Sequence:
+    async def _accept(
+        self, request: DecodeRequest, context: Context, held: ExitStack
+    ) -> Generation:
         await self._endpoint.refuse_if_draining(context)
         settings = self._engine.settings
         capacity = settings.max_running_requests + settings.max_queued_requests
@@ -103,79 +116,91 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         self._arriving += 1
         try:
             await self._engine.wait_to_read(token_ids_in(request))
-            sequence = await self._sequence(request, held)
+            generation = await self._read(request, held)
             await context.send_initial_metadata([(ACCEPTED, "true")])
-            return sequence
+            return generation
         finally:
             self._arriving -= 1
 
-    async def _sequence(self, message: DecodeRequest, held: ExitStack) -> Sequence:
-        engine, request = self._engine, request_from_wire(message)
+    async def _read(self, message: DecodeRequest, held: ExitStack) -> Generation:
+        engine = self._engine
+        request = request_from_wire(message)
         request.check(engine.vocab_size, engine.context_length)
-        if not 0 <= message.dp_rank < engine.layout.dp_size:
-            raise RequestError(f"dp_rank must be from 0 to {engine.layout.dp_size - 1}.", "dp_rank")
-        sequence = Sequence(request)
-        if matcher := await self._matcher(request):
-            sequence.constraint = held.enter_context(closing(matcher))
-        if sequence.finish_reason or (matcher and matcher.finished):
+        engine.check_dp_rank(message.dp_rank, "dp_rank")
+        generation = Generation(request)
+        has_ended = generation.finish_reason is not None
+        if request.grammar is not None:
+            matcher = held.enter_context(closing(await self._compile(request, request.grammar)))
+            step = await matcher.resume(request.output)
+            has_ended |= step.is_finished
+            generation.grammar = GrammarState(len(generation.tokens), step.masks)
+            held.enter_context(engine.grammars.following(generation, matcher))
+        if has_ended:
             raise RequestError("The output has already ended.", "output")
-        if engine.settings.speculative_algorithm == "NGRAM":
-            sequence.drafter = NgramDrafter(engine.settings.draft_length)
-        if self._links.may_use(message.prefill):
-            thresholds = {None: engine.settings.min_handoff_tokens, True: 1, False: None}
-            sequence.import_threshold = thresholds[request.switches.handoff]
-        return sequence
+        return generation
 
-    async def _matcher(self, request: GenerationRequest) -> Matcher | None:
-        if request.grammar is None:
-            return None
+    async def _compile(self, request: GenerationRequest, grammar: str) -> ProcessMatcher:
         try:
-            return await self._compiler.matcher(request.grammar, request.output)
+            return await self._compiler.matcher(grammar)
         except RequestError as error:
             if request.fallback_grammar is None:
                 raise
             log.info("%s falls back to its looser grammar. %r", request.id, str(error))
-        return await self._compiler.matcher(request.fallback_grammar, request.output)
+        return await self._compiler.matcher(request.fallback_grammar)
+
+    def _kv_sources(
+        self, request: GenerationRequest, peer: PrefillPeer, span: Span
+    ) -> list[KVSource]:
+        """Where the request's missing pages may come from, in the order in which they are asked."""
+        handoff = request.switches.handoff
+        if not peer.address or handoff is False:
+            return []
+        prefill = PrefillSource(
+            peer,
+            threshold=1 if handoff else self._engine.settings.min_handoff_tokens,
+            peers=self._peers,
+            stats=self._handoff_stats,
+            pacer=self._engine.pacer,
+            tracing=self._endpoint.tracing,
+            parent_span=span,
+        )
+        return [prefill]
 
     @contextmanager
-    def _running(
-        self, sequence: Sequence, request: DecodeRequest, outlet: Outlet, own: Outlet, span: Span
+    def _streaming(
+        self, generation: Generation, stream: OutputStream, own_stream: OutputStream, span: Span
     ) -> Iterator[None]:
-        cursor, want = Cursor(sequence), Want(sequence)
+        """Tokens go to `stream`, and an error always to the request's own call."""
+        cursor = OutputCursor(generation)
 
-        def notice() -> None:
-            want.notice()
-            outlet.offer(cursor)
-            if sequence.error:
-                own.fail(sequence.error)
+        def on_change() -> None:
+            stream.offer(cursor)
+            if generation.error:
+                own_stream.fail(generation.error)
 
-        sequence.on_change = notice
-        # Beside the stream, since a reader that stalls must not leave pages half fetched.
-        importing = asyncio.create_task(self._importer.supply(want, request.prefill, span))
+        generation.on_change = on_change
         self._calls += 1
         try:
-            replica = request.dp_rank if request.HasField("dp_rank") else None
-            with self._engine.running(sequence, replica):
-                yield
+            yield
         finally:
             self._calls -= 1
-            importing.cancel()
-            sequence.on_change = lambda: None  # or the cycle would keep it until a collection
-            figures = asdict(sequence.stats) | {"output_tokens": sequence.drawn}
+            generation.on_change = lambda: None  # or the cycle would keep it until a collection
+            figures = asdict(stats_of(generation))
+            figures["output_tokens"] = len(generation.tokens) - generation.resumed_at
             span.set_attributes({f"baton.{name}": value for name, value in figures.items()})
 
 
 async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
-    links = Links(engine, endpoint.trust)
+    peers = PrefillPeers(engine, endpoint.trust)
     folder = locate(engine.settings.model_path, weights=False)
     compiler = Compiler(folder, engine.vocab_size, eos_tokens(folder))
-    service = DecodeService(engine, endpoint, links, compiler)
+    service = DecodeService(engine, endpoint, peers, compiler)
     decode_pb2_grpc.add_DecodeServicer_to_server(service, endpoint.rpc.server)
     try:
         await endpoint.serve(service, engine.journal)
     finally:
         compiler.close()
-        await links.close()
+        await peers.close()
 
 
 async def serve(settings: Settings, drain: Drain) -> None:

@@ -9,27 +9,37 @@ import grpc
 
 from baton_core.endpoint import WorkerEndpoint
 from baton_core.errors import RequestError
-from baton_core.generation import GenerationRequest, Switches
+from baton_core.generation import check_logprobs, check_prompt
 from baton_core.layout import Layout
 from baton_core.process import Drain
 from baton_core.rpc import Context, metadata_of
 from baton_core.settings import Settings
 from baton_core.wire import logprobs_to_wire
-from baton_engine.scheduling.plan import Destination, LinkSpec
-from baton_engine.scheduling.sequence import Export, Phase, Sequence
+from baton_engine.config.engine_config import Fingerprint
+from baton_engine.connector.sending import SendState
+from baton_engine.scheduling.plan import LinkSpec
+from baton_engine.scheduling.sequence import Phase, Sequence
 from baton_engine.worker.engine import Engine
 from baton_engine.worker.lifecycle import run_worker
-from baton_proto.v1 import prefill_pb2, prefill_pb2_grpc
+from baton_proto.v1 import prefill_pb2_grpc
+from baton_proto.v1.prefill_pb2 import (
+    PairRequest,
+    PairResponse,
+    PrefillRequest,
+    PrefillResponse,
+    RankLayout,
+)
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
-_LANDING_SECONDS = 1  # a decode worker gives up on pages that are in flight when their link closes
+_LINGER_SECONDS = 1  # a decode worker gives up on pages that are in flight when their link closes
 
 
 class PrefillService(prefill_pb2_grpc.PrefillServicer):
     name = "baton.v1.Prefill"
 
     def __init__(self, engine: Engine, endpoint: WorkerEndpoint) -> None:
-        self._engine, self._endpoint = engine, endpoint
+        self._engine = engine
+        self._endpoint = endpoint
         self._links: dict[str, LinkSpec] = {}
         self._busy_until = 0.0
 
@@ -38,19 +48,18 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
 
     def is_idle(self) -> bool:
         if not self._engine.is_idle:
-            self._busy_until = time.monotonic() + _LANDING_SECONDS
+            self._busy_until = time.monotonic() + _LINGER_SECONDS
         return time.monotonic() > self._busy_until
 
-    async def Pair(
-        self, request: prefill_pb2.PairRequest, context: Context
-    ) -> AsyncIterator[prefill_pb2.PairResponse]:
+    async def Pair(self, request: PairRequest, context: Context) -> AsyncIterator[PairResponse]:
         await self._endpoint.refuse_if_draining(context)
-        engine, theirs = self._engine, request.layout
-        if mismatch := _differences(engine, request):
+        engine = self._engine
+        if mismatch := _differences(engine.fingerprint, request):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
-        if request.link in self._links or not theirs.ranks >= theirs.dp_size * theirs.cp_size > 0:
+        receiver = Layout(request.layout.ranks, request.layout.dp_size, request.layout.cp_size)
+        is_valid = receiver.ranks >= receiver.dp_size * receiver.cp_size > 0
+        if request.link in self._links or not is_valid:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a used link id or a bad layout")
-        receiver = Layout(theirs.ranks, theirs.dp_size, theirs.cp_size)
         key = self._endpoint.trust.sign(request.link)
         link = LinkSpec(request.link, request.rendezvous, engine.layout, receiver, key)
         pairs = sum(map(engine.pairs_in, [link, *self._links.values()]))
@@ -58,64 +67,69 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "it has --max-pairs already")
         self._links[link.id] = link
         try:
-            with engine.linked(link) as failure:
-                yield prefill_pb2.PairResponse(
-                    layout=prefill_pb2.RankLayout(**asdict(engine.layout))
-                )
-                await context.abort(grpc.StatusCode.ABORTED, await failure)
+            with engine.connector.links.open(link) as state:
+                yield PairResponse(layout=RankLayout(**asdict(engine.layout)))
+                await context.abort(grpc.StatusCode.ABORTED, await state.failure)
         finally:
             del self._links[link.id]
 
     async def Compute(
-        self, request: prefill_pb2.PrefillRequest, context: Context
-    ) -> AsyncIterator[prefill_pb2.PrefillResponse]:
+        self, request: PrefillRequest, context: Context
+    ) -> AsyncIterator[PrefillResponse]:
         await self._endpoint.refuse_if_draining(context)
-        changed = asyncio.Event()
         try:
             await self._engine.wait_to_read(len(request.prompt))
-            export = Export(self._destination(request), request.first_page)
-            sequence = Sequence(self._prompt(request), export=export, on_change=changed.set)
+            sequence = self._read(request)
         except RequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        send = SendState(request.link, request.transfer, request.dp_rank, request.first_page)
+        has_changed = asyncio.Event()
+        sequence.on_change = has_changed.set
+        dp_rank = request.prefill_dp_rank if request.HasField("prefill_dp_rank") else None
+        last = PrefillResponse()
         span = self._endpoint.tracing.serve("prefill", metadata_of(context))
-        with span, self._engine.running(sequence):
-            last = prefill_pb2.PrefillResponse()
-            response = None
-            while response is not last:
-                await changed.wait()
-                changed.clear()
+        with span, self._engine.enqueue(sequence, dp_rank):
+            self._engine.connector.send(sequence, send)
+            while True:
+                await has_changed.wait()
+                has_changed.clear()
                 # A chunk at a time, since a whole prompt's would hold up the event loop.
                 last.prompt_logprobs.extend(logprobs_to_wire(sequence.prompt_logprobs))
                 sequence.prompt_logprobs.clear()
                 if sequence.error:
                     await context.abort(grpc.StatusCode.DATA_LOSS, str(sequence.error))
-                response = last if sequence.phase is Phase.DONE else prefill_pb2.PrefillResponse()
-                response.pages_sent, response.cached_tokens = export.sent, sequence.cached_tokens
-                yield response
+                if sequence.phase is Phase.DONE:
+                    break
+                yield PrefillResponse(pages_sent=send.sent, cached_tokens=sequence.cached_tokens)
             span.set_attribute("baton.computed_tokens", sequence.goal - sequence.cached_tokens)
+        last.pages_sent = send.sent
+        last.cached_tokens = sequence.cached_tokens
+        yield last
 
-    def _destination(self, request: prefill_pb2.PrefillRequest) -> Destination:
+    def _read(self, request: PrefillRequest) -> Sequence:
+        engine = self._engine
         if request.link not in self._links:
             raise RequestError("The link is not open; call Pair first.", "link")
         if request.first_page < 0:
             raise RequestError("first_page must not be negative.", "first_page")
-        return Destination(request.link, request.transfer, request.dp_rank)
-
-    def _prompt(self, request: prefill_pb2.PrefillRequest) -> GenerationRequest:
+        engine.check_dp_rank(request.prefill_dp_rank, "prefill_dp_rank")
+        prompt = list(request.prompt)
+        check_prompt(prompt, 1, engine.vocab_size, engine.context_length)
         logprobs = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
-        switches = Switches(prefix_cache=not request.skip_prefix_cache)
-        prompt = GenerationRequest(
-            request.link, list(request.prompt), 1, prompt_logprobs=logprobs, switches=switches
+        check_logprobs(logprobs, engine.vocab_size)
+        return Sequence(
+            f"{request.link}/{request.transfer}",
+            prompt,
+            uses_prefix_cache=not request.skip_prefix_cache,
+            wanted_prompt_logprobs=logprobs,
         )
-        prompt.check(self._engine.vocab_size, self._engine.context_length)
-        return prompt
 
 
-def _differences(engine: Engine, request: prefill_pb2.PairRequest) -> str:
-    ours = dict(engine.fingerprint)
+def _differences(fingerprint: Fingerprint, request: PairRequest) -> str:
+    ours = dict(fingerprint.entries)
     theirs = dict(request.fingerprint)
     if request.weights_digest:  # release 0.1.0 sends none
-        ours["the weights' digest"] = engine.weights_digest
+        ours["the weights' digest"] = fingerprint.weights_digest
         theirs["the weights' digest"] = request.weights_digest
     return "; ".join(
         f"{name} is {ours.get(name)} at prefill and {theirs.get(name)} at decode"

@@ -1,1 +1,1 @@
-"""The paged cache: its description and its tensors."""
+"""The paged KV cache: its groups, its description and its tensors."""

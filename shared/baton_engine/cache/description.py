@@ -1,38 +1,52 @@
-"""The one description of a cache. Allocation, the hand-off and memory planning all walk it."""
+"""The one description of a KV cache. Allocation, the hand-off and memory planning all walk it."""
 
 from dataclasses import dataclass
 
 import torch
 
+from baton_engine.cache.groups import FULL, CacheGroup
 from baton_kernels import fp8
 
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """One vector per token and head, kept by one layer.
+    """One vector per entry and head, kept by one layer.
 
     Ranks split it by head as `Layout.heads_of` says, so a buffer with one head is replicated.
     """
 
-    name: str
+    layer: str
+    kind: str
     heads: int
     width: int
     dtype: torch.dtype
+    group: CacheGroup = FULL
 
     @property
-    def parts(self) -> list[tuple[int, torch.dtype]]:
-        """The width and type of its values and, for FP8, of their scales."""
-        scales = [(fp8.blocks(self.width), torch.float32)] if self.dtype == fp8.DTYPE else []
-        return [(self.width, self.dtype), *scales]
+    def name(self) -> str:
+        return self.layer + self.kind
+
+    @property
+    def vector_bytes(self) -> int:
+        """As it is transferred: the values and, for FP8, their float32 scales."""
+        scales = fp8.blocks(self.width) if self.dtype == fp8.DTYPE else 0
+        return self.width * self.dtype.itemsize + scales * torch.float32.itemsize
 
 
 # Some heads of some buffers: what a rank holds, or what it sends to one peer.
-Portion = dict[Buffer, range]
+KVShard = dict[Buffer, range]
 
 
-def bytes_per_token(portion: Portion) -> int:
+def split_by_group(shard: KVShard) -> dict[CacheGroup, KVShard]:
+    """Groups are numbered in this order, which is that of their first layers."""
+    groups: dict[CacheGroup, KVShard] = {}
+    for buffer, heads in shard.items():
+        groups.setdefault(buffer.group, {})[buffer] = heads
+    return groups
+
+
+def page_bytes(shard: KVShard, page_size: int) -> int:
     return sum(
-        len(heads) * width * dtype.itemsize
-        for buffer, heads in portion.items()
-        for width, dtype in buffer.parts
+        len(heads) * buffer.vector_bytes * (page_size // buffer.group.tokens_per_entry)
+        for buffer, heads in shard.items()
     )

@@ -1,64 +1,89 @@
-"""The tensors of one rank's cache."""
+"""The tensors of one rank's KV cache. The back end chooses their layout in memory."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from baton_engine.cache.description import Buffer, Portion, bytes_per_token
+from baton_engine.cache.description import Buffer, KVShard, page_bytes, split_by_group
+from baton_engine.cache.groups import CacheGroup
 from baton_engine.distributed.devices import upload
-from baton_kernels import Ops, Paged
+from baton_kernels import Ops, Paged, PagedShape
 
 
 class KVCache:
-    def __init__(self, held: Portion, pages: int, page_size: int, ops: Ops) -> None:
-        self.held = held
+    def __init__(self, shard: KVShard, pages: int, page_size: int, ops: Ops) -> None:
+        """Each cache group gets `pages` pages."""
+        self.shard = shard
+        self.groups = split_by_group(shard)
         self.pages = pages
-        self.spare_page = pages  # one more, which takes what the padding of a step writes
+        self.spare_page = pages  # one more, which takes the writes that nobody is to read
         self.page_size = page_size
-        self.page_bytes = page_size * bytes_per_token(held)
+        self.page_bytes = [page_bytes(own, page_size) for own in self.groups.values()]
         self.ops = ops
-        # Left empty: on a CPU, a page costs no memory until it or a neighbour is written.
-        self._buffers = {
-            buffer.name: Paged(
-                *(
-                    ops.empty((pages + 1, len(heads), page_size, width), dtype)
-                    for width, dtype in buffer.parts
-                )
-            )
-            for buffer, heads in held.items()
-        }
+        self._tensors: dict[str, Paged] = {}
+        for group, own in self.groups.items():
+            for _, buffers in groupby(own, key=lambda buffer: buffer.layer):
+                self._allocate(group, list(buffers))
 
     def __getitem__(self, buffer: Buffer) -> Paged:
-        return self._buffers[buffer.name]
+        return self._tensors[buffer.name]
 
-    def export(self, pages: list[int], portion: Portion) -> Tensor:
-        """A copy of that portion of the pages, as bytes."""
-        size = len(pages) * self.page_size * bytes_per_token(portion)
+    def slots(self, group: CacheGroup, pages: Tensor, positions: Tensor) -> Tensor:
+        """Where the tokens at `positions` write, given the page of each."""
+        offsets = positions % self.page_size
+        if group.tokens_per_entry == 1:
+            return pages * self.page_size + offsets
+        slots = pages * self._entries(group) + offsets // group.tokens_per_entry
+        ends_entry = (offsets + 1) % group.tokens_per_entry == 0
+        return slots.where(ends_entry, self.spare_slot(group))
+
+    def spare_slot(self, group: CacheGroup) -> int:
+        return self.spare_page * self._entries(group)
+
+    def read_pages(self, pages: list[int], shard: KVShard) -> Tensor:
+        """A copy of that shard of the pages, which must be within one cache group.
+
+        The bytes are the same on every back end: for each buffer in turn, its values and then its
+        scales, each as [pages, heads, entries, width].
+        """
+        size = len(pages) * page_bytes(shard, self.page_size)
         data = torch.empty(size, dtype=torch.uint8, device=self.ops.device)
-        self._copy(self.ops.gather_pages, pages, portion, data)
+        self._copy(self.ops.gather_pages, pages, shard, data)
         return data
 
-    def restore(self, pages: list[int], portion: Portion, data: Tensor) -> None:
-        """Write what `export` gave for the same portion, here or on another rank."""
-        self._copy(self.ops.scatter_pages, pages, portion, data)
+    def write_pages(self, pages: list[int], shard: KVShard, data: Tensor) -> None:
+        """Write what `read_pages` gave for the same shard, here or on another rank."""
+        self._copy(self.ops.scatter_pages, pages, shard, data)
+
+    def _entries(self, group: CacheGroup) -> int:
+        return self.page_size // group.tokens_per_entry
+
+    def _allocate(self, group: CacheGroup, buffers: list[Buffer]) -> None:
+        """Left empty: on a CPU, a page costs no memory until it or a neighbour is written."""
+        shapes = [PagedShape(len(self.shard[each]), each.width, each.dtype) for each in buffers]
+        tensors = self.ops.allocate_kv(self.pages + 1, self._entries(group), shapes)
+        for buffer, paged in zip(buffers, tensors, strict=True):
+            self._tensors[buffer.name] = paged
 
     def _copy(
         self,
         op: Callable[[Tensor, Tensor, Tensor], None],
         pages: list[int],
-        portion: Portion,
+        shard: KVShard,
         data: Tensor,
     ) -> None:
         index = upload(torch.tensor(pages, dtype=torch.int32), self.ops.device)
-        parts = list(self._bytes(portion))
+        parts = list(self._byte_views(shard))
         pieces = data.split([len(pages) * part[0].numel() for part in parts])
         for part, piece in zip(parts, pieces, strict=True):
             op(part, index, piece.view(len(pages), *part.shape[1:]))
 
-    def _bytes(self, portion: Portion) -> Iterator[Tensor]:
-        for buffer, heads in portion.items():
-            paged, first = self[buffer], heads.start - self.held[buffer].start
+    def _byte_views(self, shard: KVShard) -> Iterator[Tensor]:
+        for buffer, heads in shard.items():
+            paged = self[buffer]
+            first = heads.start - self.shard[buffer].start
             for part in (paged.values, paged.scales):
                 if part is not None:
                     yield part.view(torch.uint8)[:, first : first + len(heads)]

@@ -1,6 +1,7 @@
 """A model and the settings that it runs under: all that can be known before a weight is read."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -10,12 +11,13 @@ import torch
 from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
 from baton_core.settings import Settings
+from baton_engine.cache.groups import CacheGroup
 from baton_engine.distributed.devices import CPU
 from baton_engine.distributed.topology import Topology
 from baton_engine.models.config import DecoderConfig
-from baton_engine.models.decoder import Decoder, Options
-from baton_engine.models.deepseek.config import V3Config
-from baton_engine.models.registry import build_model, read_config
+from baton_engine.models.decoder import BuildOptions, Decoder
+from baton_engine.models.registry import family_of, read_config
+from baton_engine.speculation import Proposer, proposer_for
 from baton_engine.step.graphs import batch_sizes
 from baton_engine.weights.digest import Digest
 from baton_engine.weights.loader import Inventory, Loader
@@ -43,39 +45,27 @@ class EngineConfig:
     layout: Layout
     model: DecoderConfig
     device: torch.device
-    fixed_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
+    graph_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
     overlaps: bool  # whether a step is planned and launched while the one before runs
 
     @classmethod
     def read(cls, folder: Path, settings: Settings, role: Role, device: torch.device = CPU) -> Self:
         """Raises `StartupError` for any flag that this model cannot honour."""
-        config, layout = read_config(folder), settings.layout(role)
-        config.check_layout(layout)
-        latent = isinstance(config, V3Config)
-        if settings.kv_cache_dtype != "auto" and not latent:
-            raise StartupError("--kv-cache-dtype fp8_e4m3 is only for DeepSeek's latent cache")
-        if settings.uses_draft_layer and not getattr(config, "num_nextn_predict_layers", 0):
-            raise StartupError(
-                f"--speculative-algorithm {settings.speculative_algorithm} needs an MTP layer, "
-                "which this model lacks; NGRAM works with any model"
-            )
-        if (settings.context_length or 0) > config.context_limit:
-            raise StartupError(
-                f"--context-length {settings.context_length} is above the model's limit of "
-                f"{config.context_limit}{config.rope_parameters.limit_note}"
-            )
+        model = read_config(folder)
+        layout = settings.layout(role)
+        model.check_layout(layout)
+        _check_flags(settings, model)
         decodes_on_gpu = role == "decode" and device.type == "cuda"
         graphs = decodes_on_gpu and not settings.disable_cuda_graph
-        largest = min(settings.cuda_graph_max_bs, _most_running(settings, layout))
-        # N-gram drafts are made on the host, from tokens that it has to wait for.
-        overlaps = decodes_on_gpu and settings.speculative_algorithm != "NGRAM"
+        largest = min(settings.cuda_graph_max_bs, _max_running(settings, layout))
+        overlaps = decodes_on_gpu and not proposer_for(settings).runs_on_host
         return cls(
             settings,
             role,
             layout,
-            config,
+            model,
             device,
-            fixed_batch_sizes=batch_sizes(largest) if graphs else (),
+            graph_batch_sizes=batch_sizes(largest) if graphs else (),
             overlaps=overlaps and not settings.disable_overlap_schedule,
         )
 
@@ -93,16 +83,44 @@ class EngineConfig:
         return self.context_limit + self.settings.draft_length
 
     @property
+    def proposer(self) -> type[Proposer]:
+        return proposer_for(self.settings)
+
+    @property
+    def chunk_size(self) -> int:
+        """The most prompt tokens in a replica's step."""
+        size = self.settings.chunked_prefill_size
+        return size if size > 0 else sys.maxsize
+
+    @property
+    def step_tokens(self) -> int:
+        """The most positions that a request may be writing, with the step before still running."""
+        return self.chunk_size + 3 * (self.settings.draft_length + 1)
+
+    @property
     def draft_steps(self) -> int:
+        """How many drafts the device makes for each request in a step."""
         return self.settings.draft_length if self.settings.uses_draft_layer else 0
 
     @property
-    def most_running(self) -> int:
-        return _most_running(self.settings, self.layout)
+    def max_running(self) -> int:
+        return _max_running(self.settings, self.layout)
+
+    def pages_held(self, tokens: int, groups: Iterable[CacheGroup]) -> int:
+        """The most pages that a request of that length holds in any one of the groups."""
+        page_size = self.settings.page_size
+        tokens += self.draft_steps
+        return max(group.pages_held(tokens, self.step_tokens, page_size) for group in groups)
+
+    def context_length(self, pages: int, groups: Iterable[CacheGroup]) -> int:
+        """The longest request that the model allows and a KV cache of that many pages holds."""
+        if self.pages_held(self.context_limit, groups) <= pages:
+            return self.context_limit
+        return pages * self.settings.page_size - self.draft_steps
 
     def published_layout(self) -> PublishedLayout:
-        quantised = self.model.quantization_config is not None
-        return PublishedLayout(self.model.stored_dtype, quantised=quantised)
+        unquantised = family_of(self.model).unquantised
+        return PublishedLayout(self.model.stored_dtype, self.model.weight_format, unquantised)
 
     def load(
         self,
@@ -123,7 +141,8 @@ class EngineConfig:
 
     def check(self, checkpoint: Checkpoint) -> list[str]:
         """Raises `StartupError` unless the stored tensors are this model's. Returns warnings."""
-        whole = replace(self, layout=Layout(1)).inventory(checkpoint.outline(), Ops(self.dtype))
+        unsharded = replace(self, layout=Layout(1))
+        whole = unsharded.inventory(checkpoint.outline(), Ops(self.dtype))
         return check_unread(checkpoint.files, whole.tensors | whole.copies)
 
     def fingerprint(self, digest: Digest) -> Fingerprint:
@@ -141,18 +160,37 @@ class EngineConfig:
         } | {f"config {name}": str(value) for name, value in config.items()}
 
     def _build(self, load: Loader, positions: int) -> Decoder:
-        options = Options(
+        options = BuildOptions(
             positions=positions,
             fp8_cache=self.settings.kv_cache_dtype == "fp8_e4m3",
             draft_layer=self.settings.uses_draft_layer,
         )
-        return build_model(load, self.model, options)
+        return family_of(self.model).build(load, self.model, options)
 
 
 def dtype_of(settings: Settings) -> torch.dtype:
     return torch.float32 if settings.dtype == "float32" else torch.bfloat16
 
 
-def _most_running(settings: Settings, layout: Layout) -> int:
+def _check_flags(settings: Settings, model: DecoderConfig) -> None:
+    family = family_of(model)
+    if settings.kv_cache_dtype != "auto" and not family.has_fp8_kv_cache:
+        raise StartupError(
+            f"--kv-cache-dtype fp8_e4m3 needs a latent (MLA) KV cache, which {family.architecture} "
+            "lacks"
+        )
+    if settings.uses_draft_layer and not model.draft_layers:
+        raise StartupError(
+            f"--speculative-algorithm {settings.speculative_algorithm} needs an MTP layer, "
+            "which this model lacks; NGRAM works with any model"
+        )
+    if (settings.context_length or 0) > model.context_limit:
+        raise StartupError(
+            f"--context-length {settings.context_length} is above the model's limit of "
+            f"{model.context_limit}{model.rope_parameters.limit_note}"
+        )
+
+
+def _max_running(settings: Settings, layout: Layout) -> int:
     """In one replica."""
     return -(-settings.max_running_requests // layout.dp_size)

@@ -2,13 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from math import lcm
 from pathlib import Path
 
 import psutil
 import torch
 
 from baton_core.errors import StartupError
-from baton_engine.cache.description import bytes_per_token
+from baton_engine.cache.description import page_bytes, split_by_group
+from baton_engine.cache.groups import CacheGroup
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.weights.loader import Inventory
 
@@ -20,7 +22,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """The memory of one rank."""
 
     config: EngineConfig
@@ -34,13 +36,33 @@ class Budget:
 
     @property
     def token_bytes(self) -> int:
-        return bytes_per_token(self.inventory.cache)
+        return self._page_bytes // self.config.settings.page_size
+
+    @property
+    def groups(self) -> list[CacheGroup]:
+        return list(split_by_group(self.inventory.cache))
+
+    @property
+    def _page_bytes(self) -> int:
+        """Of one page in every cache group."""
+        return page_bytes(self.inventory.cache, self.config.settings.page_size)
+
+    def transfer_bytes(self, tokens: int) -> int:
+        """What a rank receives when that many tokens are handed off."""
+        page_size = self.config.settings.page_size
+        total = 0
+        for group, shard in split_by_group(self.inventory.cache).items():
+            pages = self.pages_for(tokens) - group.first_page(tokens, page_size)
+            total += pages * page_bytes(shard, page_size)
+        return total
 
     def pages(self) -> int:
-        """Raises `StartupError`, saying what to change, if the rank does not fit."""
-        settings, weights = self.config.settings, self.inventory.weight_bytes
-        room = (self.usable_bytes - weights) // (self.token_bytes * settings.page_size) - 1  # spare
-        least = self.pages_for((settings.context_length or 2) + self.config.draft_steps)
+        """For each cache group. Raises `StartupError`, saying what to change, if none fit."""
+        settings = self.config.settings
+        weights = self.inventory.weight_bytes
+        self._check_page_size()
+        room = (self.usable_bytes - weights) // self._page_bytes - 1  # less the spare page
+        least = self.config.pages_held(settings.context_length or 2, self.groups)
         if room < 1:
             raise StartupError(
                 f"the model is too large for memory: each {self.config.role} rank needs "
@@ -48,7 +70,8 @@ class Budget:
                 f"GiB; {self._more_memory()}"
             )
         pages = self._pages_wanted(room, least)
-        if (needed := max(pages, least)) > room:
+        needed = max(pages, least)
+        if needed > room:
             flag = "--max-total-tokens" if pages > room else "--context-length"
             raise StartupError(
                 f"a cache of {needed * settings.page_size:,} tokens is too large for memory, which "
@@ -61,6 +84,11 @@ class Budget:
                 f"to {least * settings.page_size}, or lower --context-length"
             )
         return pages
+
+    def _check_page_size(self) -> None:
+        multiple = lcm(*(group.tokens_per_entry for group in self.groups))
+        if self.config.settings.page_size % multiple:
+            raise StartupError(f"this model needs a --page-size that is a multiple of {multiple}")
 
     def _pages_wanted(self, room: int, least: int) -> int:
         if tokens := self.config.settings.max_total_tokens:
@@ -79,22 +107,14 @@ class Budget:
         return "use --prefill-workers 0, a higher --mem-fraction-static or a larger machine"
 
 
-def local_budget(config: EngineConfig, inventory: Inventory) -> Budget:
+def local_budget(config: EngineConfig, inventory: Inventory) -> MemoryBudget:
     """A rank has its GPU to itself, but shares the memory of a machine or a container."""
     if config.device.type == "cuda":
         total = torch.cuda.get_device_properties(config.device).total_memory
-        return Budget(config, inventory, total, dedicated=True)
+        return MemoryBudget(config, inventory, total, dedicated=True)
     total = psutil.virtual_memory().total
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             total = min(total, int(Path(path).read_text()))
     local_ranks = config.layout.ranks // config.settings.nnodes
-    return Budget(config, inventory, total // local_ranks, dedicated=False)
-
-
-def context_length(config: EngineConfig, pages: int) -> int:
-    """The longest request that the model allows and the cache holds."""
-    return min(
-        config.context_limit,
-        pages * config.settings.page_size - config.draft_steps,
-    )
+    return MemoryBudget(config, inventory, total // local_ranks, dedicated=False)

@@ -3,7 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from baton_core.errors import StartupError
@@ -36,13 +38,18 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def upload_array(values: ArrayLike, dtype: type, device: torch.device) -> Tensor:
+    """numpy reads a long list several times faster than torch does."""
+    return upload(torch.from_numpy(np.asarray(values, dtype)), device)
+
+
 class Marker:
     """The present point in a device's stream of work."""
 
     def __init__(self, device: torch.device) -> None:
-        self._event = (
-            torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        )
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.current_stream(device).record_event()
 
     def wait(self) -> None:
         if self._event:

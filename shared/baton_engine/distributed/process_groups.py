@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +29,18 @@ _NCCL_ENVIRONMENT = {
 _PAIR_BLOCKS = 8  # leaves the other processors to the model, and halves a pair's buffers
 
 
+class PeerLostError(RuntimeError):
+    """An exchange failed, since another rank has gone or cannot be reached."""
+
+
+@contextmanager
+def _blaming_peer() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLostError(str(error).partition("\n")[0]) from None
+
+
 def host_store(host: str, port: int = 0) -> Store:
     """A rendezvous store. Given no socket, torch would listen on every interface."""
     listener = listen(host, port)
@@ -50,19 +64,22 @@ class Interface:
 class ProcessGroup(Group):
     """Ranks in separate processes. Host tensors go by gloo, and GPU tensors by NCCL.
 
-    Its methods raise `RuntimeError` when a peer is lost.
+    Its methods raise `PeerLostError` when a peer is lost.
     """
 
     def __init__(self, store: Store, name: str, rank: int, size: int, interface: Interface) -> None:
         """Blocks until all ranks have opened the group `name`, which must be new to the store."""
         super().__init__(rank, size)
-        self._store, self._name = store, name
+        self._store = store
+        self._name = name
         gloo: Any = c10d.ProcessGroupGloo  # torch's stubs lack most of it
         options = gloo._Options()
         options._devices = [interface.device]
         options._threads = 1
         options._timeout = store.timeout  # type: ignore[attr-defined]
-        self._backends = {"cpu": gloo(c10d.PrefixStore(f"{name}/gloo", store), rank, size, options)}
+        own_store = c10d.PrefixStore(f"{name}/gloo", store)
+        with _blaming_peer():
+            self._backends = {"cpu": gloo(own_store, rank, size, options)}
         self._backends["cpu"]._set_default_timeout(FOREVER)
 
     def add_nccl(self, *, abortable: bool = False) -> None:
@@ -71,7 +88,7 @@ class ProcessGroup(Group):
         nccl: Any = c10d.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = FOREVER
-        # torch deals streams from a small pool for each priority. This keeps the model's apart.
+        # torch takes streams from a small pool for each priority. This keeps the model's apart.
         options.is_high_priority_stream = not abortable
         if abortable:
             options.config.blocking = 0
@@ -86,22 +103,28 @@ class ProcessGroup(Group):
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
-        self._backend(x)._allgather_base(out.view(-1), x.contiguous().view(-1)).wait()
+        x = x.contiguous()
+        with _blaming_peer():
+            self._backend(x)._allgather_base(out.view(-1), x.view(-1)).wait()
         return out
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = torch.empty(sum(received), *x.shape[1:], dtype=x.dtype, device=x.device)
-        self._backend(x).alltoall_base(out, x.contiguous(), received, sent).wait()
+        x = x.contiguous()
+        with _blaming_peer():
+            self._backend(x).alltoall_base(out, x, received, sent).wait()
         return out
 
     # Given a deadline, NCCL's wait blocks this thread as gloo's does, and not only its stream.
 
     def send(self, x: Tensor, peer: int, deadline: timedelta) -> None:
-        self._backend(x).send([x], peer, _TAG).wait(deadline)
+        with _blaming_peer():
+            self._backend(x).send([x], peer, _TAG).wait(deadline)
 
     def receive(self, out: Tensor, peer: int, deadline: timedelta) -> Tensor:
         """`out` must be the size of the message, or gloo aborts the process and NCCL hangs."""
-        self._backend(out).recv([out], peer, _TAG).wait(deadline)
+        with _blaming_peer():
+            self._backend(out).recv([out], peer, _TAG).wait(deadline)
         return out
 
     def _backend(self, x: Tensor) -> Any:

@@ -16,7 +16,7 @@ class Group:
     """Ranks that exchange tensors. A subclass supplies the two collectives; the rest follows.
 
     Collectives only move data and never sum it, so no result depends on the number of ranks.
-    Unconnected, a group still knows its shares, which is all that memory planning needs.
+    Unconnected, a group still knows its shards, which is all that memory planning needs.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -31,30 +31,32 @@ class Group:
         """Send the next `sent[r]` rows of x to rank r; return the rows received, in rank order."""
         raise NotImplementedError
 
-    def deal(self, x: Tensor) -> Tensor:
+    def shard_rows(self, x: Tensor) -> Tensor:
         """This rank's rows, round-robin."""
         return x if self.size == 1 else x[self.rank :: self.size].contiguous()
 
-    def collect(self, x: Tensor, rows: int) -> Tensor:
-        """The inverse of `deal`: all `rows` rows, in order."""
+    def gather_rows(self, x: Tensor, rows: int) -> Tensor:
+        """The inverse of `shard_rows`: all `rows` rows, in order."""
         if self.size == 1 or rows == 0:
             return x
         padding = x.new_zeros(-(-rows // self.size) - len(x), *x.shape[1:])
-        return self.all_gather(torch.cat([x, padding])).transpose(0, 1).flatten(0, 1)[:rows]
+        shards = self.all_gather(torch.cat([x, padding]))  # [ranks, rows of each, ...]
+        return shards.transpose(0, 1).flatten(0, 1)[:rows]
 
-    def share(self, total: int) -> range:
+    def shard_range(self, total: int) -> range:
         """This rank's contiguous part of `total` things. The last ranks may get fewer."""
         each = -(-total // self.size)
         return range(total)[self.rank * each : (self.rank + 1) * each]
 
-    def join(self, x: Tensor, columns: int) -> Tensor:
-        """All `columns` columns, from each rank's `share` of them."""
+    def gather_columns(self, x: Tensor, columns: int) -> Tensor:
+        """All `columns` columns, from each rank's `shard_range` of them."""
         if self.size == 1:
             return x
         if len(x) == 0:
             return x.new_empty(0, columns)
         padded = pad(x, (0, -(-columns // self.size) - x.shape[1]))
-        return self.all_gather(padded).transpose(0, 1).flatten(1)[:, :columns].contiguous()
+        shards = self.all_gather(padded)  # [ranks, rows, columns of each]
+        return shards.transpose(0, 1).flatten(1)[:, :columns].contiguous()
 
     def exchange(self, messages: list[bytes]) -> list[bytes]:
         """Send `messages[r]` to rank r, and return what each rank sent here."""

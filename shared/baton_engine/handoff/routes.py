@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
-from baton_engine.cache.description import Buffer, Portion
+from baton_engine.cache.description import Buffer, KVShard
 from baton_engine.scheduling.plan import LinkSpec
 
 
-def route(link: LinkSpec, source: int, target: int, buffers: Iterable[Buffer]) -> Portion:
+def route(link: LinkSpec, source: int, target: int, buffers: Iterable[Buffer]) -> KVShard:
     """What rank `source` of the sender gives rank `target` of the receiver; often nothing.
 
     Over the ranks of a sending replica, these add up to exactly what the target holds.
     """
-    sender, portion = link.sender, {}
+    sender = link.sender
+    shard = {}
     replica = sender.replica_ranks(sender.replica_of(source))
     for buffer in buffers:
         held = sender.heads_of(source, buffer.heads)
@@ -20,5 +21,5 @@ def route(link: LinkSpec, source: int, target: int, buffers: Iterable[Buffer]) -
         # Ranks that hold the same heads take the targets in turn.
         twins = [rank for rank in replica if sender.heads_of(rank, buffer.heads) == held]
         if heads and twins[target % len(twins)] == source:
-            portion[buffer] = heads
-    return portion
+            shard[buffer] = heads
+    return shard

@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from baton_engine.cache.description import Buffer
+from baton_engine.cache.groups import CacheGroup
 from baton_engine.cache.storage import KVCache
 from baton_engine.distributed.topology import Group, Topology
 from baton_kernels import Norm, Paged, Rotation, TokenMap
@@ -20,41 +21,81 @@ class Rotary:
 
 
 @dataclass(frozen=True, slots=True)
+class BatchSize:
+    """What the host knows of a batch from the plan, so that no layer has to read a tensor."""
+
+    tokens: list[int]  # in each replica
+    segments: int  # in this replica
+    longest: int  # no token sees more positions than this
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
-    """Context-parallel ranks each compute a share of the tokens, and each cache them all."""
+    """Context-parallel ranks each compute a shard of the tokens, and each cache them all."""
 
     cache: KVCache
     context: Group
-    own: TokenMap  # this rank's share
-    positions: Tensor  # these two are for all the tokens of the replica
-    slots: Tensor
-    # The host knows these two from the plan, so that no layer has to read a tensor.
-    longest: int  # no token sees more positions than this
+    size: BatchSize
     routed: list[int]  # how many tokens each rank of the worker takes to the experts
+    page_tables: dict[CacheGroup, Tensor]  # a row for each request
+    # For all the tokens of the replica.
+    positions: Tensor
+    slots: dict[CacheGroup, Tensor]
+    # For this rank's shard of them.
+    own_positions: Tensor
+    own_requests: Tensor
 
     @classmethod
     def of(
-        cls, tokens: TokenMap, cache: KVCache, topology: Topology, longest: int, counts: list[int]
+        cls,
+        positions: Tensor,
+        requests: Tensor,
+        size: BatchSize,
+        page_tables: dict[CacheGroup, Tensor],
+        cache: KVCache,
+        topology: Topology,
     ) -> Self:
-        """`counts` is the number of tokens in each replica."""
-        context, positions, size = topology.context, tokens.positions, cache.page_size
-        slots = tokens.page_table[tokens.sequences, positions // size] * size + positions % size
-        own = TokenMap(context.deal(positions), context.deal(tokens.sequences), tokens.page_table)
-        return cls(cache, context, own, positions, slots, longest, topology.layout.dealt(counts))
+        columns = positions // cache.page_size
+        slots = {
+            group: cache.slots(group, table[requests, columns], positions)
+            for group, table in page_tables.items()
+        }
+        return cls(
+            cache=cache,
+            context=topology.context,
+            size=size,
+            routed=topology.layout.shard_sizes(size.tokens),
+            page_tables=page_tables,
+            positions=positions,
+            slots=slots,
+            own_positions=topology.context.shard_rows(positions),
+            own_requests=topology.context.shard_rows(requests),
+        )
+
+    def token_map(self, buffer: Buffer) -> TokenMap:
+        """Where this rank's tokens find that buffer's entries."""
+        width = -(-self.size.longest // self.cache.page_size)
+        table = self.page_tables[buffer.group][:, :width]
+        return TokenMap(self.own_positions, self.own_requests, table, self.size.segments)
 
     def rotate_(self, x: Tensor, rotary: Rotary) -> None:
         """x is [own tokens, heads, width]."""
-        self.cache.ops.rotate_(x, self.own.positions, rotary.table, interleaved=rotary.interleaved)
+        self.cache.ops.rotate_(x, self.own_positions, rotary.table, interleaved=rotary.interleaved)
 
-    def store(
+    def write_kv(
         self, buffer: Buffer, x: Tensor, *, norm: Norm | None = None, rotary: Rotary | None = None
     ) -> Paged:
-        """Normalise, rotate and cache x and the other ranks' share of it. Returns the buffer."""
+        """Normalise, rotate and cache x and the other ranks' shards of it. Returns the buffer."""
         paged = self.cache[buffer]
+        slots = self.slots[buffer.group]
         rotation = Rotation(self.positions, rotary.table, rotary.interleaved) if rotary else None
-        self.cache.ops.write_cache(paged, self.slots, self.collect(x), norm=norm, rotation=rotation)
+        self.cache.ops.write_cache(paged, slots, self.gather(x), norm=norm, rotation=rotation)
         return paged
 
-    def collect(self, x: Tensor) -> Tensor:
-        """A row for every token, from a row for each of this rank's."""
-        return self.context.collect(x, len(self.slots))
+    def shard(self, x: Tensor) -> Tensor:
+        """A row for each of this rank's tokens, from a row for every token."""
+        return self.context.shard_rows(x)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The inverse of `shard`."""
+        return self.context.gather_rows(x, len(self.positions))

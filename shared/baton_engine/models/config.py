@@ -4,26 +4,19 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 from baton_core.errors import StartupError
 from baton_core.layout import Layout
 from baton_engine.models.rope import PlainRope, Rope
+from baton_engine.weights.formats.base import UNQUANTISED, WeightFormat
+from baton_engine.weights.formats.block_fp8 import BlockFp8Config
 
-_WholeContext = Literal[
-    "full_attention", "attention", "indexed_attention", "deepseek_sparse_attention"
-]
+_NO_WINDOW = "config.json's sliding_window has no effect: this architecture attends to every token"
 
 T = TypeVar("T")
 # A key that is no part of the fingerprint: it has one value, or the stored tensors show it.
 Unlisted = Annotated[T, Field(exclude=True)]
-
-
-class Fp8Config(BaseModel):
-    quant_method: Literal["fp8"]
-    fmt: Literal["e4m3"] = "e4m3"
-    weight_block_size: tuple[Literal[128], Literal[128]]
-    activation_scheme: Unlisted[Literal["dynamic"]] = "dynamic"
 
 
 class DecoderConfig(BaseModel):
@@ -31,6 +24,7 @@ class DecoderConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True)
     default_positions: ClassVar[int] = 2048  # what transformers assumes
+    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "attention")
 
     architectures: list[str]
     vocab_size: PositiveInt
@@ -45,10 +39,10 @@ class DecoderConfig(BaseModel):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     rope_parameters: Annotated[Rope, Field(discriminator="rope_type")] = PlainRope()
-    quantization_config: Fp8Config | None = None
+    quantization_config: BlockFp8Config | None = None
     dtype: str = "bfloat16"
     is_causal: Unlisted[Literal[True]] = True
-    layer_types: Unlisted[list[_WholeContext] | None] = None
+    layer_types: Unlisted[list[str] | None] = None
     per_layer_config: Unlisted[None] = None
     warnings: Unlisted[list[str]]  # about keys that do not do what their author may think
 
@@ -61,11 +55,35 @@ class DecoderConfig(BaseModel):
         if raw.get("hidden_act") == "swish":
             raw["hidden_act"] = "silu"
         rope = _rope_parameters(raw)
-        return raw | {"rope_parameters": rope, "warnings": list(_warnings(raw, rope))}
+        warnings = list(_rope_warnings(raw, rope))
+        asks_for_window = raw.get("sliding_window") and raw.get("use_sliding_window", True)
+        if asks_for_window and "sliding_window" not in cls.model_fields:
+            warnings.append(_NO_WINDOW)
+        return raw | {"rope_parameters": rope, "warnings": warnings}
+
+    @field_validator("layer_types")
+    @classmethod
+    def _check_layer_types(cls, types: list[str] | None) -> list[str] | None:
+        if not set(types or ()) <= set(cls.known_layer_types):
+            raise ValueError(f"this architecture has only {' or '.join(cls.known_layer_types)}")
+        return types
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return {"float32": torch.float32, "float16": torch.float16}.get(self.dtype, torch.bfloat16)
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return self.quantization_config.format if self.quantization_config else UNQUANTISED
+
+    @property
+    def draft_layers(self) -> int:
+        return 0
+
+    @property
+    def sparse_topk(self) -> int:
+        """How many positions sparse attention selects for a token; 0 for dense attention."""
+        return 0
 
     @property
     def context_limit(self) -> int:
@@ -103,7 +121,7 @@ def _stated(config: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: config[key] for key in keys if config.get(key) is not None}
 
 
-def _warnings(raw: dict[str, Any], rope: dict[str, Any]) -> Iterator[str]:
+def _rope_warnings(raw: dict[str, Any], rope: dict[str, Any]) -> Iterator[str]:
     used = rope.get("rope_theta", PlainRope().rope_theta)
     for stated in (raw, raw.get("rope_parameters")):
         if isinstance(stated, dict) and stated.get("rope_theta") not in (None, used):
@@ -112,8 +130,6 @@ def _warnings(raw: dict[str, Any], rope: dict[str, Any]) -> Iterator[str]:
                 "used, as in transformers; give it inside "
                 f"{'rope_scaling' if raw.get('rope_scaling') else 'rope_parameters'} to keep it"
             )
-    if raw.get("sliding_window") and raw.get("use_sliding_window", True):
-        yield "config.json's sliding_window has no effect: this architecture attends to every token"
 
 
 def check_divides(count: int, things: str, ranks: int) -> None:

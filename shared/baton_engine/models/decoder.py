@@ -20,12 +20,12 @@ DraftLayer = Callable[[Tensor, Tensor, Batch], Tensor]
 class Attention(Protocol):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
-    def remember(self, x: Tensor, batch: Batch) -> object:
+    def write_kv(self, x: Tensor, batch: Batch) -> object:
         """Only the first part of a call: cache what later tokens need of these."""
 
 
 @dataclass(frozen=True)
-class Options:
+class BuildOptions:
     """The settings that change how a model is built."""
 
     positions: int  # how many to prepare rotations for
@@ -33,94 +33,107 @@ class Options:
     draft_layer: bool = False
 
 
-class Block:
+class DecoderLayer:
     def __init__(
         self,
         load: Loader,
         config: DecoderConfig,
-        attention: Attention,
+        self_attn: Attention,
         mlp: Sublayer,
         residual_scale: float = 1,
     ) -> None:
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.attention, self.attention_norm = (
-            attention,
-            RMSNorm(load / "input_layernorm", width, eps),
-        )
-        self.mlp, self.mlp_norm = mlp, RMSNorm(load / "post_attention_layernorm", width, eps)
-        self.ops, self.residual_scale = load.ops, residual_scale
+        hidden = config.hidden_size
+        eps = config.rms_norm_eps
+        self.ops = load.ops
+        self.input_layernorm = RMSNorm(load / "input_layernorm", hidden, eps)
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(load / "post_attention_layernorm", hidden, eps)
+        self.mlp = mlp
+        self.residual_scale = residual_scale
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.ops.add(x, self.attention(self.attention_norm(x), batch), self.residual_scale)
-        return self.ops.add(x, self.mlp(self.mlp_norm(x), batch), self.residual_scale)
+        x = self._add(x, self.self_attn(self.input_layernorm(x), batch))
+        return self._add(x, self.mlp(self.post_attention_layernorm(x), batch))
 
-    def remember(self, x: Tensor, batch: Batch) -> None:
-        self.attention.remember(self.attention_norm(x), batch)
+    def write_kv(self, x: Tensor, batch: Batch) -> None:
+        self.self_attn.write_kv(self.input_layernorm(x), batch)
+
+    def _add(self, residual: Tensor, update: Tensor) -> Tensor:
+        return self.ops.add(residual, update, self.residual_scale)
 
 
 class Decoder:
-    """Takes and returns a row for every token of the batch. In between, a rank has its share."""
+    """Takes and returns a row for every token of the batch. In between, a rank has its shard."""
 
     def __init__(
         self,
         load: Loader,
         config: DecoderConfig,
-        blocks: list[Block],
+        layers: list[DecoderLayer],
         *,
         draft_layer: DraftLayer | None = None,
         embedding_scale: float = 1,
         logit_scale: float = 1,
     ) -> None:
-        self.ops, self.blocks, self.draft_layer = load.ops, blocks, draft_layer
-        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
-        vocab, hidden, replica = config.vocab_size, config.hidden_size, load.topology.replica
+        self.ops = load.ops
+        self.layers = layers
+        self.draft_layer = draft_layer
+        self.embedding_scale = embedding_scale
+        self.logit_scale = logit_scale
+
+        vocab = config.vocab_size
+        hidden = config.hidden_size
+        replica = load.topology.replica
         self.norm = RMSNorm(load / "model.norm", hidden, config.rms_norm_eps)
-        embeddings, head = "model.embed_tokens", "lm_head"
+        embeddings = "model.embed_tokens"
+        head = "lm_head"
         if config.tie_word_embeddings:
             embeddings, head = load.tied(embeddings, head)
-        self.head = Linear(load, head, hidden, vocab, replica)
+        self.lm_head = Linear(load, head, hidden, vocab, replica)
         if embeddings == head and replica.size == 1:
-            self.embeddings = self.head.weight
+            self.embed_tokens = self.lm_head.weight
         else:
-            self.embeddings = load.pack(load.weight(embeddings, (vocab, hidden)))
+            self.embed_tokens = load.pack(load.weight(embeddings, (vocab, hidden)))
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """[T] → the normalised final states [T, hidden]."""
-        x = self._embed(batch.context.deal(tokens))
-        for block in self.blocks:
-            x = block(x, batch)
-        return batch.collect(self.norm(x))
+        hidden = self._embed(batch.shard(tokens))
+        for layer in self.layers:
+            hidden = layer(hidden, batch)
+        return batch.gather(self.norm(hidden))
 
-    def cache_tokens(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """A call whose last block computes only what its cache needs. Returns that block's input.
+    def write_kv(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """A call whose last layer computes only what its KV cache needs.
 
-        The result is this rank's share.
+        Returns this rank's shard of that layer's input.
         """
-        *blocks, last = self.blocks
-        x = self._embed(batch.context.deal(tokens))
-        for block in blocks:
-            x = block(x, batch)
-        last.remember(x, batch)
-        return x
+        *layers, last_layer = self.layers
+        hidden = self._embed(batch.shard(tokens))
+        for layer in layers:
+            hidden = layer(hidden, batch)
+        last_layer.write_kv(hidden, batch)
+        return hidden
 
-    def states_at(self, rows: Tensor, few: Batch, x: Tensor, batch: Batch) -> Tensor:
-        """Finish `cache_tokens` for those rows alone; `few` is the batch of their tokens."""
-        if not any(few.routed):
-            return x[:0]
-        x = few.context.deal(batch.collect(x)[rows])
-        return few.collect(self.norm(self.blocks[-1](x, few)))
+    def finish_rows(self, hidden: Tensor, batch: Batch, rows: Tensor, sampled: Batch) -> Tensor:
+        """Finish `write_kv` for those rows alone; `sampled` is the batch of their tokens."""
+        if not any(sampled.routed):
+            return hidden[:0]
+        hidden = batch.gather(hidden)[rows]
+        hidden = self.layers[-1](sampled.shard(hidden), sampled)
+        return sampled.gather(self.norm(hidden))
 
     def draft(self, next_tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """From each state and the token after it, a state that predicts the token after that."""
         assert self.draft_layer
-        deal = batch.context.deal
-        return batch.collect(self.draft_layer(self._embed(deal(next_tokens)), deal(states), batch))
+        embeddings = self._embed(batch.shard(next_tokens))
+        drafted = self.draft_layer(embeddings, batch.shard(states), batch)
+        return batch.gather(drafted)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._scaled(self.head(states, torch.float32), self.logit_scale)
+        return self._scaled(self.lm_head(states, torch.float32), self.logit_scale)
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        return self._scaled(self.ops.embed(self.embeddings, tokens), self.embedding_scale)
+        return self._scaled(self.ops.embed(self.embed_tokens, tokens), self.embedding_scale)
 
     def _scaled(self, x: Tensor, scale: float) -> Tensor:
         return x if scale == 1 else self.ops.scale(x, scale)

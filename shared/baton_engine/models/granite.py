@@ -6,8 +6,9 @@ from torch import Tensor
 
 from baton_core.layout import Layout
 from baton_engine.models.config import check_divides
-from baton_engine.models.decoder import Block, Decoder, Options
+from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer
 from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
+from baton_engine.models.family import ModelFamily
 from baton_engine.models.layers import Linear
 from baton_engine.models.llama import GroupedQueryAttention, LlamaConfig
 from baton_engine.weights.loader import Loader
@@ -28,32 +29,40 @@ class GraniteConfig(LlamaConfig):
 
 
 def _experts(load: Loader, config: GraniteConfig) -> Experts:
-    count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
+    count = config.num_local_experts
+    hidden = config.hidden_size
+    width = config.intermediate_size
     if FUSED_GATE_UP in load:
-        router, gate_up, down = "router", FUSED_GATE_UP, FUSED_DOWN
+        router = Linear(load, "router", hidden, count)
+        weights = fused_experts(load, FUSED_GATE_UP, FUSED_DOWN, count, hidden, width)
     else:
-        router, gate_up, down = "router.layer", "input_linear", "output_linear"
-    ops, gate = load.ops, Linear(load, router, hidden, count)
+        router = Linear(load, "router.layer", hidden, count)
+        weights = fused_experts(load, "input_linear", "output_linear", count, hidden, width)
+    ops = load.ops  # the closure must not keep the loader, and with it the checkpoint's files
 
     def route(x: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.route_softmax(gate(x, torch.float32), config.num_experts_per_tok)
+        return ops.route_softmax(router(x, torch.float32), config.num_experts_per_tok)
 
-    return Experts(load, route, *fused_experts(load, gate_up, down, count, hidden, width))
+    return Experts(load, route, *weights)
 
 
-def build(load: Loader, config: GraniteConfig, options: Options) -> Decoder:
+def build(load: Loader, config: GraniteConfig, options: BuildOptions) -> Decoder:
     rope = config.rope_parameters.table(config.head_width, options.positions, load.ops.device)
+    scale = config.attention_multiplier
 
-    def block(load: Loader) -> Block:
-        scale = config.attention_multiplier
-        attention = GroupedQueryAttention(load / "self_attn", config, rope, scale)
-        experts = _experts(load / "block_sparse_moe", config)
-        return Block(load, config, attention, experts, config.residual_multiplier)
+    def layer(index: int) -> DecoderLayer:
+        own = load / "model.layers" / index
+        self_attn = GroupedQueryAttention(own / "self_attn", config, rope, scale, index)
+        experts = _experts(own / "block_sparse_moe", config)
+        return DecoderLayer(own, config, self_attn, experts, config.residual_multiplier)
 
     return Decoder(
         load,
         config,
-        [block(load / "model.layers" / i) for i in range(config.num_hidden_layers)],
+        [layer(index) for index in range(config.num_hidden_layers)],
         embedding_scale=config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
     )
+
+
+GRANITE_MOE = ModelFamily("GraniteMoeForCausalLM", ("granitemoe",), GraniteConfig, build)

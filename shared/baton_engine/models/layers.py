@@ -14,7 +14,8 @@ from baton_engine.weights.loader import Loader
 
 class RMSNorm:
     def __init__(self, load: Loader, width: int, eps: float) -> None:
-        self.ops, self.eps = load.ops, eps
+        self.ops = load.ops
+        self.eps = eps
         self.weight = load.vector("weight", width)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -27,26 +28,31 @@ class Linear:
     def __init__(
         self, load: Loader, name: str, inputs: int, outputs: int, group: Group | None = None
     ) -> None:
-        self.ops, self.outputs, self.group = load.ops, outputs, group or Group(0, 1)
-        self.weight = load.pack(load.weight(name, (outputs, inputs), self.group.share(outputs)))
+        self.ops = load.ops
+        self.outputs = outputs
+        self.group = group or Group(0, 1)
+        rows = self.group.shard_range(outputs)
+        self.weight = load.pack(load.weight(name, (outputs, inputs), rows))
 
     def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self.group.join(self.ops.linear(x, self.weight, dtype), self.outputs)
+        return self.group.gather_columns(self.ops.linear(x, self.weight, dtype), self.outputs)
 
 
 class MLP:
     """down(silu(gate·x) ⊙ up·x)"""
 
     def __init__(self, load: Loader, hidden: int, width: int) -> None:
-        self.ops, self.width, self.group = load.ops, width, load.topology.heads
-        self.gate, self.up = (
-            load.pack(load.weight(name, (width, hidden), self.group.share(width)))
-            for name in ("gate_proj", "up_proj")
-        )
-        self.down = Linear(load, "down_proj", width, hidden, self.group)
+        self.ops = load.ops
+        self.width = width
+        self.group = load.topology.heads
+        rows = self.group.shard_range(width)
+        self.gate_proj = load.pack(load.weight("gate_proj", (width, hidden), rows))
+        self.up_proj = load.pack(load.weight("up_proj", (width, hidden), rows))
+        self.down_proj = Linear(load, "down_proj", width, hidden, self.group)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.group.join(self.ops.swiglu(x, self.gate, self.up), self.width))
+        inner = self.ops.swiglu(x, self.gate_proj, self.up_proj)
+        return self.down_proj(self.group.gather_columns(inner, self.width))
 
 
 def head_rows(heads: range, width: int) -> range:

@@ -1,36 +1,22 @@
-"""From a folder's config.json to the code that builds its model."""
+"""From a folder's config.json to its model family."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 
 from baton_core.checkpoint import read_json
 from baton_core.errors import StartupError
-from baton_engine.models import granite, llama
 from baton_engine.models.config import DecoderConfig
-from baton_engine.models.decoder import Decoder, Options
-from baton_engine.models.deepseek import model as deepseek
-from baton_engine.models.deepseek.config import V3Config, V32Config
-from baton_engine.weights.formats import refuse_other_formats
-from baton_engine.weights.loader import Loader
+from baton_engine.models.deepseek.model import V3, V32
+from baton_engine.models.family import ModelFamily
+from baton_engine.models.granite import GRANITE_MOE
+from baton_engine.models.llama import LLAMA
+from baton_engine.models.mistral import MINISTRAL, MISTRAL
+from baton_engine.weights.refusals import refuse_other_formats
 
-
-class _Family(NamedTuple):
-    config: type[DecoderConfig]
-    build: Callable[[Loader, Any, Options], Decoder]
-    model_types: tuple[str, ...]  # transformers goes by these, and SGLang by the architecture
-
-
-_FAMILIES = {
-    # Some copies of V3.2 say deepseek_v3, for the sake of older versions of transformers.
-    "DeepseekV32ForCausalLM": _Family(V32Config, deepseek.build, ("deepseek_v32", "deepseek_v3")),
-    "DeepseekV3ForCausalLM": _Family(V3Config, deepseek.build, ("deepseek_v3", "kimi_k2")),
-    "GraniteMoeForCausalLM": _Family(granite.GraniteConfig, granite.build, ("granitemoe",)),
-    "LlamaForCausalLM": _Family(llama.LlamaConfig, llama.build, ("llama",)),
-}
+FAMILIES = {each.architecture: each for each in (V32, V3, GRANITE_MOE, LLAMA, MISTRAL, MINISTRAL)}
 
 
 def read_config(folder: Path) -> DecoderConfig:
@@ -39,9 +25,7 @@ def read_config(folder: Path) -> DecoderConfig:
     architecture = _architecture(raw, path)
     refuse_other_formats(folder, raw)
     try:
-        return _FAMILIES[architecture].config.model_validate(
-            raw | {"architectures": [architecture]}
-        )
+        return FAMILIES[architecture].config.model_validate(raw | {"architectures": [architecture]})
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
@@ -53,19 +37,19 @@ def read_config(folder: Path) -> DecoderConfig:
         ) from None
 
 
-def build_model(load: Loader, config: DecoderConfig, options: Options) -> Decoder:
-    return _FAMILIES[config.architectures[0]].build(load, config, options)
+def family_of(config: DecoderConfig) -> ModelFamily:
+    return FAMILIES[config.architectures[0]]
 
 
 def _architecture(raw: dict[str, Any], path: Path) -> str:
     model_type = raw.get("model_type")
-    implied = [name for name, family in _FAMILIES.items() if family.model_types[0] == model_type]
+    implied = [name for name, family in FAMILIES.items() if family.model_types[0] == model_type]
     architecture = str((raw.get("architectures") or implied or [model_type])[0])
-    if architecture not in _FAMILIES:
+    if architecture not in FAMILIES:
         raise StartupError(
             f"{path} names the unknown architecture {architecture}; "
-            f"Baton serves {', '.join(_FAMILIES)}"
+            f"Baton serves {', '.join(FAMILIES)}"
         )
-    if model_type not in (None, *_FAMILIES[architecture].model_types):
+    if model_type not in (None, *FAMILIES[architecture].model_types):
         raise StartupError(f"{path} names two models: {architecture}, and model_type {model_type}")
     return architecture

@@ -30,7 +30,7 @@ class _Rope(BaseModel):
 
     @property
     def softmax_gain(self) -> float:
-        """DeepSeek's further factor on attention scores."""
+        """The further factor that latent attention puts on its scores."""
         return 1
 
     def table(self, width: int, positions: int, device: torch.device) -> Tensor:

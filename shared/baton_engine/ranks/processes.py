@@ -11,12 +11,13 @@ from typing import NoReturn, cast
 from baton_core.children import Child
 from baton_core.errors import StartupError
 from baton_core.layout import Role
-from baton_core.network import LOOPBACK, local_host_towards, split_address
+from baton_core.network import LOOPBACK, is_loopback_alias, local_host_towards, split_address
 from baton_core.process import exit_with
 from baton_core.settings import Settings
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.process_groups import (
     Interface,
+    PeerLostError,
     ProcessGroup,
     Store,
     host_store,
@@ -25,13 +26,20 @@ from baton_engine.distributed.process_groups import (
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 
+LOST_PEER_STATUS = 3  # of a follower that ends only because another rank did
+
 _ASSEMBLY_PATIENCE = timedelta(hours=1)  # other machines may still be starting, or downloading
 
 
 def open_meeting_point(settings: Settings) -> Store:
     """The store at which the ranks of this worker find each other."""
-    address = split_address(settings.dist_init_addr) if settings.dist_init_addr else (LOOPBACK, 0)
-    store = host_store(*address)
+    host, port = split_address(settings.dist_init_addr or f"{LOOPBACK}:0")
+    if settings.nnodes > 1 and is_loopback_alias(host):
+        raise StartupError(
+            f"--dist-init-addr: {host} resolves to a loopback address here, so the other machines "
+            "could not connect; give an IP address"
+        )
+    store = host_store(host, port)
     store.set_timeout(_ASSEMBLY_PATIENCE)
     return store
 
@@ -85,5 +93,7 @@ if __name__ == "__main__":
         _follow(cast(Role, sys.argv[1]), int(sys.argv[2]), sys.argv[3])
     except StartupError as error:
         exit_with(str(error))
-    except RuntimeError as error:  # torch's, when a collective loses a peer
+    except PeerLostError as error:
+        exit_with(str(error), LOST_PEER_STATUS)
+    except RuntimeError as error:
         exit_with(str(error).partition("\n")[0])

@@ -1,8 +1,7 @@
-"""One rank: its share of the model and the cache, and its part in each step."""
+"""One rank: its shard of the model and the KV cache, and its part in each step."""
 
 import logging
-from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -13,21 +12,34 @@ from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.devices import CPU, using
 from baton_engine.distributed.topology import Topology
-from baton_engine.handoff.ports import ReceivingPort, SendingPort
+from baton_engine.handoff.receiver import KVReceiver
+from baton_engine.handoff.sender import KVSender
 from baton_engine.models.decoder import Decoder
-from baton_engine.scheduling.plan import Plan, ReplicaPlan, Report
-from baton_engine.step.graphs import FixedStep, Recorder
+from baton_engine.scheduling.plan import GrammarMasks, Masks, RankReport, ReplicaPlan, StepPlan
+from baton_engine.step.graphs import GraphCapturer, GraphRunner
 from baton_engine.step.passes import Passes
-from baton_engine.step.runner import Runner
+from baton_engine.step.requests import RequestTable
+from baton_engine.step.runner import ModelRunner, Step
 
 log = logging.getLogger(__name__)
 
+Command = StepPlan | GrammarMasks
+
 _LEADER = 0
 _BULKY_TOKENS = 256
+_COMMANDS = msgpack.Decoder(Command)
+_REPORTS = msgpack.Decoder(list[RankReport])
+
+
+@dataclass
+class _Inflight:
+    plan: StepPlan
+    step: Step | None  # None if no replica has anything to compute
+    received: dict[int, int] = field(default_factory=dict)
 
 
 class Rank:
-    """Rank 0 leads: it holds the schedulers, and hands each plan to the others."""
+    """Rank 0 leads: it holds the schedulers, and hands each command to the others."""
 
     @torch.inference_mode()
     def __init__(
@@ -37,79 +49,106 @@ class Rank:
         model: Decoder,
         cache: KVCache,
         host: str,
-        recorder: Recorder | None = None,
+        capturer: GraphCapturer | None = None,
     ) -> None:
-        settings = config.settings
-        self.config, self.topology, self.model, self.cache = (
-            config,
-            topology,
-            model,
-            cache,
-        )
-        passes = Passes(model, cache, topology, config.draft_steps, config.most_running)
-        recorder = recorder or Recorder(config.device)
-        width = settings.draft_length + 1
-        fixed_steps = [  # largest first, so that the others fit in the memory that it leaves
-            FixedStep(passes, size, width, config.positions, recorder)
-            for size in reversed(config.fixed_batch_sizes)
-        ]
-        self.runner = Runner(passes, fixed_steps[::-1])
-        if fixed_steps and topology.rank == _LEADER:
-            overlap = "on" if config.overlaps else "off"
-            log.info("captured graphs up to batch %d; overlap is %s", fixed_steps[0].size, overlap)
-        port = SendingPort if config.role == "prefill" else ReceivingPort
-        self.port = port(cache, topology.rank, host, timedelta(seconds=settings.watchdog_timeout))
-        self._unfinished: deque[Callable[[], Report]] = deque()
+        self.config = config
+        self.topology = topology
+        self.model = model
+        self.cache = cache
+        self.context_length = config.context_length(cache.pages, cache.groups)
+        self.runner = self._build_runner(capturer or GraphCapturer(config.device))
+        side = KVSender if config.role == "prefill" else KVReceiver
+        patience = timedelta(seconds=config.settings.watchdog_timeout)
+        self.handoff = side(cache, topology.rank, host, patience)
+        self._replica = topology.layout.replica_of(topology.rank)
+        self._inflight: list[_Inflight] = []  # oldest first; at most two
 
-    def lead(self, plan: Plan) -> list[list[Report]]:
-        """Start a step on every rank. Returns all ranks' reports for each step that finished."""
+    def lead(self, command: Command) -> list[list[RankReport]]:
+        """Run a command on every rank. Returns all ranks' reports for each step that finished."""
         world = self.topology.world
         if world.size == 1:
-            return [[report] for report in self._step(plan)]
-        world.exchange([b"", *[msgpack.encode(plan)] * (world.size - 1)])
-        own = self._step(plan)
+            return [[report] for report in self.execute(command)]
+        world.exchange([b"", *[msgpack.encode(command)] * (world.size - 1)])
+        own = self.execute(command)
         _, *others = world.exchange([b""] * world.size)
-        by_rank = [own, *(msgpack.decode(reports, type=list[Report]) for reports in others)]
+        by_rank = [own, *map(_REPORTS.decode, others)]
         return [list(reports) for reports in zip(*by_rank, strict=True)]
 
     def follow(self) -> None:
-        """Sleep until the leader has a plan, and do this rank's part of it."""
+        """Sleep until the leader has a command, and do this rank's part of it."""
         world = self.topology.world
         messages = [b""] * world.size
-        reports = self._step(msgpack.decode(world.exchange(messages)[_LEADER], type=Plan))
+        command = _COMMANDS.decode(world.exchange(messages)[_LEADER])
+        reports = self.execute(command)
         if self.topology.replica.rank > 0:
             for report in reports:
-                report.outcomes = []  # the replica's first rank reports the same
+                report.outputs = []  # the replica's first rank reports the same
         messages[_LEADER] = msgpack.encode(reports)
         world.exchange(messages)
 
     @torch.inference_mode()
-    def _step(self, plan: Plan) -> list[Report]:
+    def execute(self, command: Command) -> list[RankReport]:
+        """Launch what the command allows, and then wait for every step that may not run on."""
         with using(self.config.device):
-            self._unfinished.append(self._start(plan))
-            finishing = len(self._unfinished) - plan.runs_ahead
-            return [self._unfinished.popleft()() for _ in range(finishing)]
+            if isinstance(command, GrammarMasks):
+                self._sample(command.replicas[self._replica])
+                runs_on = self._inflight[-1].plan.overlaps
+            else:
+                self._forward(command)
+                if not command.awaits_masks:
+                    self._sample({})
+                runs_on = command.awaits_masks or command.overlaps
+            kept = self._inflight[-1:] if runs_on else []
+            finishing = self._inflight[:-1] if runs_on else self._inflight
+            self._inflight = kept
+            return [self._finish(inflight) for inflight in finishing]
 
-    def _start(self, plan: Plan) -> Callable[[], Report]:
-        own, port = plan.replicas[self.topology.layout.replica_of(self.topology.rank)], self.port
-        for link in plan.open_links:
-            port.open(link)
-        for name in plan.close_links:
-            port.close(name)
-        outcomes = self.runner.start(plan, own.segments)
-        landed = port.move_pages(own, idle=not plan.computes)
-        if self.config.device == CPU and _is_bulky(own):
-            release_heap()
-        return lambda: Report(
-            outcomes(),
-            landed,
-            port.broken_links(),
-            port.kv_bytes,
-            port.unsent_bytes,
+    def _build_runner(self, capturer: GraphCapturer) -> ModelRunner:
+        config = self.config
+        drafts = config.settings.draft_length
+        positions = self.context_length + drafts
+        requests = RequestTable(
+            self.cache, self.topology, config.max_running, positions, config.draft_steps
         )
+        passes = Passes(self.model, requests, config.proposer(self.model, requests, drafts))
+        graphs = [  # largest first, so that the others fit in the memory that it leaves
+            GraphRunner(passes, size, drafts + 1, positions, capturer)
+            for size in reversed(config.graph_batch_sizes)
+        ]
+        if graphs and self.topology.rank == _LEADER:
+            overlap = "on" if config.overlaps else "off"
+            log.info("captured graphs up to batch %d; overlap is %s", graphs[0].size, overlap)
+        return ModelRunner(passes, graphs[::-1], config.model.vocab_size)
+
+    def _forward(self, plan: StepPlan) -> None:
+        own = plan.replicas[self._replica]
+        for link in plan.open_links:
+            self.handoff.open(link)
+        for link_id in plan.close_links:
+            self.handoff.close(link_id)
+        self.runner.update(own)
+        step = self.runner.forward(plan, own.segments) if plan.computes else None
+        self._inflight.append(_Inflight(plan, step))
+
+    def _sample(self, masks: Masks) -> None:
+        """Pages move only now, since a draft layer writes its KV while sampling."""
+        inflight = self._inflight[-1]
+        plan = inflight.plan
+        own = plan.replicas[self._replica]
+        if inflight.step:
+            inflight.step.sample(masks)
+        may_wait = plan.awaits_pages and not plan.computes
+        inflight.received = self.handoff.move_pages(own, may_wait=may_wait)
+        if self.config.device == CPU and _frees_much_memory(own):
+            release_heap()
+
+    def _finish(self, inflight: _Inflight) -> RankReport:
+        outputs = inflight.step.finish() if inflight.step else []
+        links = self.handoff.link_reports()
+        return RankReport(outputs, inflight.received, links, self.handoff.kv_bytes)
 
 
-def _is_bulky(plan: ReplicaPlan) -> bool:
-    """Whether the step frees much memory: that of activations, or of parcels that have landed."""
+def _frees_much_memory(plan: ReplicaPlan) -> bool:
+    """That of activations, or of the chunks that a transfer has brought."""
     tokens = sum(len(segment.tokens) for segment in plan.segments)
-    return tokens >= _BULKY_TOKENS or bool(plan.landings)
+    return tokens >= _BULKY_TOKENS or bool(plan.ended_recvs)

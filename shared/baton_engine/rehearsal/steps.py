@@ -1,17 +1,20 @@
 """Steps of a stated size, with made-up requests, to rehearse or to time."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 
 from baton_core.generation import Sampling
+from baton_engine.cache.groups import pages_for
+from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.scheduling.plan import Draw, Plan, ReplicaPlan, Segment
+from baton_engine.scheduling.plan import PageUpdate, ReplicaPlan, SampleSpec, Segment, StepPlan
 
 
 @dataclass(frozen=True)
-class Step:
-    """Its requests are spread over the replicas, round-robin."""
+class Workload:
+    """The work of one step. Its requests are spread over the replicas, round-robin."""
 
     decoding: int = 0  # requests, each with a full draft
     prompts: int = 0
@@ -26,25 +29,42 @@ class Step:
             parts.append(f"prefill {self.prompts} × {self.prompt_tokens:,}")
         return " + ".join(parts) + (f" at {self.context:,}" if self.context else "")
 
-    def plan(self, config: EngineConfig, cache_pages: int) -> Plan:
-        """No two requests share a page, unless the cache is too small for that."""
-        replicas = range(config.layout.dp_size)
-        return Plan([self._replica_plan(replica, config, cache_pages) for replica in replicas])
+    def plans(self, config: EngineConfig, cache: KVCache) -> tuple[StepPlan, StepPlan]:
+        """A plan that only sets up the requests' resident state, and the step itself.
 
-    def _replica_plan(self, replica: int, config: EngineConfig, cache_pages: int) -> ReplicaPlan:
-        settings, drafts = config.settings, config.settings.draft_length
-        free_pages = (page % cache_pages for page in count())
+        No two requests share a page, unless the KV cache is too small for that.
+        """
+        set_up = StepPlan([])
+        step = StepPlan([])
+        for replica in range(config.layout.dp_size):
+            segments = list(self._segments(replica, config))
+            set_up.replicas.append(set_up_for(segments, cache, config.draft_steps))
+            step.replicas.append(ReplicaPlan(segments))
+        return set_up, step
+
+    def _segments(self, replica: int, config: EngineConfig) -> Iterator[Segment]:
+        drafts = config.settings.draft_length
         choices = random.Random(replica).choices  # real tokens spread over the experts
+        vocabulary = range(config.model.vocab_size)
+        rows = count()
+        for _ in range(replica, self.decoding, config.layout.dp_size):
+            tokens = choices(vocabulary, k=1 + drafts)
+            yield Segment(next(rows), tokens, self.context, drafts=drafts)
+        for _ in range(replica, self.prompts, config.layout.dp_size):
+            tokens = choices(vocabulary, k=self.prompt_tokens)
+            yield Segment(next(rows), tokens, self.context, next_token=0)
 
-        def segment(length: int, draw: Draw | None) -> Segment:
-            tokens = choices(range(config.model.vocab_size), k=length)
-            pages = -(-(self.context + length + drafts) // settings.page_size)
-            next_token = None if draw else 0
-            return Segment(tokens, self.context, list(islice(free_pages, pages)), next_token, draw)
 
-        def share(requests: int) -> range:
-            return range(replica, requests, config.layout.dp_size)
-
-        decodes = [segment(1 + drafts, Draw(Sampling(), drafts)) for _ in share(self.decoding)]
-        prompts = [segment(self.prompt_tokens, None) for _ in share(self.prompts)]
-        return ReplicaPlan(decodes + prompts)
+def set_up_for(
+    segments: list[Segment], cache: KVCache, lookahead: int = 0, sampling: Sampling | None = None
+) -> ReplicaPlan:
+    """Gives each segment's request its pages, and its sampling parameters if it samples."""
+    plan = ReplicaPlan()
+    free_pages = (page % cache.pages for page in count())
+    for segment in segments:
+        pages = list(islice(free_pages, pages_for(segment.end + lookahead, cache.page_size)))
+        for group in range(len(cache.groups)):
+            plan.page_updates.append(PageUpdate(segment.request, group, 0, pages))
+        if segment.samples:
+            plan.sample_specs.append(SampleSpec(segment.request, sampling or Sampling()))
+    return plan

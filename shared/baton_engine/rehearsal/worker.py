@@ -10,15 +10,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from baton_core.network import LOOPBACK
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.config.memory import Budget
+from baton_engine.config.memory import MemoryBudget
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
-from baton_engine.rehearsal.steps import Step
+from baton_engine.rehearsal.steps import Workload
 from baton_engine.rehearsal.trace import RehearsalError, Trace
-from baton_engine.scheduling.plan import Plan
-from baton_engine.step.graphs import Recorder
+from baton_engine.scheduling.plan import StepPlan
+from baton_engine.step.graphs import GraphCapturer
 from baton_engine.weights.sources import Source
 from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.variants import Variant
@@ -34,7 +34,7 @@ class Rehearsal:
     cache_tokens: int
     free_bytes: int  # on the device once the rank is ready, for the activations
     ready_variants: frozenset[Variant]
-    steps: dict[Step, Trace]
+    steps: dict[Workload, Trace]
     transfer: Trace  # of pages into the cache or out of it, by the worker's role
 
     @property
@@ -46,15 +46,15 @@ class Rehearsal:
 
 
 def rehearse(
-    config: EngineConfig, steps: Sequence[Step], device_bytes: int, arch: int = 90
+    config: EngineConfig, steps: Sequence[Workload], device_bytes: int, arch: int = 90
 ) -> list[Rehearsal]:
     """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs."""
     ranks = [MetaRank(config, rank, device_bytes, arch) for rank in range(config.layout.ranks)]
     _agree("starting", [rank.start_up for rank in ranks])
     traces = {}
     for step in steps:
-        plan = step.plan(config, ranks[0].pages)
-        traces[step] = [rank.run(plan) for rank in ranks]
+        set_up, plan = step.plans(config, ranks[0].cache)
+        traces[step] = [rank.run(set_up, plan) for rank in ranks]
         _agree(str(step), traces[step])
     return [
         rank.summary({step: traces[step][index] for step in steps})
@@ -70,29 +70,32 @@ class MetaRank:
         ops = TritonOps(config.dtype, META, device.target)
         outline = config.published_layout()
         self._inventory = config.inventory(outline, ops, rank)
-        self.pages = Budget(config, self._inventory, device_bytes, dedicated=True).pages()
+        pages = MemoryBudget(config, self._inventory, device_bytes, dedicated=True).pages()
         topology = Topology.build(
             config.layout, rank, lambda members: TracedGroup(device, members, rank)
         )
         with device:
             model = config.load(_OnHost(outline), ops, topology, lambda nbytes: None)
-            cache = KVCache(self._inventory.cache, self.pages, config.settings.page_size, ops)
+            self.cache = KVCache(self._inventory.cache, pages, config.settings.page_size, ops)
             with device.tracing() as self.start_up:
-                self._rank = Rank(config, topology, model, cache, LOOPBACK, _Graphs(device))
+                self._rank = Rank(config, topology, model, self.cache, LOOPBACK, _Graphs(device))
         self._ready_bytes = device.allocated
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> Trace:
+    def run(self, set_up: StepPlan, plan: StepPlan) -> Trace:
         topology = self._rank.topology
-        own = plan.replicas[topology.layout.replica_of(topology.rank)]
-        with self._device, self._device.tracing() as trace:
-            self._rank.runner.start(plan, own.segments)
+        replica = topology.layout.replica_of(topology.rank)
+        runner = self._rank.runner
+        with self._device:
+            runner.update(set_up.replicas[replica])
+            with self._device.tracing() as trace:
+                runner.forward(plan, plan.replicas[replica].segments).sample({})
         return trace
 
-    def summary(self, steps: dict[Step, Trace]) -> Rehearsal:
+    def summary(self, steps: dict[Workload, Trace]) -> Rehearsal:
         return Rehearsal(
             weight_bytes=self._inventory.weight_bytes,
-            cache_tokens=self.pages * self._rank.cache.page_size,
+            cache_tokens=self.cache.pages * self.cache.page_size,
             free_bytes=self._device_bytes - self._ready_bytes,
             ready_variants=frozenset(self.start_up.triton_launches),
             steps=steps,
@@ -101,24 +104,25 @@ class MetaRank:
 
     @torch.inference_mode()
     def _transfer(self) -> Trace:
-        cache = self._rank.cache
+        cache = self.cache
+        shard = next(iter(cache.groups.values()))
         with self._device:
-            arrived = torch.empty(cache.page_bytes, dtype=torch.uint8, device=META)
+            arrived = torch.empty(cache.page_bytes[0], dtype=torch.uint8, device=META)
             with self._device.tracing() as trace:
                 if self._rank.config.role == "prefill":
-                    cache.export([0], cache.held)
+                    cache.read_pages([0], shard)
                 else:
-                    cache.restore([0], cache.held, arrived)
+                    cache.write_pages([0], shard, arrived)
         return trace
 
 
-class _Graphs(Recorder):
+class _Graphs(GraphCapturer):
     """Like a CUDA graph, a replay runs no Python: it repeats what the capture did."""
 
     def __init__(self, device: MetaDevice) -> None:
         self._device = device
 
-    def record(self, function: Callable[[], T]) -> Callable[[], T]:
+    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
         device = self._device
         device.capturing = True
         with device.tracing() as graph:
@@ -142,6 +146,9 @@ class _OnHost:
     def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> torch.Tensor:
         with _disable_current_modes():
             return self.source.read(names, shape, rows)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self.source.dtype(name)
 
     def tied(self, first: str, second: str) -> tuple[str, str]:
         return self.source.tied(first, second)

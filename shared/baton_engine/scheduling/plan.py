@@ -1,4 +1,8 @@
-"""What the scheduler tells the ranks to do in a step, and what they report. All plain data."""
+"""What the leader tells the ranks to do in a step, and what they report. All plain data.
+
+The ranks keep each request's page tables and sampling state, so a plan holds only what changed.
+A request is named by its row in their request table.
+"""
 
 from msgspec import Struct, field
 
@@ -6,74 +10,72 @@ from baton_core.generation import Sampling, TokenLogprobs
 from baton_core.layout import Layout
 
 
-class Draw(Struct):
-    """How to sample after a segment's last known token, and after each of its drafts."""
+class Segment(Struct, array_like=True):
+    """Consecutive tokens of one request: a prompt chunk, or a decode step with its drafts."""
 
-    sampling: Sampling
-    drafts: int = 0  # the segment's last tokens are guesses
-    logprobs: int | None = None
-    prompt: list[int] = []  # these two are filled only when a penalty needs them
-    output: list[int] = []
-    masks: list[bytes] = []  # a grammar's bitmask of allowed tokens, for each row
-    stop_tokens: frozenset[int] = frozenset()  # filled only when `min_tokens` needs them
-    earliest_stop: int = 0  # the first position where one of those may be drawn
-    # The same request's place among the draws of the step before. The ranks then still hold its
-    # token tables, so `prompt`, `stop_tokens` and `sampling.logit_bias` are left empty.
-    previous: int | None = None
-
-    @property
-    def needs_history(self) -> bool:
-        """Whether the host must see these tokens before it can describe the next draw."""
-        return self.sampling.penalises or bool(self.masks)
-
-
-class Segment(Struct):
-    """Consecutive tokens of one sequence: a prompt chunk, or a decode step with its drafts."""
-
+    request: int
     tokens: list[int]
     start: int  # the position of the first
-    pages: list[int]
-    # Either the sequence already has a token after these, or one is drawn.
-    next_token: int | None = None
-    draw: Draw | None = None
-    prompt_logprobs: int | None = None
-    # The draw of the step before, still running, that will supply the tokens and the start.
+    next_token: int | None = None  # the one after these; if it is not known, it is sampled
+    drafts: int = 0  # how many of the last tokens are guesses
+    # The step before, which is still running, will supply the tokens and the start on the device.
     # Until then the tokens are placeholders, and `start` is the latest that it can be.
-    carried: int | None = None
+    is_carried: bool = False
+    prompt_logprobs: int | None = None
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
+    def samples(self) -> bool:
+        return self.next_token is None
+
+    @property
     def known_successors(self) -> list[int]:
-        """The token after each of the leading rows, which are those that draw nothing."""
+        """The token after each of the leading rows, which are those that sample nothing."""
         if self.next_token is not None:
             return [*self.tokens[1:], self.next_token]
-        return self.tokens[1 : len(self.tokens) - (self.draw.drafts if self.draw else 0)]
+        return self.tokens[1 : len(self.tokens) - self.drafts]
 
 
-class Destination(Struct, frozen=True):
-    """Where a prefill worker sends the pages of a prompt."""
+class PageUpdate(Struct, array_like=True):
+    """New entries of a request's page table in one cache group."""
+
+    request: int
+    group: int
+    first: int
+    pages: list[int]
+
+
+class SampleSpec(Struct):
+    """How a request samples. It comes with the request's first segment that samples."""
+
+    request: int
+    sampling: Sampling
+    logprobs: int | None = None
+    prompt: list[int] = []  # these two are filled only for a penalty or a proposer that needs them
+    output: list[int] = []
+    stop_tokens: frozenset[int] = frozenset()  # filled only when `min_tokens` needs them
+    earliest_stop: int = 0  # the first position where one of those may be sampled
+
+
+class KVSend(Struct):
+    """Pages of one cache group to send, once this step has filled them."""
 
     link: str
+    dp_rank: int  # of the receiving worker
     transfer: int
-    replica: int
-
-
-class Shipment(Struct):
-    """Pages to send once this step has filled them."""
-
-    destination: Destination
-    offset: int  # how many pages of the transfer went before
+    group: int
+    offset: int  # how many of the group's pages the transfer has sent before
     pages: list[int]
 
 
-class Landing(Struct):
-    """Pages reserved for a transfer. Whatever has arrived for it is written to them."""
+class KVRecv(Struct):
+    """The pages reserved for a transfer. Until it ends, each step writes what has arrived."""
 
     transfer: int
-    pages: list[int]
+    pages: list[list[int]]  # for each cache group
 
 
 class LinkSpec(Struct, frozen=True):
@@ -88,22 +90,27 @@ class LinkSpec(Struct, frozen=True):
 
 class ReplicaPlan(Struct):
     segments: list[Segment] = []
-    shipments: list[Shipment] = []
-    landings: list[Landing] = []
-    oldest_transfer: int = 0  # pages that arrive for an older one are dropped
+    page_updates: list[PageUpdate] = []
+    sample_specs: list[SampleSpec] = []
+    released: list[int] = []  # requests whose sampling state can go, before any spec is read
+    sends: list[KVSend] = []
+    recvs: list[KVRecv] = []
+    ended_recvs: list[int] = []  # transfers whose pages must not be written any more
 
     def __bool__(self) -> bool:
-        return bool(self.segments or self.shipments or self.landings)
+        return bool(self.segments or self.released or self.sends or self.recvs or self.ended_recvs)
 
 
-class Plan(Struct):
+class StepPlan(Struct, tag=True):
     replicas: list[ReplicaPlan]
     open_links: list[LinkSpec] = []
     close_links: list[str] = []
-    runs_ahead: bool = False  # leave this step running while the next is planned and launched
+    awaits_pages: bool = False  # some have been sent to this worker, and are not yet in place
+    awaits_masks: bool = False  # stop before sampling, until `GrammarMasks` come
+    overlaps: bool = False  # leave this step running while the next is planned and launched
 
     def __bool__(self) -> bool:
-        return bool(any(self.replicas) or self.open_links or self.close_links)
+        return bool(any(self.replicas) or self.open_links or self.close_links or self.awaits_pages)
 
     @property
     def computes(self) -> bool:
@@ -111,28 +118,40 @@ class Plan(Struct):
         return any(replica.segments for replica in self.replicas)
 
     @property
-    def can_be_continued_unseen(self) -> bool:
-        draws = [segment.draw for replica in self.replicas for segment in replica.segments]
-        return bool(draws) and all(draw and not draw.needs_history for draw in draws)
+    def only_samples(self) -> bool:
+        """Whether no prompt is left unfinished, so that the next step can be planned unseen."""
+        segments = (segment for replica in self.replicas for segment in replica.segments)
+        return self.computes and all(segment.next_token is None for segment in segments)
 
 
-class Outcome(Struct):
-    """What came of one segment."""
+# By request: a bitmask of the allowed tokens for each row that samples, as far as the grammar takes
+# the drafts. A request whose masks were late has none, and its step is discarded.
+Masks = dict[int, list[bytes]]
 
+
+class GrammarMasks(Struct, tag=True):
+    replicas: list[Masks]
+
+
+class SegmentOutput(Struct):
     tokens: list[int] = []  # the accepted drafts, then one more
     logprobs: list[TokenLogprobs] = []
     prompt_logprobs: list[TokenLogprobs] = []
-    drafts: list[int] = []  # the draft layer's guesses at what follows
-    is_finite: bool = (
-        True  # if not, its states or logits held NaN or infinity, and the rest is void
-    )
+    drafts: list[int] = []  # guesses at what follows
+    is_finite: bool = True  # if not, its states or logits held NaN or infinity; the rest is void
+    is_discarded: bool = False
 
 
-class Report(Struct):
-    """One rank's account of a step."""
+class LinkReport(Struct):
+    is_connected: bool
+    failure: str | None
+    unsent_bytes: int
 
-    outcomes: list[Outcome] = []
-    landed: list[int] = []  # for each landing, how many of its pages are in place
-    broken_links: dict[str, str] = field(default_factory=dict)  # id → cause
+
+class RankReport(Struct):
+    """What came of a step on one rank."""
+
+    outputs: list[SegmentOutput] = []
+    received: dict[int, int] = field(default_factory=dict)  # transfer → pages in place
+    links: dict[str, LinkReport] = field(default_factory=dict)
     kv_bytes: int = 0  # sent or received since the start
-    unsent_bytes: int = 0

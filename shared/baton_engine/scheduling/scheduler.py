@@ -1,35 +1,31 @@
 """Continuous batching for one data-parallel replica."""
 
-import sys
 from dataclasses import dataclass, field
 
 from baton_core.errors import ModelError, RequestError
+from baton_engine.connector.sources import KVLoad, find_load
+from baton_engine.scheduling import segments
 from baton_engine.scheduling.chunks import Demand, divide_chunk
-from baton_engine.scheduling.pages import PagePool
-from baton_engine.scheduling.plan import Landing, Outcome, ReplicaPlan, Segment, Shipment
-from baton_engine.scheduling.segments import carried_segment, next_segment, next_shipment
-from baton_engine.scheduling.sequence import Import, Phase, Sequence, UnseenDraw
+from baton_engine.scheduling.kv_manager import KVCacheManager
+from baton_engine.scheduling.plan import ReplicaPlan, Segment, SegmentOutput
+from baton_engine.scheduling.sequence import Generation, Phase, Sequence
 
-# Entries of token tables that a step may send to the ranks, which takes some tens of milliseconds.
-_TABLE_ENTRIES = 1 << 17
-_SMALL_TABLES = 1 << 10  # these never wait for a later step
+# Entries in the sample specs of one step, which take some tens of milliseconds to send and upload.
+_SPEC_ENTRIES = 1 << 17
+_SMALL_SPEC_ENTRIES = 1 << 10  # such a spec never waits for a later step
 
 
 @dataclass(frozen=True)
-class Policy:
+class SchedulerConfig:
     chunk_size: int  # prompt tokens in a step
     max_running: int
     prefix_cache: bool = True
-    draft_steps: int = 0  # of the draft layer
-
-    @property
-    def lookahead(self) -> int:
-        """How many positions past a segment the draft layer writes."""
-        return max(self.draft_steps - 1, 0)
+    draft_steps: int = 0  # of a proposer on the device
+    proposer_needs_tokens: bool = False
 
 
 @dataclass
-class Totals:
+class SchedulerStats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     verify_steps: int = 0
@@ -37,34 +33,31 @@ class Totals:
 
 
 @dataclass
-class Ticket:
-    """Which sequences the parts of a plan belong to, and what room the plan has left."""
+class ScheduledBatch:
+    """A replica's plan, and whose its segments are."""
 
-    shipped_pages: int
-    table_entries: int = _TABLE_ENTRIES
-    work: list[tuple[Sequence, Segment | None, Shipment | None]] = field(default_factory=list)
-    imports: list[tuple[Sequence, Import]] = field(default_factory=list)
-
-    def take_tables(self, sequence: Sequence) -> bool:
-        """Whether the plan has room for the token tables that a draw would have to carry."""
-        entries = sequence.table_entries if sequence.previous_draw is None else 0
-        if entries > _SMALL_TABLES and self.table_entries <= 0:
-            return False
-        self.table_entries -= entries
-        return True
+    plan: ReplicaPlan
+    owners: list[tuple[Sequence, int]] = field(
+        default_factory=list
+    )  # with their admission's number
+    constrained: list[Generation] = field(default_factory=list)  # those that sample under a grammar
+    loads: list[KVLoad] = field(default_factory=list)  # for the KV connector to start
+    spec_entries: int = 0
 
 
 class Scheduler:
-    """Sequences may come, go or be preempted between a `plan` and its `apply`. Pages freed then
+    """Sequences may come, go or be preempted between a `schedule` and its `apply`. Pages freed then
     are reused only by a later plan, and a device runs plans in order."""
 
-    def __init__(self, pool: PagePool, policy: Policy, totals: Totals) -> None:
-        self.pool = pool
+    def __init__(self, kv: KVCacheManager, config: SchedulerConfig, stats: SchedulerStats) -> None:
+        self.kv = kv
         self.waiting: list[Sequence] = []
         self.active: list[Sequence] = []  # those that hold pages, in order of admission
-        self._policy = policy
-        self._totals = totals
-        self._next_transfer = 0
+        self._config = config
+        self._stats = stats
+        self._lookahead = max(config.draft_steps - 1, 0)  # positions that drafting writes ahead
+        self._free_rows = list(reversed(range(config.max_running)))
+        self._next_batch = ScheduledBatch(ReplicaPlan())
 
     @property
     def load(self) -> int:
@@ -72,68 +65,60 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         """One that has begun elsewhere goes first, as one that was preempted does."""
-        self.waiting.insert(0 if sequence.generated else len(self.waiting), sequence)
+        self.waiting.insert(0 if sequence.has_output else len(self.waiting), sequence)
 
     def cost_of(self, sequence: Sequence) -> tuple[bool, int]:
         """Whether it would wait for a place; then the pages to compute, and those in its way."""
-        full = self.load >= self._policy.max_running
-        queued = sum(self.pool.pages_for(len(other.tokens)) for other in self.waiting)
-        uncached = self.pool.pages_for(len(sequence.tokens)) - len(self._cached_pages(sequence))
-        return full, uncached + queued + self.pool.in_use
+        is_full = self.load >= self._config.max_running
+        queued = sum(self.kv.pages_for(len(other.tokens)) for other in self.waiting)
+        hit = self.kv.longest_hit(self._keys_to_match(sequence))
+        uncached = self.kv.pages_for(len(sequence.tokens)) - hit
+        return is_full, uncached + queued + self.kv.pages_in_use
 
-    def plan(self, most_shipped: int = sys.maxsize) -> tuple[ReplicaPlan, Ticket]:
-        ticket = Ticket(most_shipped)
-        shares = divide_chunk(self._policy.chunk_size, self)
+    def schedule(self) -> ScheduledBatch:
+        shares = divide_chunk(self._config.chunk_size, self)
         for sequence in list(self.active):
-            self._schedule(sequence, shares[sequence], ticket)
+            if sequence.phase is Phase.RUNNING:
+                self._schedule(sequence, shares.get(sequence, 0))
+        batch = self._next_batch
+        self._next_batch = ScheduledBatch(ReplicaPlan())
+        return batch
 
-        draws = [(sequence, s.draw) for sequence, s, _ in ticket.work if s and s.draw]
-        for sequence in self.active:
-            sequence.previous_draw = None
-        for index, (sequence, draw) in enumerate(draws):
-            sequence.unseen = UnseenDraw(index, draw)
-            sequence.previous_draw = index
-        imports = [(sequence, sequence.incoming) for sequence in self.active if sequence.incoming]
-        ticket.imports = [(sequence, i) for sequence, i in imports if i.landed < i.announced]
-        return ReplicaPlan(
-            segments=[segment for _, segment, _ in ticket.work if segment],
-            shipments=[shipment for _, _, shipment in ticket.work if shipment],
-            landings=[Landing(i.id, s.pages[i.first_page :][: i.pages]) for s, i in ticket.imports],
-            oldest_transfer=min((i.id for _, i in imports), default=self._next_transfer),
-        ), ticket
-
-    def apply(self, ticket: Ticket, outcomes: list[Outcome], landed: list[int]) -> None:
-        remaining = iter(outcomes)
-        for sequence, segment, shipment in ticket.work:
-            outcome = next(remaining) if segment else Outcome()
-            readmitted = segment and segment.pages is not sequence.pages
-            if sequence.phase is not Phase.RUNNING or readmitted:
-                continue  # it has been released since
-            if segment and not outcome.is_finite:
+    def apply(self, batch: ScheduledBatch, outputs: list[SegmentOutput]) -> None:
+        work = zip(batch.owners, batch.plan.segments, outputs, strict=True)
+        for (sequence, admission), segment, output in work:
+            is_current = sequence.phase is Phase.RUNNING and sequence.admissions == admission
+            if not is_current or output.is_discarded:
+                continue
+            if not output.is_finite:
                 self._reject(sequence, segment)
                 continue
-            if segment:
-                self._advance(sequence, segment, outcome)
-            if sequence.export and shipment:
-                sequence.export.sent += len(shipment.pages)
-            if sequence.finished:
-                self.end(sequence)
-            if segment or shipment:
-                sequence.on_change()
-        for (sequence, incoming), pages in zip(ticket.imports, landed, strict=True):
-            incoming.landed = min(pages, incoming.announced)
-            if sequence.incoming is incoming and incoming.landed == incoming.pages:
-                sequence.stats.handed_off_tokens += len(sequence.tokens) - 1 - sequence.computed
-                self._mark_computed(sequence, len(sequence.tokens) - 1)
-                self.stop_import(sequence)
+            sequence.add_prompt_logprobs(segment.start, output.prompt_logprobs)
+            if isinstance(sequence, Generation) and segment.samples:
+                self._take_tokens(sequence, segment, output)
+            else:
+                self._mark_computed(sequence, segment.end)
+            sequence.on_change()
 
-    def stop_import(self, sequence: Sequence) -> None:
-        """Run the sequence here, from as far as it is computed."""
-        sequence.incoming, sequence.phase = None, Phase.RUNNING
-        sequence.on_change()
+    def discard_inflight(self, generation: Generation) -> None:
+        """Its latest segment will give nothing, and is to be planned again."""
+        generation.inflight = None
+        generation.scheduled = generation.computed
 
-    def end(self, sequence: Sequence) -> None:
-        """Finish or cancel a sequence, in any phase."""
+    def finish_load(self, load: KVLoad) -> None:
+        sequence = load.sequence
+        sequence.loaded_tokens += load.tokens - sequence.computed
+        sequence.phase = Phase.RUNNING
+        self._mark_computed(sequence, load.tokens)
+
+    def fail_load(self, load: KVLoad) -> None:
+        """The sequence starts again without that source."""
+        load.sequence.kv_sources.remove(load.source)
+        self._requeue(load.sequence)
+
+    def end(self, sequence: Sequence, error: RequestError | ModelError | None = None) -> None:
+        """Finish, fail or cancel a sequence, in any phase."""
+        sequence.error = sequence.error or error
         if sequence.phase is Phase.WAITING:
             self.waiting.remove(sequence)
         self._release(sequence, Phase.DONE)
@@ -141,141 +126,162 @@ class Scheduler:
     def demand_of(self, sequence: Sequence) -> Demand:
         """Quick enough to ask of every sequence at every step."""
         if sequence.phase is Phase.WAITING:
-            pages = self.pool.estimate_match(self._keys_to_match(sequence))
-            computed = pages * self.pool.page_size
-            tokens = 0 if sequence.imports_from(computed) else sequence.goal - computed
+            pages = self.kv.estimate_hit(self._keys_to_match(sequence))
+            cached = pages * self.kv.page_size
+            tokens = 0 if find_load(sequence, cached) else sequence.goal - cached
         else:
-            pages = sequence.computed // self.pool.page_size
+            pages = sequence.computed // self.kv.page_size
             tokens = sequence.uncomputed
         if tokens and pages < len(sequence.page_keys):
             return Demand(tokens, sequence.page_keys[pages])
         return Demand(tokens)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Give a waiting sequence its place and its pages, if there is room."""
-        if len(self.active) >= self._policy.max_running:
+        """Give a waiting sequence its row and its pages, if there is room."""
+        if not self._free_rows:
             return False
-        pool = self.pool
-        cached = self._cached_pages(sequence)
-        needed = pool.pages_for(sequence.goal + (0 if sequence.export else self._policy.lookahead))
+        hit = self.kv.longest_hit(self._keys_to_match(sequence))
+        cached = hit * self.kv.page_size
+        load = find_load(sequence, cached)
+        start = load.tokens if load else cached
+        tokens = sequence.goal + (self._lookahead if isinstance(sequence, Generation) else 0)
         # Leave a page for each that is generating, or the newcomer would be preempted at once.
-        spare = sum(other.export is None for other in self.active)
-        if (pages := pool.acquire(needed - len(cached), cached, spare)) is None:
+        spare = sum(isinstance(other, Generation) for other in self.active)
+        if not self.kv.allocate(sequence, hit, start, tokens, spare):
             return False
         self.waiting.remove(sequence)
         self.active.append(sequence)
-        sequence.phase, sequence.pages = Phase.RUNNING, pages
-        sequence.computed = len(cached) * pool.page_size
-        if not sequence.generated:
-            sequence.cached_tokens, sequence.prompt_logprobs = sequence.computed, []
-        if sequence.imports_from(sequence.computed):
-            missing = pool.pages_for(len(sequence.tokens) - 1) - len(cached)
-            sequence.phase = Phase.RECEIVING
-            sequence.incoming = Import(self._next_transfer, len(cached), missing)
-            self._next_transfer += 1
-            sequence.on_change()
+        sequence.phase = Phase.LOADING if load else Phase.RUNNING
+        sequence.admissions += 1
+        sequence.row = self._free_rows.pop()
+        sequence.computed = sequence.scheduled = cached
+        if not sequence.has_output:
+            sequence.cached_tokens = cached
+        if load:
+            self._next_batch.loads.append(load)
         return True
 
-    def _uses_cache(self, sequence: Sequence) -> bool:
-        return self._policy.prefix_cache and sequence.request.switches.prefix_cache
+    def _uses_prefix_cache(self, sequence: Sequence) -> bool:
+        return self._config.prefix_cache and sequence.uses_prefix_cache
 
     def _keys_to_match(self, sequence: Sequence) -> list[bytes]:
         # Log-probabilities of the prompt need its hidden states, which no cache keeps.
-        if not self._uses_cache(sequence) or sequence.prompt_logprobs_wanted is not None:
+        if not self._uses_prefix_cache(sequence) or sequence.wanted_prompt_logprobs is not None:
             return []
-        self.pool.extend_keys(sequence.page_keys, sequence.tokens)
+        self.kv.extend_keys(sequence.page_keys, sequence.tokens)
         return sequence.page_keys
 
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        return self.pool.match(self._keys_to_match(sequence))
-
-    def _schedule(self, sequence: Sequence, share: int, ticket: Ticket) -> None:
+    def _schedule(self, sequence: Sequence, share: int) -> None:
         """Put the sequence in this step, with its share of the chunk, if it can run."""
-        if sequence.phase is not Phase.RUNNING:
+        if isinstance(sequence, Generation) and share == sequence.uncomputed:
+            self._schedule_sampling(sequence)
+        elif share:
+            self._add(sequence, segments.prompt_segment(sequence, share), lookahead=0)
+
+    def _schedule_sampling(self, generation: Generation) -> None:
+        batch = self._next_batch
+        grammar = generation.grammar
+        if grammar and grammar.is_slow and (generation.inflight or not generation.is_settled):
             return
-        if share == sequence.uncomputed and not ticket.take_tables(sequence):
+        spec = None
+        if not generation.has_sent_spec:
+            spec = segments.sample_spec(generation, with_tokens=self._config.proposer_needs_tokens)
+            is_large = segments.spec_entries(spec) > _SMALL_SPEC_ENTRIES
+            if is_large and batch.spec_entries >= _SPEC_ENTRIES:
+                return
+        if generation.inflight:
+            drafts = self._config.draft_steps
+            segment = segments.carried_segment(generation, generation.inflight, drafts)
+        else:
+            segment = segments.sampling_segment(generation)
+        if segment is None or not self._add(generation, segment, self._lookahead):
             return
-        try:
-            if sequence.unseen:
-                segment = carried_segment(sequence, sequence.unseen, self._policy.draft_steps)
-            else:
-                segment = next_segment(sequence, share)
-        except RequestError as error:
-            sequence.error = error
-            self.end(sequence)
-            return
-        if segment and segment.draw and not self._grow(sequence, segment.end):
-            return
-        computed = segment.end if segment else sequence.computed
-        shipment = next_shipment(sequence, computed, self.pool.page_size, ticket.shipped_pages)
-        ticket.work.append((sequence, segment, shipment))
-        if shipment:
-            ticket.shipped_pages -= len(shipment.pages)
+        generation.inflight = segment
+        if grammar:
+            batch.constrained.append(generation)
+        if spec:
+            generation.has_sent_spec = True
+            batch.plan.sample_specs.append(spec)
+            batch.spec_entries += segments.spec_entries(spec)
+
+    def _add(self, sequence: Sequence, segment: Segment, lookahead: int) -> bool:
+        """False if the sequence was preempted for want of pages."""
+        batch = self._next_batch
+        end = segment.end
+        if end + lookahead > sequence.capacity:
+            if not self._grow(sequence, end + lookahead):
+                return False
+            batch.plan.page_updates += segments.take_page_updates(sequence)
+        elif not sequence.page_tables[0].synced:
+            batch.plan.page_updates += segments.take_page_updates(sequence)
+        sequence.scheduled = end
+        batch.plan.segments.append(segment)
+        batch.owners.append((sequence, sequence.admissions))
+        return True
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Find pages for `tokens`, preempting the youngest, which may be the sequence itself."""
-        missing = self.pool.pages_for(tokens + self._policy.lookahead) - len(sequence.pages)
-        while (pages := self.pool.acquire(max(missing, 0), [])) is None:
+        while not self.kv.grow(sequence, tokens):
             victim = next(other for other in reversed(self.active) if other.phase is Phase.RUNNING)
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.pages += pages
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self._stats.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence, Phase.WAITING)
         self.waiting.insert(0, sequence)
-        self._totals.preemptions += 1
 
     def _reject(self, sequence: Sequence, segment: Segment) -> None:
         """The segment gave NaN or infinity. Attention spreads that to the rows before it."""
-        if segment.draw and segment.draw.drafts:
+        if isinstance(sequence, Generation) and segment.drafts:
             # The cause may be a draft that the model would never have sampled.
             sequence.speculates = False
             self._preempt(sequence)
             return
         # The cause may be any page that it read, so none stays in the prefix cache.
-        self.pool.withdraw(sequence.pages)
-        sequence.error = ModelError(
+        self.kv.withdraw(sequence)
+        error = ModelError(
             f"The model computed NaN or infinity within the first {segment.end} tokens of this "
             "request. Its weights may be damaged, or their values may overflow."
         )
-        self.end(sequence)
+        self.end(sequence, error)
 
-    def _advance(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> None:
-        sequence.prompt_logprobs += outcome.prompt_logprobs
-        if segment.draw and segment.draw.drafts:
-            for tally in (self._totals, sequence.stats):
-                tally.verify_steps += 1
-                tally.draft_tokens += segment.draw.drafts
-                tally.accepted_tokens += len(outcome.tokens) - 1
-        try:
-            for token in outcome.tokens:
-                if sequence.finish_reason is None:
-                    sequence.append(token)
-        except RequestError as error:
-            sequence.error = error
-        sequence.logprobs += outcome.logprobs[: sequence.drawn - len(sequence.logprobs)]
-        sequence.drafts = outcome.drafts
-        if sequence.unseen and sequence.unseen.draw is segment.draw:
-            sequence.unseen = None
-        self._mark_computed(sequence, len(sequence.tokens) - 1 if segment.draw else segment.end)
+    def _take_tokens(self, generation: Generation, segment: Segment, output: SegmentOutput) -> None:
+        if segment.drafts:
+            for stats in (self._stats, generation.stats):
+                stats.verify_steps += 1
+                stats.draft_tokens += segment.drafts
+                stats.accepted_tokens += len(output.tokens) - 1
+        length = len(generation.tokens)
+        generation.extend(output.tokens)
+        generation.logprobs += output.logprobs[: len(generation.tokens) - length]
+        generation.drafts = output.drafts
+        if generation.inflight is segment:
+            generation.inflight = None
+        self._mark_computed(generation, len(generation.tokens) - 1)
+        if generation.finish_reason:
+            self.end(generation)
 
     def _mark_computed(self, sequence: Sequence, computed: int) -> None:
-        """Record progress, and publish the pages that it filled."""
-        if self._uses_cache(sequence):
-            self.pool.extend_keys(sequence.page_keys, sequence.tokens)
-            size = self.pool.page_size
-            for index in range(sequence.computed // size, computed // size):
-                self.pool.publish(sequence.pages[index], sequence.page_keys[index])
-        sequence.computed = computed
+        if self._uses_prefix_cache(sequence):
+            self.kv.publish(sequence, sequence.computed, computed)
+        sequence.computed = sequence.scheduled = computed
+        self.kv.release_behind_windows(sequence)
 
     def _release(self, sequence: Sequence, phase: Phase) -> None:
-        """The only way that pages go back to the pool."""
-        if sequence.phase in (Phase.RECEIVING, Phase.RUNNING):
+        """The only way that a sequence gives back its row and its last pages."""
+        if sequence.phase in (Phase.LOADING, Phase.RUNNING):
             self.active.remove(sequence)
-            self.pool.release(sequence.pages)
-        sequence.phase, sequence.pages = phase, []
-        sequence.incoming = sequence.unseen = sequence.previous_draw = None
+            self.kv.release(sequence)
+            self._free_rows.append(sequence.row)
+        if isinstance(sequence, Generation) and sequence.has_sent_spec:
+            self._next_batch.plan.released.append(sequence.row)
+            sequence.has_sent_spec = False
+            sequence.inflight = None
+        sequence.phase = phase
         sequence.on_change()

@@ -1,163 +1,169 @@
 """The state of one request in a worker."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from baton_core.errors import ModelError, RequestError
-from baton_core.generation import (
-    FinishReason,
-    GenerationRequest,
-    RequestStats,
-    Sampling,
-    TokenLogprobs,
-)
-from baton_engine.scheduling.plan import Destination, Draw
+from baton_core.generation import FinishReason, GenerationRequest, RequestStats, TokenLogprobs
+from baton_engine.scheduling.plan import Segment
+
+if TYPE_CHECKING:
+    from baton_engine.connector.sources import KVSource
 
 
 class Phase(Enum):
-    """WAITING → (RECEIVING →) RUNNING → DONE. Preemption leads back to WAITING."""
+    """WAITING → (LOADING →) RUNNING → DONE. Preemption and a failed load lead back to WAITING."""
 
     WAITING = auto()  # holds no pages
-    RECEIVING = auto()  # holds pages that a prefill worker is to fill
+    LOADING = auto()  # holds pages that a KV source is to fill
     RUNNING = auto()
     DONE = auto()  # holds no pages
 
 
-class Constraint(Protocol):
-    """A grammar, part-way through an output."""
+@dataclass(slots=True)
+class PageTable:
+    """A sequence's pages in one cache group."""
 
-    def masks(self, drafts: list[int]) -> list[bytes]:
-        """For the next token, and after each draft that is allowed. Empty, to sit out a step."""
+    first: int  # the index of `pages[0]`; those before it are outside the group's window
+    pages: list[int]
+    synced: int = 0  # the ranks know the entries before this index
 
-    def advance(self, token: int) -> None: ...
     @property
-    def finished(self) -> bool: ...
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def between(self, first: int, end: int) -> list[int]:
+        """Those that it holds from index `first` up to `end`."""
+        return self.pages[max(first - self.first, 0) : max(end - self.first, 0)]
 
 
-class Drafter(Protocol):
-    """Guesses from the tokens alone what follows them."""
-
-    def draft(self, tokens: list[int]) -> list[int]: ...
-
-
-@dataclass(slots=True)
-class Import:
-    """One attempt to have a prefill worker fill the pages from `first_page` on."""
-
-    id: int
-    first_page: int
-    pages: int
-    announced: int = 0  # how many the prefill worker says that it has sent
-    landed: int = 0
-
-
-@dataclass(slots=True)
-class Export:
-    """The pages from `first_page` on go to a decode worker, and nothing is sampled."""
-
-    destination: Destination
-    first_page: int
-    sent: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class UnseenDraw:
-    """A draw that has been planned, but whose tokens have not come back."""
-
-    index: int  # among the draws of its step
-    draw: Draw
-
-
-@dataclass(eq=False)
 class Sequence:
-    request: GenerationRequest
-    constraint: Constraint | None = None
-    drafter: Drafter | None = None
-    export: Export | None = None
-    import_threshold: int | None = None  # fewest uncached tokens to ask a prefill worker for
-    on_change: Callable[[], None] = lambda: None
+    """A prompt whose KV is to be computed, for all its tokens but the last. It samples nothing."""
 
-    phase: Phase = Phase.WAITING
-    tokens: list[int] = field(init=False)  # the prompt, then the output
-    speculates: bool = field(init=False)
-    drafts: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    computed: int = 0  # leading tokens that are in the cache
-    incoming: Import | None = None
-    unseen: UnseenDraw | None = None
-    previous_draw: int | None = None  # its place among the draws of the latest plan
+    def __init__(
+        self,
+        request_id: str,
+        tokens: list[int],
+        *,
+        uses_prefix_cache: bool = True,
+        wanted_prompt_logprobs: int | None = None,
+    ) -> None:
+        self.id = request_id
+        self.tokens = tokens
+        self.uses_prefix_cache = uses_prefix_cache
+        self.wanted_prompt_logprobs = wanted_prompt_logprobs  # how many alternatives
+        self.kv_sources: list[KVSource] = []  # asked in this order for what the cache lacks
+        self.on_change: Callable[[], None] = lambda: None
 
-    cached_tokens: int = 0
-    stats: RequestStats = field(default_factory=RequestStats)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # of the tokens drawn here
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    error: RequestError | ModelError | None = None
+        self.phase = Phase.WAITING
+        self.dp_rank = 0
+        self.page_keys: list[bytes] = []
+        self.admissions = 0
+        # These hold for the latest admission.
+        self.row = -1  # in the ranks' request table
+        self.page_tables: list[PageTable] = []  # for each cache group
+        self.capacity = 0  # every group has pages up to this position
+        self.computed = 0  # leading tokens that are in the KV cache
+        self.scheduled = 0  # and that will be, once the planned steps have run
 
-    def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
-        self.speculates = self.request.switches.speculation
-        for token in self.request.output:
-            self.append(token)
+        self.cached_tokens = 0
+        self.loaded_tokens = 0
+        self.prompt_logprobs: list[TokenLogprobs] = []  # its reader may clear this
+        self.scored_tokens = 0  # how many entries that list has been given
+        self.error: RequestError | ModelError | None = None
+
+    @property
+    def goal(self) -> int:
+        """How many tokens this worker has to run. The last is always a decode worker's."""
+        return len(self.tokens) - 1
+
+    @property
+    def has_output(self) -> bool:
+        return False
+
+    @property
+    def uncomputed(self) -> int:
+        """How many tokens it wants of a step's chunk. A decode step needs none."""
+        if self.phase is not Phase.RUNNING or self.scheduled >= len(self.tokens) - 1:
+            return 0
+        return self.goal - self.scheduled
+
+    def add_prompt_logprobs(self, start: int, entries: list[TokenLogprobs]) -> None:
+        """Entries from that of row `start` on. A prompt that is recomputed repeats some."""
+        new = entries[self.scored_tokens - start :]
+        self.prompt_logprobs += new
+        self.scored_tokens += len(new)
+
+
+@dataclass(slots=True)
+class GrammarState:
+    """How far a grammar has followed an output. It runs beside the steps, and so lags them."""
+
+    checked: int  # how many of the sequence's tokens it has passed
+    masks: list[bytes]  # for the token after those, and after each draft that it allows
+    is_slow: bool = False  # then no step is planned ahead of its masks
+
+
+class Generation(Sequence):
+    """A sequence that goes on by sampling. `tokens` holds the prompt, and then the output."""
+
+    def __init__(self, request: GenerationRequest) -> None:
+        super().__init__(
+            request.id,
+            list(request.prompt),
+            uses_prefix_cache=request.switches.prefix_cache,
+            wanted_prompt_logprobs=request.prompt_logprobs,
+        )
+        self.request = request
+        self.max_length = len(request.prompt) + request.max_tokens
+        self.speculates = request.switches.speculation
+        self.drafts: list[int] = []
+        self.grammar: GrammarState | None = None
+        self.inflight: Segment | None = None  # it samples, and its tokens have not come back
+        self.has_sent_spec = False  # in the latest admission
+
+        self.stats = RequestStats()
+        self.logprobs: list[TokenLogprobs] = []  # of the tokens sampled here
+        self.finish_reason: FinishReason | None = None
+        self.extend(list(request.output))
+        self.resumed_at = len(self.tokens)  # the tokens from here on were sampled by this worker
+
+    @property
+    def goal(self) -> int:
+        return len(self.tokens)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def drawn(self) -> int:
-        """Output tokens from this worker."""
-        return self.generated - len(self.request.output)
+    def has_output(self) -> bool:
+        return self.generated > 0
 
     @property
-    def goal(self) -> int:
-        """How many tokens this worker has to run. The last is always the decode worker's."""
-        return len(self.tokens) - (self.export is not None)
+    def settled(self) -> int:
+        """How many tokens may be sent. A grammar may yet end the output within the rest."""
+        return self.grammar.checked if self.grammar else len(self.tokens)
 
     @property
-    def uncomputed(self) -> int:
-        """How many tokens it wants of a step's chunk. A decode step needs none."""
-        decoding = self.unseen or self.computed == len(self.tokens) - 1
-        return 0 if decoding or self.phase is not Phase.RUNNING else self.goal - self.computed
+    def is_settled(self) -> bool:
+        return self.settled == len(self.tokens)
 
-    @property
-    def finished(self) -> bool:
-        if self.export:
-            unsent = len(self.pages) - self.export.first_page - self.export.sent
-            return self.computed == self.goal and unsent <= 0
-        return bool(self.finish_reason or self.error)
+    def extend(self, tokens: list[int]) -> None:
+        """Add output tokens, up to the one that sets `finish_reason`."""
+        for token in tokens:
+            self.tokens.append(token)
+            self.wanted_prompt_logprobs = None  # they all come before the first output token
+            if token in self.request.stop_tokens:
+                self.finish_reason = FinishReason.STOP
+                return
+            if len(self.tokens) == self.max_length:
+                self.finish_reason = FinishReason.LENGTH
+                return
 
-    @cached_property
-    def sampling_without_bias(self) -> Sampling:
-        return replace(self.request.sampling, logit_bias={})
-
-    @property
-    def table_entries(self) -> int:
-        """How much a draw carries when the ranks do not hold the request's token tables."""
-        request = self.request
-        penalised = len(request.prompt) if request.sampling.repetition_penalty != 1 else 0
-        held_back = len(request.stop_tokens) if request.min_tokens else 0
-        return len(request.sampling.logit_bias) + penalised + held_back
-
-    @property
-    def prompt_logprobs_wanted(self) -> int | None:
-        return None if self.generated else self.request.prompt_logprobs
-
-    def imports_from(self, cached: int) -> bool:
-        """Whether a prefill worker is to compute what follows `cached` tokens."""
-        threshold = self.import_threshold
-        return threshold is not None and len(self.tokens) - cached >= max(threshold, 2)
-
-    def append(self, token: int) -> None:
-        """Add an output token, and set `finish_reason` if it is the last."""
-        self.tokens.append(token)
-        if self.constraint:
-            self.constraint.advance(token)
-        if token in self.request.stop_tokens or (self.constraint and self.constraint.finished):
-            self.finish_reason = FinishReason.STOP
-        elif self.generated == self.request.max_tokens:
-            self.finish_reason = FinishReason.LENGTH
+    def stop_at(self, length: int) -> None:
+        del self.tokens[length:]
+        del self.logprobs[length - self.resumed_at :]
+        self.finish_reason = FinishReason.STOP

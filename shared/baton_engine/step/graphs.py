@@ -1,22 +1,19 @@
 """Decode and verify steps padded to fixed shapes, which a GPU replays as CUDA graphs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
-from msgspec import structs
 
-from baton_core.generation import Sampling
 from baton_engine.distributed.devices import upload
-from baton_engine.scheduling.plan import Draw, Plan, Segment
-from baton_engine.step.inputs import Inputs, Shape
-from baton_engine.step.passes import Drawn, Forward, Passes
+from baton_engine.scheduling.plan import Segment, StepPlan
+from baton_engine.step.inputs import Forward, StepInputs, StepShape
+from baton_engine.step.passes import Passes, SampleOutput
 
 T = TypeVar("T")
 
 
-class FixedStep:
+class GraphRunner:
     """For `size` segments of `width` tokens in every replica.
 
     Padding writes only to the spare page, which no request's segment reads: it may hold NaN.
@@ -24,62 +21,55 @@ class FixedStep:
     """
 
     def __init__(
-        self, passes: Passes, size: int, width: int, positions: int, recorder: "Recorder"
+        self, passes: Passes, size: int, width: int, positions: int, capturer: "GraphCapturer"
     ) -> None:
-        self.size, self.width, self._cache = size, width, passes.cache
-        replicas, cache = passes.topology.layout.dp_size, passes.cache
-        shape = Shape(
-            [size * width] * replicas, [size] * replicas, positions, carries=True, padded=True
+        self.size = size
+        self.width = width
+        self._filler = Segment(passes.requests.spare_row, [0], 0)
+        replicas = passes.requests.topology.layout.dp_size
+        shape = StepShape(
+            tokens=[size * width] * replicas,
+            samples=[size] * replicas,
+            segments=size,
+            longest=positions,
+            carries=True,
+            padded=True,
         )
-        empty = self._padded([])
-        table = empty.page_table.new_full(
-            (size, -(-positions // cache.page_size)), cache.spare_page
-        )
-        self._inputs = replace(empty, page_table=table).map(lambda t: t.to(cache.ops.device))
-
-        self._forward = recorder.record(lambda: passes.forward(self._inputs, shape))
+        self._inputs = self._padded([]).map(lambda tensor: tensor.to(passes.model.ops.device))
+        self._forward = capturer.capture(lambda: passes.forward(self._inputs, shape))
         self._latest = self._forward()
-        self.draw: Callable[[], Drawn] = recorder.record(
-            lambda: passes.draw(self._inputs, shape, self._latest)
-        )
-
-    def fits(self, plan: Plan) -> bool:
-        return all(
-            len(replica.segments) <= self.size and all(map(_decodes, replica.segments))
-            for replica in plan.replicas
+        self.sample: Callable[[], SampleOutput] = capturer.capture(
+            lambda: passes.sample(self._inputs, shape, self._latest)
         )
 
     def forward(self, segments: list[Segment]) -> Forward:
         for fixed, new in zip(self._inputs.tensors, self._padded(segments).tensors, strict=True):
-            corner = tuple(map(slice, map(min, fixed.shape, new.shape)))  # page tables vary
-            fixed[corner] = upload(new[corner].contiguous(), fixed.device)
+            fixed.copy_(upload(new, fixed.device))
         self._latest = self._forward()
         return self._latest
 
-    def _padded(self, segments: list[Segment]) -> Inputs:
-        spare = self._cache.spare_page
-        pages = [spare] * -(-self.width // self._cache.page_size)  # as far as its drafts reach
-        filler = Segment([0], 0, pages, draw=Draw(Sampling(temperature=0)))
-        segments = segments + [filler] * (self.size - len(segments))
-        widened = [
-            structs.replace(
-                segment,
-                tokens=segment.tokens + [0] * (self.width - len(segment.tokens)),
-                draw=segment.draw and structs.replace(segment.draw, drafts=self.width - 1),
-            )
-            for segment in segments
-        ]
-        return Inputs.of(widened, spare, [len(segment.tokens) for segment in segments])
+    def _padded(self, segments: list[Segment]) -> StepInputs:
+        fillers = [self._filler] * (self.size - len(segments))
+        return StepInputs.of(segments + fillers, self.width)
 
 
-class Recorder:
+def find_graph(graphs: list[GraphRunner], plan: StepPlan) -> GraphRunner | None:
+    """The smallest that can run the step, given graphs in rising order of size."""
+    most = max(len(replica.segments) for replica in plan.replicas)
+    graph = next((graph for graph in graphs if graph.size >= most), None)
+    if graph and all(_decodes(each) for replica in plan.replicas for each in replica.segments):
+        return graph
+    return None
+
+
+class GraphCapturer:
     """Captures functions of fixed tensors as CUDA graphs. Elsewhere, they are simply called."""
 
     def __init__(self, device: torch.device) -> None:
         # The graphs never run at once, so their temporaries can share memory.
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
-    def record(self, function: Callable[[], T]) -> Callable[[], T]:
+    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
         if self._pool is None:
             return function
         function()  # compiles kernels and connects communicators, which a capture cannot
@@ -102,4 +92,4 @@ def batch_sizes(largest: int) -> tuple[int, ...]:
 
 
 def _decodes(segment: Segment) -> bool:
-    return segment.draw is not None and len(segment.tokens) == segment.draw.drafts + 1
+    return segment.next_token is None and len(segment.tokens) == segment.drafts + 1

@@ -1,123 +1,127 @@
-"""The segments of a step, as tensors."""
+"""The segments of a step as tensors, and what the forward pass makes of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton_engine.scheduling.plan import Segment
-from baton_kernels import SamplingRows
+from baton_engine.models.batch import Batch
+from baton_engine.scheduling.plan import Segment, StepPlan
 
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
-_ALL_BITS = 2**64 - 1
+CARRIED = -1  # in place of a start
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class StepShape:
     """All that the host knows of a step. Two steps of one shape launch the same kernels."""
 
     tokens: list[int]  # in each replica
-    draws: list[int]
+    samples: list[int]  # segments that sample, in each replica
+    segments: int  # in this replica, like the next two
     longest: int
     carries: bool  # whether any segment may continue the step before
-    rows: list[int] | None = None  # of logits, if the other tokens are only to be cached
+    logit_rows: list[int] | None = None  # in each replica, if other tokens are only to be cached
     only_samples: bool = False  # no drafts are checked or made, and no step will carry on from it
     padded: bool = False
 
+    @classmethod
+    def of(cls, plan: StepPlan, segments: list[Segment], *, has_draft_layer: bool) -> Self:
+        replicas = [replica.segments for replica in plan.replicas]
+        sampling = [[each for each in own if each.next_token is None] for own in replicas]
+        tokens = [sum(len(each.tokens) for each in own) for own in replicas]
+        samples = [len(own) for own in sampling]
+        logit_rows = [len(own) + sum(each.drafts for each in own) for own in sampling]
+        scores_prompt = any(each.prompt_logprobs is not None for own in replicas for each in own)
+        needs_all_states = logit_rows == tokens or scores_prompt or has_draft_layer
+        return cls(
+            tokens=tokens,
+            samples=samples,
+            segments=len(segments),
+            longest=max((segment.end for segment in segments), default=0),
+            carries=any(segment.is_carried for segment in segments),
+            logit_rows=None if needs_all_states else logit_rows,
+            only_samples=logit_rows == samples and not (has_draft_layer or plan.overlaps),
+        )
+
 
 @dataclass(frozen=True, slots=True)
-class Inputs:
-    """For T tokens in S segments, of which D draw, from N rows of logits and at most R each."""
+class StepInputs:
+    """For T tokens. D segments sample, from N rows of logits in all and at most R each."""
 
     tokens: Tensor  # [T]
     successors: Tensor  # [T], the token after each, where it is known
-    segments: Tensor  # [T]
-    offsets: Tensor  # [T], from the start of the segment; padding repeats the last
+    requests: Tensor  # [T], rows of the request table
+    starts: Tensor  # [T], of each token's segment, or `CARRIED`
+    offsets: Tensor  # [T], from there; padding repeats the last
     is_padding: Tensor  # [T]
-    starts: Tensor  # [S]
-    carried: Tensor  # [S], or −1
-    page_table: Tensor  # [S, pages]
-    rows: Tensor  # [N], into T
-    draw_rows: Tensor  # [D, R], into N; a shorter draw repeats its last
+    logit_rows: Tensor  # [N], into T
+    sample_rows: Tensor  # [D, R], into N; a segment with fewer repeats its last
     is_draft: Tensor  # [D, R − 1], whether a draft follows that row
-    temperature: Tensor  # [N], like the rest
-    top_k: Tensor
-    top_p: Tensor
-    min_p: Tensor
-    seeds: Tensor
 
     @classmethod
-    def of(cls, segments: list[Segment], spare_page: int, lengths: list[int] | None = None) -> Self:
-        """On the host. `lengths` are given if each segment is a draw with padding past that."""
-        ends = accumulate(len(segment.tokens) for segment in segments)
-        draws = [(s.draw, end) for s, end in zip(segments, ends, strict=True) if s.draw]
-        settings = [draw.sampling for draw, _ in draws for _ in range(draw.drafts + 1)]
-        guesses = np.array([draw.drafts for draw, _ in draws], np.int32)[:, None]
-        columns = np.arange(guesses.max(initial=0) + 1)
-        first_rows = np.cumsum(guesses + 1)[:, None] - guesses - 1
-        real = guesses if lengths is None else np.array(lengths)[:, None] - 1
+    def of(cls, segments: list[Segment], width: int | None = None) -> Self:
+        """On the host. With a `width`, each segment is a decode step, and is padded to that."""
+        lengths = _integers([len(segment.tokens) for segment in segments])
+        widths = lengths if width is None else np.full_like(lengths, width)
+        ends = np.cumsum(widths)
+        owners = np.repeat(np.arange(len(segments)), widths)
+        offsets = np.arange(len(owners)) - (ends - widths)[owners]
+        last_offsets = lengths[owners] - 1
+        is_padding = offsets > last_offsets
 
-        owners = np.array([i for i, segment in enumerate(segments) for _ in segment.tokens], int)
-        offsets = np.array([i for segment in segments for i in range(len(segment.tokens))], int)
-        last_offsets = offsets if lengths is None else real[owners, 0]
+        tokens = np.zeros(len(owners), np.int32)
+        tokens[~is_padding] = [token for segment in segments for token in segment.tokens]
+        successors = np.empty_like(tokens)
+        successors[:-1] = tokens[1:]
+        successors[ends - 1] = [segment.next_token or 0 for segment in segments]
+        requests = _integers([segment.request for segment in segments])
+        starts = _integers([CARRIED if each.is_carried else each.start for each in segments])
 
-        width = max((len(segment.pages) for segment in segments), default=0)
-        page_table = np.full((len(segments), width), spare_page, np.int32)
-        for row, segment in zip(page_table, segments, strict=True):
-            row[: len(segment.pages)] = segment.pages
-
-        def tensor(values: object, dtype: type = np.int32) -> Tensor:
-            return torch.from_numpy(np.asarray(values, dtype))
+        samples = np.array([segment.next_token is None for segment in segments], np.bool_)
+        drafts = _integers([segment.drafts for segment in segments])[samples]
+        counts = drafts + 1 if width is None else widths
+        first_rows = np.cumsum(counts) - counts
+        skipped = ends[samples] - counts - first_rows  # tokens so far that need no logits
+        columns = np.arange(counts.max(initial=1))
 
         return cls(
-            tokens=tensor([token for segment in segments for token in segment.tokens]),
-            successors=tensor([token for segment in segments for token in _successors(segment)]),
-            segments=tensor(owners),
-            offsets=tensor(np.minimum(offsets, last_offsets)),
-            is_padding=tensor(offsets > last_offsets, np.bool_),
-            starts=tensor([segment.start for segment in segments]),
-            carried=tensor([-1 if s.carried is None else s.carried for s in segments]),
-            page_table=tensor(page_table),
-            rows=tensor([row for draw, end in draws for row in range(end - draw.drafts - 1, end)]),
-            draw_rows=tensor(first_rows + np.minimum(columns, guesses)),
-            is_draft=tensor(columns[:-1] < real, np.bool_),
-            temperature=tensor([sampling.temperature for sampling in settings], np.float32),
-            top_k=tensor([sampling.top_k for sampling in settings]),
-            top_p=tensor([sampling.top_p for sampling in settings], np.float32),
-            min_p=tensor([sampling.min_p for sampling in settings], np.float32),
-            seeds=tensor([_signed(_mix(sampling.seed)) for sampling in settings], np.int64),
+            tokens=_tensor(tokens),
+            successors=_tensor(successors),
+            requests=_tensor(requests[owners]),
+            starts=_tensor(starts[owners]),
+            offsets=_tensor(np.minimum(offsets, last_offsets)),
+            is_padding=torch.from_numpy(is_padding),
+            logit_rows=_tensor(np.arange(counts.sum()) + np.repeat(skipped, counts)),
+            sample_rows=_tensor(first_rows[:, None] + np.minimum(columns, counts[:, None] - 1)),
+            is_draft=torch.from_numpy(columns[:-1] < drafts[:, None]),
         )
 
     @property
     def tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.__slots__]
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
-        return Inputs(*map(change, self.tensors))
-
-    def sampling(self, positions: Tensor, rows: Tensor | None = None) -> SamplingRows:
-        """How to draw the tokens at `positions`. The noise depends on the seed and that alone."""
-        columns = [self.temperature, self.top_k, self.top_p, self.min_p, self.seeds]
-        *settings, seeds = columns if rows is None else [column[rows] for column in columns]
-        return SamplingRows(*[*settings, seeds + positions.long() * _signed(_GOLDEN_GAMMA)])
+    def map(self, change: Callable[[Tensor], Tensor]) -> "StepInputs":
+        return StepInputs(*map(change, self.tensors))
 
 
-def _successors(segment: Segment) -> list[int]:
-    known = segment.known_successors
-    return known + [0] * (len(segment.tokens) - len(known))
+@dataclass(frozen=True, slots=True)
+class Forward:
+    batch: Batch
+    states: Tensor  # [T, hidden], or only [N, hidden] if the shape has `logit_rows`
+    state_sums: Tensor | None  # [T], if some tokens have no logits in which a NaN would show
+    logits: Tensor  # [N, vocabulary]
+    # For each row of logits.
+    tokens: Tensor  # the token that gave it
+    requests: Tensor
+    positions: Tensor  # of the token that it predicts
 
 
-def _mix(seed: int) -> int:
-    """SplitMix64's first output, so that neighbouring seeds share no noise."""
-    x = (seed + _GOLDEN_GAMMA) & _ALL_BITS
-    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _ALL_BITS
-    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _ALL_BITS
-    return x ^ x >> 31
+def _integers(values: list[int]) -> np.ndarray:
+    return np.array(values, np.int32)
 
 
-def _signed(bits: int) -> int:
-    return bits - (bits >> 63 << 64)
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.int32, copy=False))

@@ -1,6 +1,6 @@
 """The two halves of a step, from tensors to tensors. Neither reads a value on the host.
 
-Every rank of a replica gets the same logits, so all agree on the tokens without a word.
+Every rank of a replica gets the same logits, so all sample the same tokens with no exchange.
 """
 
 from dataclasses import dataclass
@@ -8,117 +8,83 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton_engine.cache.storage import KVCache
-from baton_engine.distributed.topology import Topology
-from baton_engine.models.batch import Batch
+from baton_engine.models.batch import Batch, BatchSize
 from baton_engine.models.decoder import Decoder
-from baton_engine.step.inputs import Inputs, Shape
+from baton_engine.speculation.proposer import Proposer, Verified
+from baton_engine.step.inputs import CARRIED, Forward, StepInputs, StepShape
 from baton_engine.step.replays import Replays
-from baton_kernels import TokenMap
+from baton_engine.step.requests import RequestTable
 
 
 @dataclass(frozen=True, slots=True)
-class Forward:
-    batch: Batch
-    tokens: Tensor  # [T]
-    states: Tensor  # [T, hidden], or only [N, hidden] if the shape has `rows`
-    logits: Tensor  # [N, vocabulary]
-    positions: Tensor  # [N], of the token that each row of logits predicts
-    state_sums: Tensor | None  # [T], if some tokens have no logits in which a NaN would show
-
-
-@dataclass(frozen=True, slots=True)
-class Drawn:
+class SampleOutput:
     sampled: Tensor  # [N]
     accepted: Tensor  # [D], how many drafts
-    drafts: Tensor  # [D, draft steps], for the next step
+    drafts: Tensor  # [D, any], for the next step
 
 
 class Passes:
-    def __init__(
-        self, model: Decoder, cache: KVCache, topology: Topology, draft_steps: int, most_draws: int
-    ) -> None:
-        self.model, self.cache, self.topology = model, cache, topology
-        self._ops, self._draft_steps = model.ops, draft_steps
-        self._run = Replays(model) if model.ops.replays and topology.world.size == 1 else model
-        # What each draw leaves for the next step: a position, the token there, and its drafts.
-        self._carry = torch.zeros(
-            most_draws, 2 + self._draft_steps, dtype=torch.int32, device=model.ops.device
-        )
+    def __init__(self, model: Decoder, requests: RequestTable, proposer: Proposer) -> None:
+        self.model = model
+        self.requests = requests
+        self.proposer = proposer
+        can_replay = model.ops.replays and requests.topology.world.size == 1
+        self._run_model = Replays(model) if can_replay else model
 
-    def forward(self, inputs: Inputs, shape: Shape) -> Forward:
+    def forward(self, inputs: StepInputs, shape: StepShape) -> Forward:
         tokens, batch = self._batch(inputs, shape)
-        rows = inputs.rows
+        rows = inputs.logit_rows
         positions = batch.positions[rows]
-        if shape.rows is None:
-            states = self._run(tokens, batch)
+        requests = inputs.requests[rows]
+        if shape.logit_rows is None:
+            states = self._run_model(tokens, batch)
             logits = self.model.logits(states[rows])
             state_sums = row_sums(states) if len(rows) < len(tokens) else None
         else:
-            hidden = self.model.cache_tokens(tokens, batch)
-            where = TokenMap(positions, inputs.segments[rows], inputs.page_table)
-            few = Batch.of(where, self.cache, self.topology, shape.longest, shape.rows)
-            states = self.model.states_at(rows, few, hidden, batch)
+            hidden = self.model.write_kv(tokens, batch)
+            size = BatchSize(shape.logit_rows, len(inputs.sample_rows), shape.longest)
+            sampled_batch = self.requests.batch(positions, requests, size)
+            states = self.model.finish_rows(hidden, batch, rows, sampled_batch)
             logits = self.model.logits(states)
-            state_sums = batch.collect(row_sums(hidden))
-        return Forward(batch, tokens, states, logits, positions + 1, state_sums)
+            state_sums = batch.gather(row_sums(hidden))
+        return Forward(batch, states, state_sums, logits, tokens[rows], requests, positions + 1)
 
-    def draw(self, inputs: Inputs, shape: Shape, forward: Forward) -> Drawn:
+    def sample(self, inputs: StepInputs, shape: StepShape, forward: Forward) -> SampleOutput:
         """Sample at every row. A draft is accepted while it is the token sampled before it."""
-        positions = forward.positions
-        sampled = self._ops.sample(forward.logits, inputs.sampling(positions))
+        sampling = self.requests.sampling(forward.requests).at(forward.positions)
+        sampled = self.model.ops.sample(forward.logits, sampling)
         if shape.only_samples:
-            return Drawn(sampled, torch.zeros_like(sampled), self._carry[: len(sampled), 2:])
-        before, after = inputs.draw_rows[:, :-1], inputs.draw_rows[:, 1:]
-        right = inputs.is_draft & (forward.tokens[inputs.rows[after]] == sampled[before])
-        accepted = right.cumprod(1).sum(1)
-        last = inputs.draw_rows[:, 0] + accepted
-        columns = [positions[last], sampled[last]]
+            return SampleOutput(sampled, torch.zeros_like(sampled), sampled[:, None][:, :0])
+        before = inputs.sample_rows[:, :-1]
+        after = inputs.sample_rows[:, 1:]
+        is_right = inputs.is_draft & (forward.tokens[after] == sampled[before])
+        accepted = is_right.cumprod(1).sum(1)
+        last_rows = inputs.sample_rows[:, 0] + accepted
 
-        if self.model.draft_layer:
-            # Rows past a rejected draft get nonsense, which the next step overwrites unread.
-            successors = inputs.successors.index_put([inputs.rows], sampled)
-            states = self.model.draft(successors, forward.states, forward.batch)
-            if not any(shape.draws):
-                return Drawn(sampled, accepted, self._carry[:0, 2:])
-            columns += self._chain(inputs, shape, states[inputs.rows[last]], positions[last], last)
-        carry = self._carry[: len(last)].copy_(torch.stack(columns, dim=1))
-        return Drawn(sampled, accepted, carry[:, 2:].clone())
+        drafts = self.proposer.propose_on_device(
+            Verified(inputs, shape, forward, sampled, last_rows)
+        )
+        carry = torch.stack([forward.positions[last_rows], sampled[last_rows], *drafts], dim=1)
+        if len(carry):
+            self.requests.carry[forward.requests[last_rows]] = carry
+        return SampleOutput(sampled, accepted, carry[:, 2:])
 
-    def _batch(self, inputs: Inputs, shape: Shape) -> tuple[Tensor, Batch]:
+    def _batch(self, inputs: StepInputs, shape: StepShape) -> tuple[Tensor, Batch]:
         """The step's tokens and their places, with what the step before has supplied."""
-        tokens, starts = inputs.tokens, inputs.starts[inputs.segments]
+        tokens = inputs.tokens
+        starts = inputs.starts
         if shape.carries:
-            source = inputs.carried[inputs.segments]
-            column = 1 + inputs.offsets.clamp(max=self._draft_steps)
-            tokens = torch.where(source < 0, tokens, self._carry[source, column])
-            starts = torch.where(source < 0, starts, self._carry[source, 0])
-        where = TokenMap(starts + inputs.offsets, inputs.segments, inputs.page_table)
-        batch = Batch.of(where, self.cache, self.topology, shape.longest, shape.tokens)
+            carry = self.requests.carry
+            is_carried = starts == CARRIED
+            columns = (1 + inputs.offsets).clamp(max=carry.shape[1] - 1)
+            tokens = torch.where(is_carried, carry[inputs.requests, columns], tokens)
+            starts = torch.where(is_carried, carry[inputs.requests, 0], starts)
+        size = BatchSize(shape.tokens, shape.segments, shape.longest)
+        batch = self.requests.batch(starts + inputs.offsets, inputs.requests, size)
         if shape.padded:
-            spare_slot = self.cache.spare_page * self.cache.page_size
-            batch.slots.masked_fill_(inputs.is_padding, spare_slot)
+            for group, slots in batch.slots.items():
+                slots.masked_fill_(inputs.is_padding, batch.cache.spare_slot(group))
         return tokens, batch
-
-    def _chain(
-        self, inputs: Inputs, shape: Shape, states: Tensor, positions: Tensor, rows: Tensor
-    ) -> list[Tensor]:
-        """Run the draft layer on its own output, from the sampled tokens at `positions`.
-
-        A draft is drawn with the noise that the model will use at its position, so the two agree
-        wherever their distributions do, at any temperature.
-        """
-        segments, drafts = inputs.segments[inputs.rows[rows]], list[Tensor]()
-        for step in range(self._draft_steps):
-            if drafts:  # the row at position p pairs state p with token p + 1
-                where = TokenMap(positions + step - 1, segments, inputs.page_table)
-                batch = Batch.of(
-                    where, self.cache, self.topology, shape.longest + step, shape.draws
-                )
-                states = self.model.draft(drafts[-1], states, batch)
-            sampling = inputs.sampling(positions + step + 1, rows)
-            drafts.append(self._ops.sample(self.model.logits(states), sampling))
-        return drafts
 
 
 def row_sums(x: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from baton_engine.models.batch import Batch
 from baton_engine.models.decoder import Decoder
-from baton_kernels import TokenMap
 
 _MOST_TOKENS = 32  # in a step; past that, the kernels dwarf the Python
 _KEPT_TOKENS = 64  # in all recordings, each of which holds on to its activations
@@ -24,7 +23,11 @@ class _Recorded:
     replay: Callable[[], Tensor]
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        _copy_(self.tokens, self.batch, tokens, batch)
+        self.tokens.copy_(tokens)
+        self.batch.positions.copy_(batch.positions)
+        self.batch.own_requests.copy_(batch.own_requests)
+        for group, slots in self.batch.slots.items():
+            slots.copy_(batch.slots[group])
         return self.replay()
 
 
@@ -37,7 +40,7 @@ class Replays:
         self._missed: tuple[int, int] | None = None
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        span = max(1 << (batch.longest - 1).bit_length(), _SHORTEST_SPAN)
+        span = max(1 << (batch.size.longest - 1).bit_length(), _SHORTEST_SPAN)
         size = len(tokens), span
         if recorded := self._recorded.pop(size, None):
             self._recorded[size] = recorded
@@ -52,21 +55,17 @@ class Replays:
         return states
 
     def _record(self, tokens: Tensor, batch: Batch, span: int) -> tuple[Tensor, _Recorded]:
-        ids, positions, sequences, slots = tokens.new_empty(4, len(tokens))
-        page_table = tokens.new_empty(len(tokens), -(-span // batch.cache.page_size))
-        own = TokenMap(positions, sequences, page_table)
-        fixed = replace(batch, own=own, positions=positions, slots=slots, longest=span)
-        _copy_(ids, fixed, tokens, batch)
+        """The page tables are resident, so only the tokens and their places need fixed copies."""
+        fixed_tokens = tokens.clone()
+        positions = batch.positions.clone()
+        fixed = replace(
+            batch,
+            size=replace(batch.size, segments=len(tokens), longest=span),
+            positions=positions,
+            slots={group: slots.clone() for group, slots in batch.slots.items()},
+            own_positions=positions,
+            own_requests=batch.own_requests.clone(),
+        )
         model = self._model
-        states, replay = model.ops.record(lambda: model(ids, fixed))
-        return states, _Recorded(ids, fixed, replay)
-
-
-def _copy_(ids: Tensor, fixed: Batch, tokens: Tensor, batch: Batch) -> None:
-    ids.copy_(tokens)
-    fixed.positions.copy_(batch.positions)
-    fixed.slots.copy_(batch.slots)
-    fixed.own.sequences.copy_(batch.own.sequences)
-    # No token sees the pages that either table has beyond the other.
-    rows, pages = map(min, fixed.own.page_table.shape, batch.own.page_table.shape)
-    fixed.own.page_table[:rows, :pages] = batch.own.page_table[:rows, :pages]
+        states, replay = model.ops.record(lambda: model(fixed_tokens, fixed))
+        return states, _Recorded(fixed_tokens, fixed, replay)

@@ -10,9 +10,8 @@ from torch import Tensor
 from baton_core.errors import StartupError
 from baton_engine.weights.digest import Digest, Hashes
 from baton_engine.weights.files import WeightFiles
+from baton_engine.weights.formats import WeightFormat
 from baton_kernels import fp8
-
-SCALES = "_scale_inv"  # the suffix of an FP8 weight's sibling
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -25,6 +24,9 @@ _DTYPES = {
 class Source(Protocol):
     def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
         """Those rows of each named tensor, stacked. Each must have the given shape."""
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """None if there is no such tensor, or none of a type that can be read."""
 
     def tied(self, first: str, second: str) -> tuple[str, str]:
         """The names under which to read two tensors that the config says are one."""
@@ -54,6 +56,9 @@ class Checkpoint:
         parts = [self.files.slice(name)[rows.start : rows.stop] for name in names]
         return torch.stack(parts) if len(parts) > 1 else torch.unsqueeze(parts[0], 0)
 
+    def dtype(self, name: str) -> torch.dtype | None:
+        return _DTYPES.get(self.files.slice(name).get_dtype()) if name in self.files else None
+
     def tied(self, first: str, second: str) -> tuple[str, str]:
         """As in transformers: either may stand for both, and two that differ are both used."""
         if second not in self.files:
@@ -80,23 +85,25 @@ class Checkpoint:
 
 
 class PublishedLayout:
-    """Meta tensors of the types that DeepSeek publishes, for when only the config is at hand."""
+    """Meta tensors of the types that a model is published in, for when only config.json is here."""
 
-    _NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "eh_proj")
-
-    def __init__(self, dtype: torch.dtype, *, quantised: bool) -> None:
+    def __init__(
+        self, dtype: torch.dtype, weight_format: WeightFormat, unquantised: tuple[str, ...]
+    ) -> None:
         self._dtype = dtype
-        self._quantised = quantised
+        self._format = weight_format
+        self._unquantised = unquantised
         self.shapes: dict[str, tuple[int, ...]] = {}  # of every tensor asked for
 
     def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
         self.shapes.update(dict.fromkeys(names, shape))
-        dtype = self._dtype
-        if len(shape) == 1 or names[0].endswith(SCALES):
-            dtype = torch.float32
-        elif self._quantised and not names[0].removesuffix(".weight").endswith(self._NEVER_FP8):
-            dtype = fp8.DTYPE
+        dtype = torch.float32 if len(shape) == 1 else self.dtype(names[0])
         return _meta(names, shape, rows, dtype)
+
+    def dtype(self, name: str) -> torch.dtype:
+        if name.removesuffix(".weight").endswith(self._unquantised):
+            return self._dtype
+        return self._format.stored_dtype(name) or self._dtype
 
     def tied(self, first: str, second: str) -> tuple[str, str]:
         return first, first

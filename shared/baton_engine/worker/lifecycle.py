@@ -16,21 +16,29 @@ from baton_core.process import Drain, is_child
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.distributed.process_groups import Store
+from baton_engine.distributed.process_groups import PeerLostError, Store
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.ranks.machines import Machines, outlast_leader
-from baton_engine.ranks.processes import connect, open_meeting_point, start_followers
+from baton_engine.ranks.processes import (
+    LOST_PEER_STATUS,
+    connect,
+    open_meeting_point,
+    start_followers,
+)
 from baton_engine.worker.engine import Engine
 from baton_kernels import Ops
 
 log = logging.getLogger(__name__)
 
-Endpoint = TypeVar("Endpoint")  # the worker's face to the mesh, of which the engine knows nothing
+Endpoint = TypeVar("Endpoint")  # what the worker shows the mesh, of which the engine knows nothing
 
 _LAST_WORDS_SECONDS = 1
 _FROZEN_SECONDS = 4
-_LOST_PEER = "gloo"  # torch's errors name their source file
+
+
+class _FollowerEnded(WorkerFailure):
+    """Perhaps only because another rank did."""
 
 
 async def run_worker(
@@ -60,8 +68,9 @@ async def _run_ranks(
     job: Callable[[EngineConfig, Ops, Store | None], Awaitable[None]],
 ) -> None:
     config, ops = await asyncio.to_thread(preflight, settings, role)
-    for notice in [] if is_child() else settings.notices(on_gpu=config.device.type == "cuda"):
-        log.info("%s", notice)
+    if not is_child():  # or the launcher has given them
+        for notice in settings.notices(on_gpu=config.device.type == "cuda"):
+            log.info("%s", notice)
     leads = settings.node_rank == 0
     store = open_meeting_point(settings) if leads and config.layout.ranks > 1 else None
     meeting_point = join_address(store.host, store.port) if store else settings.dist_init_addr
@@ -87,7 +96,7 @@ async def _lead(
         log.warning("the CPU kernels were not built, so this is slow; install a C++ compiler first")
     if engine.context_length < config.context_limit:
         log.info(
-            "the cache holds %d tokens; --max-total-tokens changes that", engine.context_length
+            "the KV cache holds %d tokens; --max-total-tokens changes that", engine.context_length
         )
     machines = await Machines.meet(engine.settings) if engine.settings.nnodes > 1 else None
     log.info("ready on %d rank(s), with %s ops", config.layout.ranks, ops.name)
@@ -103,7 +112,8 @@ def _load(config: EngineConfig, ops: Ops, store: Store | None) -> Engine:
 
 
 async def _fail_with(follower: Child) -> NoReturn:
-    raise WorkerFailure(f"{follower.name}: {await first_of(follower.wait(), _frozen(follower))}")
+    cause = await first_of(follower.wait(), _frozen(follower))
+    raise _FollowerEnded(f"{follower.name}: {cause}")
 
 
 async def _frozen(follower: Child) -> str:
@@ -122,9 +132,10 @@ async def _blame(followers: list[Child], error: Exception) -> NoReturn:
     for follower in followers:
         if follower.is_stopped:
             raise WorkerFailure(f"{follower.name} is frozen: {error}") from None
-    causes = [f"{each.name}: {await each.wait()}" for each in followers if not each.running]
-    if own := [cause for cause in causes if _LOST_PEER not in cause]:
-        raise WorkerFailure(own[0]) from None
-    if _LOST_PEER in str(error):
+    ended = [follower for follower in followers if not follower.running]
+    culprit = next((each for each in ended if each.exit_status != LOST_PEER_STATUS), None)
+    if culprit:
+        raise WorkerFailure(f"{culprit.name}: {await culprit.wait()}") from None
+    if isinstance(error, PeerLostError | _FollowerEnded):
         raise WorkerFailure(f"another of this worker's ranks is gone: {error}") from None
     raise error

@@ -5,15 +5,12 @@ import torch
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.topology import Topology
-from baton_engine.models.batch import Batch
-from baton_engine.scheduling.plan import Segment
-from baton_engine.step.inputs import Inputs
+from baton_engine.models.batch import Batch, BatchSize
 from baton_engine.weights.sources import Checkpoint
-from baton_kernels import TokenMap
 from baton_kernels.gpu import TritonOps
 from tests.support.checkpoints import random_prompt
 from tests.support.oracle import TOLERANCE
-from tests.support.workers import settings_for
+from tests.support.workers import fill_with_nan, settings_for
 
 PAGES = [5, 2, 7, 0, 3]
 
@@ -27,15 +24,18 @@ class Served:
         self.topology = Topology.build(config.layout, 0)
         self.model = config.load(checkpoint, ops, self.topology, lambda nbytes: None)
         self.cache = KVCache(config.inventory(checkpoint.outline(), ops).cache, 8, 3, ops)
-        for buffer in self.cache.held:
-            self.cache[buffer].values.fill_(torch.nan)
+        fill_with_nan(self.cache)
 
     def step(self, tokens, start):
-        inputs = Inputs.of([Segment(tokens, start, PAGES)], self.cache.spare_page)
-        inputs = inputs.map(lambda tensor: tensor.to(self.cache.ops.device))
-        where = TokenMap(start + inputs.offsets, inputs.segments, inputs.page_table)
-        batch = Batch.of(where, self.cache, self.topology, start + len(tokens), [len(tokens)])
-        return inputs.tokens, batch
+        def tensor(values):
+            return torch.tensor(values, dtype=torch.int32, device=self.cache.ops.device)
+
+        end = start + len(tokens)
+        tables = dict.fromkeys(self.cache.groups, tensor([PAGES]))
+        positions, requests = tensor(range(start, end)), tensor([0] * len(tokens))
+        size = BatchSize([len(tokens)], 1, end)
+        batch = Batch.of(positions, requests, size, tables, self.cache, self.topology)
+        return tensor(tokens), batch
 
     def check(self, oracle, prompt, prefilled):
         """A prompt chunk and then a decode step. Returns the final states."""

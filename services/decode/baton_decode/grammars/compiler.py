@@ -13,7 +13,7 @@ from baton_core.errors import RequestError
 from baton_decode.grammars import server
 from baton_decode.grammars.cache import GrammarCache, Result
 from baton_decode.grammars.constraint import refusal
-from baton_decode.grammars.matchers import MaskTime, Matcher
+from baton_decode.grammars.matchers import MaskQueues, ProcessMatcher
 from baton_decode.grammars.messages import Compile
 from baton_decode.grammars.processes import GrammarProcess, OverrunError
 from baton_decode.grammars.slots import Slots
@@ -35,18 +35,16 @@ class Compiler:
         self._arguments = [str(each) for each in (folder, vocab_size, *stop_tokens)]
         self._quick = Slots(_AT_ONCE)
         self._slow = Slots(_AT_ONCE)
-        self._mask_time = MaskTime()
+        self._mask_queues = MaskQueues()
         self._cache = GrammarCache(self._compile)
         self._start_server()
 
-    async def matcher(self, grammar: str, output: tuple[int, ...] = ()) -> Matcher:
-        """At the end of `output`. The caller closes it."""
+    async def matcher(self, grammar: str) -> ProcessMatcher:
+        """At the start of the grammar. The caller closes it."""
         if len(grammar) > MOST_CHARACTERS:
             raise refusal(f"its grammar is above the limit of {MOST_CHARACTERS} characters.")
         async with self._cache.compiled(grammar) as process:
-            matcher = Matcher(await process.fork(), self._mask_time)
-        await matcher.resume(output)
-        return matcher
+            return ProcessMatcher(await process.fork(), self._mask_queues)
 
     def close(self) -> None:
         self._cache.clear()
@@ -88,7 +86,7 @@ class Compiler:
         process = await self._server.fork()
         inherited = process.resident_bytes
         try:
-            await process.call_async(Compile(grammar), cpu_seconds)
+            await process.call(Compile(grammar), cpu_seconds)
         except RequestError as error:
             return Result(process.cpu_seconds, refusal=str(error))
         return Result(process.cpu_seconds, process, process.resident_bytes - inherited)

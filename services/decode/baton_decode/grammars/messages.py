@@ -11,20 +11,20 @@ class Compile(Struct, tag=True):
     grammar: str
 
 
-class Masks(Struct, tag=True):
-    drafts: list[int]
-
-
 class Advance(Struct, tag=True):
+    """Consume the tokens, and then make masks unless `drafts` is None."""
+
     tokens: list[int]
+    drafts: list[int] | None
 
 
-Command = Fork | Compile | Masks | Advance
+Command = Fork | Compile | Advance
 
 
 class Reply(Struct):
     pid: int = 0
     cpu_seconds: float = 0  # since the process began
+    consumed: int = 0
     masks: list[bytes] = []
     finished: bool = False
     error: str | None = None

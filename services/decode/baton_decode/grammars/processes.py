@@ -20,8 +20,7 @@ from baton_decode.grammars.constraint import refusal
 from baton_decode.grammars.messages import Command, Fork, Reply
 from baton_decode.grammars.server import COMPILING_BYTES, MATCHING_BYTES, STACK_BYTES
 
-_STALL_SECONDS = 5  # of waiting on the event loop, for a process that is stopped
-_START_SECONDS = 60  # of waiting off it; the server may still be indexing the vocabulary
+STALL_SECONDS = 60  # for a process that is stopped; the server may still be indexing the vocabulary
 _CHECK_SECONDS = 0.01
 
 
@@ -34,6 +33,7 @@ class GrammarProcess:
         self.cpu_seconds = 0.0  # when it was last seen
         self._connection = connection
         self._process: psutil.Process | None = None
+        self._watcher: asyncio.AbstractEventLoop | None = None  # while a reply is awaited
         self._forking = asyncio.Lock()
 
     @property
@@ -56,44 +56,42 @@ class GrammarProcess:
                 with theirs:
                     self._connection.send_bytes(msgpack.encode(Fork()))
                     send_handle(self._connection, theirs.fileno(), None)
-                child._process = psutil.Process((await child._reply_async(0)).pid)
+                child._process = psutil.Process((await child._reply(0)).pid)
             return child
 
-    def call(self, command: Command, cpu_seconds: float) -> Reply:
+    async def call(self, command: Command, cpu_seconds: float) -> Reply:
         with self._closing_on_failure():
             self._connection.send_bytes(msgpack.encode(command))
-            cpu_limit = self.cpu_seconds + cpu_seconds
-            deadline = time.monotonic() + _STALL_SECONDS
-            while not self._connection.poll(_CHECK_SECONDS):
-                self._check(cpu_limit, deadline)
-            return self._read()
-
-    async def call_async(self, command: Command, cpu_seconds: float) -> Reply:
-        with self._closing_on_failure():
-            self._connection.send_bytes(msgpack.encode(command))
-            return await self._reply_async(cpu_seconds)
+            return await self._reply(cpu_seconds)
 
     def close(self) -> None:
+        self._stop_watching()  # first, since the next socket may get the same number
         self._connection.close()
         if self._process:
             with suppress(psutil.NoSuchProcess):
                 self._process.kill()
 
-    async def _reply_async(self, cpu_seconds: float) -> Reply:
-        loop, socket = asyncio.get_running_loop(), self._connection.fileno()
+    async def _reply(self, cpu_seconds: float) -> Reply:
         cpu_limit = self.cpu_seconds + cpu_seconds
-        deadline = time.monotonic() + _START_SECONDS
-        while not self._connection.poll():
+        deadline = time.monotonic() + STALL_SECONDS
+        is_ready = asyncio.Event()
+        self._watcher = asyncio.get_running_loop()
+        self._watcher.add_reader(self._connection.fileno(), is_ready.set)
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await is_ready.wait()
+            if is_ready.is_set() or self._connection.poll():
+                break
             self._check(cpu_limit, deadline)
-            is_ready = asyncio.Event()
-            loop.add_reader(socket, is_ready.set)
-            try:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(is_ready.wait(), _CHECK_SECONDS)
-            finally:
-                loop.remove_reader(socket)
-                os.set_blocking(socket, True)  # uvloop leaves it otherwise
+        self._stop_watching()
         return self._read()
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.remove_reader(self._connection.fileno())
+            os.set_blocking(self._connection.fileno(), True)  # uvloop leaves it otherwise
+        self._watcher = None
 
     def _check(self, cpu_limit: float, deadline: float) -> None:
         if self._process:

@@ -16,7 +16,7 @@ from msgspec import msgpack
 
 from baton_core.errors import RequestError
 from baton_decode.grammars.constraint import Constraint, Grammars
-from baton_decode.grammars.messages import Advance, Command, Compile, Fork, Masks, Reply
+from baton_decode.grammars.messages import Advance, Command, Compile, Fork, Reply
 
 COMPILING_BYTES = 512 << 20
 MATCHING_BYTES = 2 << 30  # it grows by kilobytes for each character of a bounded string
@@ -53,11 +53,20 @@ class Server:
             case Compile(grammar):
                 self._constraint = self._grammars.compile(grammar)
                 _limit_growth(MATCHING_BYTES)
-            case Masks(drafts):
-                return Reply(masks=self._constraint.masks(drafts))
-            case Advance(tokens):
-                self._constraint.advance(*tokens)
-        return Reply(finished=self._constraint.finished)
+                return Reply()
+            case Advance(tokens, drafts):
+                return self._advance(tokens, drafts)
+
+    def _advance(self, tokens: list[int], drafts: list[int] | None) -> Reply:
+        constraint = self._constraint
+        reply = Reply()
+        while reply.consumed < len(tokens) and not constraint.finished:
+            constraint.advance(tokens[reply.consumed])
+            reply.consumed += 1
+        reply.finished = constraint.finished
+        if drafts is not None and not reply.finished:
+            reply.masks = constraint.masks(drafts)
+        return reply
 
     def _fork(self) -> Reply | None:
         """Only the new process replies."""

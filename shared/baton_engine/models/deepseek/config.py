@@ -1,3 +1,5 @@
+"""The config.json of DeepSeek-V3 and V3.2."""
+
 from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -8,6 +10,11 @@ from baton_engine.models.config import DecoderConfig, Unlisted, check_divides
 
 class V3Config(DecoderConfig):
     default_positions: ClassVar[int] = 4096
+    known_layer_types: ClassVar[tuple[str, ...]] = (
+        *DecoderConfig.known_layer_types,
+        "indexed_attention",
+        "deepseek_sparse_attention",
+    )
 
     q_lora_rank: PositiveInt
     kv_lora_rank: PositiveInt
@@ -40,6 +47,10 @@ class V3Config(DecoderConfig):
             raise ValueError("topk_group must be at most n_group, and hold num_experts_per_tok")
         return self
 
+    @property
+    def draft_layers(self) -> int:
+        return self.num_nextn_predict_layers
+
     def is_dense(self, layer: int) -> bool:
         return layer < self.first_k_dense_replace
 
@@ -60,6 +71,10 @@ class V32Config(V3Config):
     index_topk_freq: Unlisted[Literal[1] | None] = None
     index_topk_pattern: Unlisted[None] = None
     indexer_types: Unlisted[list[Literal["full"]] | None] = None
+
+    @property
+    def sparse_topk(self) -> int:
+        return self.index_topk
 
     def is_dense(self, layer: int) -> bool:
         if self.mlp_layer_types and layer < len(self.mlp_layer_types):

@@ -1,29 +1,35 @@
-"""DeepSeek's blocks, its mixture of experts, and its multi-token-prediction (MTP) layer."""
+"""DeepSeek's layers, its mixture of experts, and its multi-token-prediction (MTP) layer."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from baton_engine.models.batch import Batch
-from baton_engine.models.decoder import Block, Decoder, Options, Sublayer
+from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer, Sublayer
 from baton_engine.models.deepseek.attention import LatentAttention
-from baton_engine.models.deepseek.config import V3Config
+from baton_engine.models.deepseek.config import V3Config, V32Config
 from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
+from baton_engine.models.family import ModelFamily
 from baton_engine.models.layers import MLP, Linear, RMSNorm
-from baton_engine.weights.loader import Loader, Weight
+from baton_engine.weights.formats import Weight
+from baton_engine.weights.loader import Loader
 
 
 class GroupedRouter:
     def __init__(self, load: Loader, config: V3Config) -> None:
-        self.ops, self.config = load.ops, config
+        self.ops = load.ops
+        self.config = config
         self.gate = Linear(load, "gate", config.hidden_size, config.n_routed_experts)
-        self.bias = load.vector("gate.e_score_correction_bias", config.n_routed_experts)
+        self.e_score_correction_bias = load.vector(
+            "gate.e_score_correction_bias", config.n_routed_experts
+        )
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.ops.route_grouped(
             self.gate(x, torch.float32),
-            self.bias,
+            self.e_score_correction_bias,
             groups=self.config.n_group,
             kept_groups=self.config.topk_group,
             count=self.config.num_experts_per_tok,
@@ -34,10 +40,12 @@ class GroupedRouter:
 
 def _expert_weights(load: Loader, config: V3Config) -> Iterable[Weight]:
     """This rank's gate, up and down."""
-    count, hidden, width = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    count = config.n_routed_experts
+    hidden = config.hidden_size
+    width = config.moe_intermediate_size
     if FUSED_GATE_UP in load:
         return fused_experts(load, FUSED_GATE_UP, FUSED_DOWN, count, hidden, width)
-    own = load.topology.world.share(count)
+    own = load.topology.world.shard_range(count)
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     return [
         load.stack([f"experts.{expert}.{name}_proj" for expert in own], shape)
@@ -47,51 +55,68 @@ def _expert_weights(load: Loader, config: V3Config) -> Iterable[Weight]:
 
 class MixtureOfExperts:
     def __init__(self, load: Loader, config: V3Config) -> None:
-        hidden, width = config.hidden_size, config.moe_intermediate_size
+        shared_width = config.moe_intermediate_size * config.n_shared_experts
         self.ops = load.ops
-        self.routed = Experts(load, GroupedRouter(load, config), *_expert_weights(load, config))
-        self.shared = MLP(load / "shared_experts", hidden, width * config.n_shared_experts)
+        self.experts = Experts(load, GroupedRouter(load, config), *_expert_weights(load, config))
+        self.shared_experts = MLP(load / "shared_experts", config.hidden_size, shared_width)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.ops.add(self.routed(x, batch), self.shared(x, batch))
+        return self.ops.add(self.experts(x, batch), self.shared_experts(x, batch))
 
 
 class MultiTokenPrediction:
-    """h′ᵢ = norm(Block(eh_proj·[enorm(Emb(tᵢ₊₁)) ; hnorm(hᵢ)])), where hᵢ is already normalised.
+    """h′ᵢ = norm(layer(eh_proj·[enorm(Emb(tᵢ₊₁)) ; hnorm(hᵢ)])), where hᵢ is already normalised.
 
-    The layer stores copies of the embedding and the head; the model's own are used instead.
+    The checkpoint has copies of the embedding and the head here; the model's own are used instead.
     """
 
-    def __init__(self, load: Loader, config: V3Config, block: Block) -> None:
+    def __init__(self, load: Loader, config: V3Config, layer: DecoderLayer) -> None:
         hidden = config.hidden_size
-        self.embedding_norm, self.state_norm, self.norm = (
-            RMSNorm(load / name, hidden, config.rms_norm_eps)
-            for name in ("enorm", "hnorm", "shared_head.norm")
-        )
-        self.merge = Linear(load, "eh_proj", 2 * hidden, hidden, load.topology.heads)
-        self.block = block
+        eps = config.rms_norm_eps
+        self.enorm = RMSNorm(load / "enorm", hidden, eps)
+        self.hnorm = RMSNorm(load / "hnorm", hidden, eps)
+        self.norm = RMSNorm(load / "shared_head.norm", hidden, eps)
+        self.eh_proj = Linear(load, "eh_proj", 2 * hidden, hidden, load.topology.heads)
+        self.layer = layer
 
     def __call__(self, embeddings: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        both = torch.cat([self.embedding_norm(embeddings), self.state_norm(states)], dim=1)
-        return self.norm(self.block(self.merge(both), batch))
+        both = torch.cat([self.enorm(embeddings), self.hnorm(states)], dim=1)
+        return self.norm(self.layer(self.eh_proj(both), batch))
 
 
-def build(load: Loader, config: V3Config, options: Options) -> Decoder:
+def build(load: Loader, config: V3Config, options: BuildOptions) -> Decoder:
     rope = config.rope_parameters.table(config.qk_rope_head_dim, options.positions, load.ops.device)
-    layers, depth = load / "model.layers", config.num_hidden_layers
+    depth = config.num_hidden_layers
 
-    def block(index: int) -> Block:
-        load = layers / index
-        attention = LatentAttention(load / "self_attn", config, rope, options)
+    def layer(index: int) -> DecoderLayer:
+        own = load / "model.layers" / index
+        self_attn = LatentAttention(own / "self_attn", config, rope, options)
         mlp: Sublayer
         if config.is_dense(index):
-            mlp = MLP(load / "mlp", config.hidden_size, config.intermediate_size)
+            mlp = MLP(own / "mlp", config.hidden_size, config.intermediate_size)
         else:
-            mlp = MixtureOfExperts(load / "mlp", config)
-        return Block(load, config, attention, mlp)
+            mlp = MixtureOfExperts(own / "mlp", config)
+        return DecoderLayer(own, config, self_attn, mlp)
 
-    blocks = [block(index) for index in range(depth)]
-    mtp = (
-        MultiTokenPrediction(layers / depth, config, block(depth)) if options.draft_layer else None
-    )
-    return Decoder(load, config, blocks, draft_layer=mtp)
+    layers = [layer(index) for index in range(depth)]
+    mtp = None
+    if options.draft_layer:
+        mtp = MultiTokenPrediction(load / "model.layers" / depth, config, layer(depth))
+    return Decoder(load, config, layers, draft_layer=mtp)
+
+
+V3 = ModelFamily(
+    "DeepseekV3ForCausalLM",
+    model_types=("deepseek_v3", "kimi_k2"),
+    config=V3Config,
+    build=build,
+    has_fp8_kv_cache=True,
+    unquantised=("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "eh_proj"),
+)
+V32 = replace(
+    V3,
+    architecture="DeepseekV32ForCausalLM",
+    # Some copies say deepseek_v3, for the sake of older versions of transformers.
+    model_types=("deepseek_v32", "deepseek_v3"),
+    config=V32Config,
+)

@@ -12,8 +12,9 @@ from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.topology import Group, Topology
 from baton_engine.ranks.rank import Rank
-from baton_engine.scheduling.plan import Draw, Plan, ReplicaPlan, Segment
-from baton_engine.step.graphs import FixedStep, batch_sizes
+from baton_engine.rehearsal.steps import set_up_for
+from baton_engine.scheduling.plan import SampleSpec, Segment, StepPlan
+from baton_engine.step.graphs import GraphRunner, batch_sizes
 from tests.support.checkpoints import random_prompt
 from tests.support.workers import generation, settings_for, workers
 
@@ -33,9 +34,9 @@ DP = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
 )
 async def test_results_are_those_of_ordinary_steps(model, flags, request, monkeypatch):
     folder, padded = request.getfixturevalue(model), []
-    forward = FixedStep.forward
+    forward = GraphRunner.forward
     monkeypatch.setattr(
-        FixedStep, "forward", lambda step, parts: padded.append(parts) or forward(step, parts)
+        GraphRunner, "forward", lambda step, parts: padded.append(parts) or forward(step, parts)
     )
     sampling = {"temperature": 5, "logit_bias": {7: 12, 8: 12}}
     requests = [
@@ -53,7 +54,7 @@ async def test_results_are_those_of_ordinary_steps(model, flags, request, monkey
         for reply, expected in zip(await replies, ordinary, strict=True):
             assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
     assert len(padded) > 10
-    carried = any(segment.carried is not None for parts in padded for segment in parts)
+    carried = any(segment.is_carried for parts in padded for segment in parts)
     assert carried == (flags.get("speculative_algorithm") != "NGRAM")
 
 
@@ -76,9 +77,10 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
     monkeypatch.setattr(
         Target, "launch", lambda _, kernel, grid, *a, **k: launches.append((kernel, grid))
     )
-    monkeypatch.setattr("baton_engine.step.runner.download", lambda tensor: tensor)
+    for module in ("runner", "logprobs"):
+        monkeypatch.setattr(f"baton_engine.step.{module}.download", lambda tensor: tensor)
     settings = settings_for(fp8_v32, dtype="bfloat16", context_length=64, **EAGLE, **flags)
-    config = replace(EngineConfig.read(fp8_v32, settings, "decode"), fixed_batch_sizes=(4,))
+    config = replace(EngineConfig.read(fp8_v32, settings, "decode"), graph_batch_sizes=(4,))
     ops, outline = (
         TritonOps(torch.bfloat16, "meta", Target(90, 132)),
         config.published_layout(),
@@ -88,24 +90,32 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
     cache = KVCache(config.inventory(outline, ops).cache, 32, 4, ops)
     runner = Rank(config, topology, model, cache, LOOPBACK).runner
 
-    def start(*segments):
-        launches.clear()
-        plan = Plan([ReplicaPlan(list(segments))] * config.layout.dp_size)
-        with torch.inference_mode():
-            return runner.start(plan, list(segments)), list(launches)
+    plain = SampleSpec(0, Sampling())
+    sampling = Sampling(presence_penalty=1, repetition_penalty=2, logit_bias={3: 1})
+    processed = SampleSpec(1, sampling, prompt=[5], output=[4])
+    processed.stop_tokens, processed.earliest_stop = frozenset([1]), 99
 
-    steered = Draw(Sampling(presence_penalty=1, logit_bias={3: 1}), 1, logprobs=2, output=[4])
-    steered.stop_tokens, steered.earliest_stop = frozenset([1]), 9
-    _, alone = start(Segment([5], 2, [0, 1], draw=Draw(Sampling())))
+    def start(*segments):
+        own = set_up_for(list(segments), cache)
+        own.sample_specs = [plain, processed]
+        own.segments = list(segments)
+        launches.clear()
+        with torch.inference_mode():
+            runner.update(own)
+            step = runner.forward(StepPlan([own] * config.layout.dp_size), own.segments)
+            step.sample({1: [b"\xff" * 64] * 2})
+        return step.finish, list(launches)
+
+    _, alone = start(Segment(0, [5], 2))
     _, together = start(
-        Segment([5, 6], 40, list(range(12)), draw=Draw(steered.sampling, 1, output=[4])),
-        Segment([0] * 4, 9, [12, 13, 14, 15], draw=Draw(Sampling(), 3), carried=0),
+        Segment(1, [5, 6], 40, drafts=1), Segment(0, [0] * 4, 9, drafts=3, is_carried=True)
     )
     assert alone == together and len(alone) > 100  # so one graph serves both
 
+    processed.logprobs = 2
     finish, _ = start(
-        Segment(list(range(30)), 0, list(range(8)), next_token=1, prompt_logprobs=1),
-        Segment([5, 6], 3, [8, 9], draw=steered),
+        Segment(0, list(range(30)), 0, next_token=1, prompt_logprobs=1),
+        Segment(1, [5, 6], 3, drafts=1),
     )
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         finish()

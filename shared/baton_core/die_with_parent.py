@@ -1,4 +1,4 @@
-"""`python tether.py PARENT_PID PROGRAM ...` becomes the program, which dies with the parent."""
+"""Run with PARENT_PID PROGRAM ..., this becomes the program, which dies with the parent."""
 
 import ctypes
 import os

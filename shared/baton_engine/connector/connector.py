@@ -1,0 +1,61 @@
+"""Adds a worker's KV transfers to its plans, and tells its schedulers what came of them."""
+
+from collections.abc import Callable
+
+from baton_core.layout import Layout
+from baton_engine.connector.links import LinkTable
+from baton_engine.connector.receiving import Recvs
+from baton_engine.connector.sending import SendBudget, Sends, SendState
+from baton_engine.scheduling.plan import RankReport, StepPlan
+from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler
+from baton_engine.scheduling.sequence import Sequence
+
+SEND_BUDGET_BYTES = 1 << 30
+
+
+class KVConnector:
+    def __init__(
+        self,
+        schedulers: list[Scheduler],
+        layout: Layout,
+        page_bytes: list[int],
+        chunk_pages: int,
+        wake: Callable[[], None],
+    ) -> None:
+        """`wake` asks for a step. `page_bytes` are those of a rank, for each cache group."""
+        self.links = LinkTable(wake)
+        self.kv_bytes = 0  # sent or received since the start
+        self._layout = layout
+        # A link gets half of this, which must hold what one step computes.
+        self._budget_bytes = max(SEND_BUDGET_BYTES, 2 * chunk_pages * sum(page_bytes))
+        self._recvs = [Recvs(scheduler, wake) for scheduler in schedulers]
+        self._sends = [Sends(scheduler, page_bytes) for scheduler in schedulers]
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a step will soon have news, even with nothing to compute."""
+        return self.links.is_busy or any(sends.active for sends in self._sends)
+
+    def send(self, sequence: Sequence, state: SendState) -> None:
+        """Send a queued sequence's pages as they fill, and end it when all have gone."""
+        self._sends[sequence.dp_rank].active[sequence] = state
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._recvs[sequence.dp_rank].cancel(sequence)
+        self._sends[sequence.dp_rank].active.pop(sequence, None)
+
+    def add_to(self, plan: StepPlan, batches: list[ScheduledBatch]) -> None:
+        self.links.add_to(plan)
+        for batch, recvs, sends in zip(batches, self._recvs, self._sends, strict=True):
+            recvs.add_to(batch)
+            plan.awaits_pages |= recvs.awaits_pages
+            if sends.active:
+                sends.add_to(batch.plan, SendBudget(self._budget_bytes, self.links))
+
+    def apply(self, reports: list[RankReport], planned_at: float) -> None:
+        self.kv_bytes = sum(report.kv_bytes for report in reports)
+        self.links.apply(reports)
+        for replica in range(self._layout.dp_size):
+            own = [reports[rank] for rank in self._layout.replica_ranks(replica)]
+            self._recvs[replica].apply(own, planned_at)
+            self._sends[replica].apply()

@@ -1,0 +1,98 @@
+"""The transfers that fill one replica's pages."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from baton_engine.connector.sources import KVLoad, KVTransferError, RecvState
+from baton_engine.scheduling.plan import KVRecv, RankReport
+from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler
+from baton_engine.scheduling.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+STALL_SECONDS = 60.0
+
+
+class Recvs:
+    def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._wake = wake
+        self._transfers = count()
+        self._active: dict[Sequence, RecvState] = {}
+        self._fetches: dict[asyncio.Task[None], Sequence] = {}
+        self._ended: list[int] = []
+
+    @property
+    def awaits_pages(self) -> bool:
+        return any(recv.is_owed_pages for recv in self._active.values())
+
+    def add_to(self, batch: ScheduledBatch) -> None:
+        batch.plan.recvs = [self._start(load) for load in batch.loads]
+        batch.plan.ended_recvs = self._ended
+        self._ended = []
+
+    def apply(self, reports: list[RankReport], planned_at: float) -> None:
+        """`reports` are from the replica's ranks, for a step that was planned at that time."""
+        for recv in list(self._active.values()):
+            in_place = min(report.received.get(recv.transfer, 0) for report in reports)
+            received = min(in_place, recv.announced)  # a sender vouches only for those
+            if received > recv.received:
+                recv.received = received
+                recv.progress_at = time.monotonic()
+            if recv.is_complete:
+                self._end(recv)
+                self._scheduler.finish_load(recv.load)
+            # The ranks look for pages once in a step. So the time up to its start counts against
+            # the source, and the step's own length does not.
+            elif recv.is_owed_pages and planned_at - recv.progress_at > STALL_SECONDS:
+                recv.is_stalled = True
+                recv.has_ended.set()
+
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence in self._active:
+            self._end(self._active[sequence])
+        for task, owner in self._fetches.items():
+            if owner is sequence:
+                task.cancel()
+
+    def _start(self, load: KVLoad) -> KVRecv:
+        sequence = load.sequence
+        kv = self._scheduler.kv
+        first_page = sequence.computed // kv.page_size
+        end_page = kv.pages_for(load.tokens)
+        pages = [table.between(first_page, end_page) for table in sequence.page_tables]
+        recv = RecvState(next(self._transfers), load, first_page, sum(map(len, pages)))
+        self._active[sequence] = recv
+        task = asyncio.create_task(self._fetch(recv))
+        self._fetches[task] = sequence
+        task.add_done_callback(self._fetches.pop)
+        return KVRecv(recv.transfer, pages)
+
+    async def _fetch(self, recv: RecvState) -> None:
+        sequence = recv.load.sequence
+        try:
+            await recv.load.source.fetch(recv, partial(self._announce, recv))
+        except KVTransferError as error:
+            log.warning("computing %r here; its hand-off failed: %s", sequence.id, error)
+        except Exception:
+            log.exception("computing %r here; its hand-off crashed", sequence.id)
+        if self._active.get(sequence) is recv:
+            self._end(recv)
+            self._scheduler.fail_load(recv.load)
+
+    def _announce(self, recv: RecvState, pages: int) -> None:
+        if not recv.is_owed_pages:
+            recv.progress_at = time.monotonic()
+        recv.announced = min(pages, recv.pages)
+        self._wake()
+
+    def _end(self, recv: RecvState) -> None:
+        """The plan that may give its pages to another sequence also tells the ranks of this."""
+        del self._active[recv.load.sequence]
+        self._ended.append(recv.transfer)
+        recv.has_ended.set()
+        self._wake()

@@ -1,0 +1,39 @@
+"""Drafting with the model's own multi-token-prediction layer, which SGLang calls EAGLE or NEXTN."""
+
+from torch import Tensor
+
+from baton_engine.models.batch import BatchSize
+from baton_engine.speculation.proposer import Proposer, Verified
+
+
+class MtpProposer(Proposer):
+    def propose_on_device(self, step: Verified) -> list[Tensor]:
+        inputs = step.inputs
+        forward = step.forward
+        # The layer has a KV cache of its own, so it runs on every token. Rows past a rejected
+        # draft get nonsense, which the next step overwrites unread.
+        successors = inputs.successors.index_put([inputs.logit_rows], step.sampled)
+        states = self.model.draft(successors, forward.states, forward.batch)
+        if not any(step.shape.samples):
+            return []
+        last_tokens = inputs.logit_rows[step.last_rows]
+        requests = inputs.requests[last_tokens]
+        return self.draft_chain(step, states[last_tokens], requests)
+
+    def draft_chain(self, step: Verified, states: Tensor, requests: Tensor) -> list[Tensor]:
+        """Run the layer on its own output, starting from each request's last sampled token.
+
+        A draft is sampled with the noise that the model will use at its position, so the two agree
+        wherever their distributions do, at any temperature.
+        """
+        positions = step.forward.positions[step.last_rows]
+        sampling = self.requests.sampling(requests)
+        drafts: list[Tensor] = []
+        for index in range(self.drafts):
+            if drafts:  # the row at position p pairs state p with token p + 1
+                size = BatchSize(step.shape.samples, len(requests), step.shape.longest + index)
+                batch = self.requests.batch(positions + (index - 1), requests, size)
+                states = self.model.draft(drafts[-1], states, batch)
+            rows = sampling.at(positions + (index + 1))
+            drafts.append(self.model.ops.sample(self.model.logits(states), rows))
+        return drafts

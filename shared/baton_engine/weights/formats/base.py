@@ -1,0 +1,78 @@
+"""What a weight format answers: how a matrix is read, sharded, packed and dequantised."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton_kernels import Matrix, Ops
+
+# (names, the shape of each, rows) → those rows of each stored tensor, stacked
+ReadRows = Callable[[list[str], tuple[int, ...], range], Tensor]
+# A stored tensor's type, or None if there is no such tensor.
+DtypeOf = Callable[[str], torch.dtype | None]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Rows of a matrix, or of a stack of them, still in its checkpoint's format.
+
+    Every part has a row for each row of the matrix, so any format can be cut between any two rows.
+    """
+
+    format: "WeightFormat"
+    parts: tuple[Tensor, ...]  # each [..., rows, any]
+
+    def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Weight":
+        """Rearrange any axis but the last."""
+        return Weight(self.format, tuple(map(rearrange, self.parts)))
+
+    def transposed(self, dtype: torch.dtype) -> "Weight":
+        """Quantisation runs along rows and does not survive this, so it is widened to `dtype`."""
+        return Weight(UNQUANTISED, (self.format.dequantise(self, dtype).mT,))
+
+
+class WeightFormat(ABC):
+    @abstractmethod
+    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
+        """Whether the matrix of that name is stored in this format."""
+
+    @abstractmethod
+    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
+        """A rank's shard of each named matrix, stacked. `shape` is that of a whole matrix."""
+
+    @abstractmethod
+    def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        """The matrix's values, as `dtype` unless they are stored as plain floats."""
+
+    @abstractmethod
+    def pack(self, weight: Weight, ops: Ops) -> Matrix:
+        """Hand the weight to the back end, which keeps it in a layout of its own."""
+
+    def stored_dtype(self, name: str) -> torch.dtype | None:
+        """The type of that tensor in a published checkpoint. None stands for the config's."""
+        return None
+
+
+class Unquantised(WeightFormat):
+    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
+        return True  # reading it then names a tensor that is missing or of an unknown type
+
+    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
+        return Weight(self, (read(names, shape, rows),))
+
+    def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        return weight.parts[0]
+
+    def pack(self, weight: Weight, ops: Ops) -> Matrix:
+        return ops.pack(weight.parts[0])
+
+
+UNQUANTISED = Unquantised()
+
+
+def filled(out: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    """Skips the arithmetic for meta tensors, on which it would import torch's whole compiler."""
+    return out if out.is_meta else out.copy_(compute())

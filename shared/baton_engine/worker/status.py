@@ -1,0 +1,35 @@
+"""The part of a worker's status that is fixed at start-up."""
+
+from dataclasses import asdict
+
+from baton_engine.config.engine_config import Fingerprint
+from baton_engine.ranks.rank import Rank
+from baton_proto.v1.worker_pb2 import WorkerStatus
+
+
+def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
+    config = leader.config
+    settings = config.settings
+    cache = leader.cache
+    return WorkerStatus(
+        **asdict(config.layout),
+        context_length=leader.context_length,
+        pages_total=cache.pages * len(cache.groups) * config.layout.dp_size,
+        checkpoint=fingerprint.entries["checkpoint"],
+        weights_digest=fingerprint.weights_digest,
+        device=config.device.type,
+        dtype=fingerprint.entries["dtype"],
+        kv_cache_dtype=settings.kv_cache_dtype,
+        speculation=settings.speculative_algorithm or "",
+        page_size=settings.page_size,
+        key_lookahead=1 if settings.uses_draft_layer else 0,
+        prefix_cache=not settings.disable_radix_cache,
+        chunk_size=settings.chunked_prefill_size,
+        index_topk=config.model.sparse_topk,
+        min_handoff_tokens=settings.min_handoff_tokens,
+        max_running=settings.max_running_requests,
+        max_queued=settings.max_queued_requests,
+        kernels=cache.ops.name,
+        batch_invariant=cache.ops.batch_invariant,
+        supports_min_tokens=True,
+    )
