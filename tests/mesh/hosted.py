@@ -24,8 +24,8 @@ class Mesh:
         self.gateway = Gateway(8000, host=self.front.address)
         self.http = network.enter_context(closing(self.gateway.http))
 
-    def start(self, host, role, *flags, program=BATON):
-        flags += "--host", host.address, "--nats-url", self._nats.url, "--cpu-threads", 1
+    def start(self, host, role, *flags, program=BATON, listen=None):
+        flags += "--host", listen or host.address, "--nats-url", self._nats.url, "--cpu-threads", 1
         with host.entered():
             return self.network.enter_context(Command(role, RECALL, *flags, program=program))
 

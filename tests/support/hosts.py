@@ -12,6 +12,7 @@ from tests.support.programs import program
 
 _LIBC = ctypes.CDLL(None, use_errno=True)  # Python 3.11 has no os.setns
 _CLONE_NEWNET = 0x40000000
+_NOBODY = "10.0.0.250"
 
 
 def _open_current():
@@ -49,6 +50,20 @@ class Host:
         with self.entered():
             script = "\n".join(commands)
             subprocess.run([program("ip"), "-batch", "-"], input=script, text=True, check=True)
+
+    @contextmanager
+    def firewall(self, peer, *open_ports):
+        """Silently drops what this host sends to the peer, except from or to those TCP ports."""
+        rules = [f"pref 20 to {peer.address} lookup 7"]
+        for port in open_ports:
+            rules += [f"pref 10 ipproto tcp {end} {port} lookup main" for end in ("sport", "dport")]
+        self.ip(
+            f"neighbour replace {_NOBODY} lladdr 02:00:00:00:00:99 dev eth0",
+            f"route replace default via {_NOBODY} table 7",
+            *(f"rule add {rule}" for rule in rules),
+        )
+        yield
+        self.ip(*(f"rule delete {rule}" for rule in rules))
 
 
 class Network(ExitStack):

@@ -23,6 +23,7 @@ from baton_engine.distributed.devices import CPU, Marker
 from baton_engine.distributed.process_groups import (
     FOREVER,
     Interface,
+    PeerLostError,
     ProcessGroup,
     Store,
     join_store,
@@ -107,7 +108,10 @@ class _End(ABC):
                 f"a rank cannot reach the bootstrap port {spec.link.rendezvous}"
             ) from None
         self._wait_for_other_end(store)
-        group = ProcessGroup(store, spec.name, self._side, 2, spec.interface)
+        try:
+            group = ProcessGroup(store, spec.name, self._side, 2, spec.interface)
+        except PeerLostError as error:
+            raise RuntimeError(f"the ranks cannot reach each other's ports: {error}") from None
         store.set_timeout(spec.patience)  # NCCL uses it later
         return group
 
