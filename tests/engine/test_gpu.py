@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton_core.generation import Sampling
-from baton_engine.step.graphs import FixedStep
+from baton_engine.step.graphs import GraphRunner
 from tests.support.checkpoints import RECALL, TOPK, random_prompt
 from tests.support.deployments import DEPLOYMENTS, flags_of
 from tests.support.drafts import draft_error, record_drafts
@@ -26,16 +26,16 @@ def noisy(length):
 @pytest.mark.parametrize(("model", "flags"), [("v32", EAGLE), ("granite", {})])
 async def test_graphs_and_overlap_match_transformers(model, flags, with_oracle, monkeypatch):
     folder, oracle = with_oracle(model)
-    replayed, forward = [], FixedStep.forward
+    replayed, forward = [], GraphRunner.forward
     monkeypatch.setattr(
-        FixedStep, "forward", lambda step, parts: replayed.extend(parts) or forward(step, parts)
+        GraphRunner, "forward", lambda step, parts: replayed.extend(parts) or forward(step, parts)
     )
     requests = [noisy(length) for length in (1, TOPK - 1, TOPK, TOPK + 1, 10 * TOPK)]
     async with workers(folder, as_on_gpu=not ON_GPU, **DEVICE, **flags) as pair:
         for each, reply in zip(requests, await pair.generate_all(requests), strict=True):
             oracle.check(each.prompt, reply)
         assert pair.prefill.status.kv_bytes_sent == pair.decode.status.kv_bytes_received > 0
-    assert any(segment.carried is not None for segment in replayed)
+    assert any(segment.is_carried for segment in replayed)
 
 
 async def test_draft_logits_match_transformers(with_oracle):

@@ -1,4 +1,4 @@
-"""The long runs behind the figures in docs/judging.md."""
+"""The long runs behind the figures in docs/performance.md."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 Precision = Literal["float32", "bfloat16", "fp8"]
 
-# docs/judging.md sets these beside measured rounding.
+# docs/performance.md gives the rounding that was measured.
 _MOST: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.2, "fp8": 0.3}
 _LEAST: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.04, "fp8": 0.06}
 _MARGIN = 3  # times the largest gap that rounding was seen to make
