@@ -71,7 +71,8 @@ class _Weights:
 
     def __init__(self, config: dict[str, Any], seed: int) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._config, self._hidden = config, config["hidden_size"]
+        self._config = config
+        self._hidden = config["hidden_size"]
         self._generator = torch.Generator().manual_seed(seed)
         self._draw("model.embed_tokens.weight", config["vocab_size"], self._hidden, std=1)
         self._norm("model.norm", self._hidden)
@@ -92,8 +93,12 @@ class _Weights:
 
     def _attention(self, name: str) -> None:
         c = self._config
-        heads, q_rank, kv_rank = c["num_attention_heads"], c["q_lora_rank"], c["kv_lora_rank"]
-        nope, rope, value = c["qk_nope_head_dim"], c["qk_rope_head_dim"], c["v_head_dim"]
+        heads = c["num_attention_heads"]
+        q_rank = c["q_lora_rank"]
+        kv_rank = c["kv_lora_rank"]
+        nope = c["qk_nope_head_dim"]
+        rope = c["qk_rope_head_dim"]
+        value = c["v_head_dim"]
         self._linear(f"{name}.q_a_proj", q_rank, self._hidden)
         self._norm(f"{name}.q_a_layernorm", q_rank)
         self._linear(f"{name}.q_b_proj", heads * (nope + rope), q_rank)
@@ -103,7 +108,8 @@ class _Weights:
         self._linear(f"{name}.o_proj", self._hidden, heads * value)
 
     def _indexer(self, name: str) -> None:
-        heads, width = self._config["index_n_heads"], self._config["index_head_dim"]
+        heads = self._config["index_n_heads"]
+        width = self._config["index_head_dim"]
         self._linear(f"{name}.wq_b", heads * width, self._config["q_lora_rank"])
         self._linear(f"{name}.wk", width, self._hidden)
         self._linear(f"{name}.weights_proj", heads, self._hidden)
@@ -111,7 +117,8 @@ class _Weights:
         self._draw(f"{name}.k_norm.bias", width, std=0.1)
 
     def _experts(self, name: str) -> None:
-        count, width = self._config["n_routed_experts"], self._config["moe_intermediate_size"]
+        count = self._config["n_routed_experts"]
+        width = self._config["moe_intermediate_size"]
         self._linear(f"{name}.gate", count, self._hidden)
         # Selection scores are mostly negative, so masking other groups with 0 instead of −∞ shows.
         bias = f"{name}.gate.e_score_correction_bias"

@@ -20,7 +20,7 @@ from baton_core.layout import Role
 from baton_core.settings import Settings
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.memory import GIB
-from baton_engine.rehearsal.steps import Workload
+from baton_engine.rehearsal.steps import SyntheticStep
 from baton_engine.rehearsal.trace import RehearsalError
 from baton_engine.rehearsal.worker import Rehearsal, rehearse
 from tools.random_checkpoint import PUBLISHED, write_config
@@ -38,8 +38,11 @@ CP: dict[str, Any] = {
 
 # Which variants a prompt needs depends on its length, so these go from one token to a whole chunk.
 _ASSORTED_PROMPTS = [
-    *(Workload(prompts=1, prompt_tokens=n) for n in (3, 10, 40, 100, 300, 600, 1000, 1500, 2048)),
-    *(Workload(prompts=1, prompt_tokens=n, context=4096) for n in (1, 17, 70, 200, 700, 2048)),
+    *(
+        SyntheticStep(prompts=1, prompt_tokens=n)
+        for n in (3, 10, 40, 100, 300, 600, 1000, 1500, 2048)
+    ),
+    *(SyntheticStep(prompts=1, prompt_tokens=n, context=4096) for n in (1, 17, 70, 200, 700, 2048)),
 ]
 _SHALLOW = PUBLISHED | {"num_hidden_layers": PUBLISHED["first_k_dense_replace"] + 1}
 _EXTRA_LAYERS = PUBLISHED["num_hidden_layers"] - _SHALLOW["num_hidden_layers"]
@@ -50,25 +53,25 @@ class Worker:
     title: str
     role: Role
     flags: dict[str, Any]
-    steps: Sequence[Workload]
+    steps: Sequence[SyntheticStep]
 
 
-_DECODES = [Workload(decoding=requests, context=4096) for requests in (1, 64, 256)]
-_PROMPT_8K = Workload(prompts=1, prompt_tokens=8192)
-_PROMPT_64K = Workload(prompts=1, prompt_tokens=65535)
+_DECODES = [SyntheticStep(decoding=requests, context=4096) for requests in (1, 64, 256)]
+_PROMPT_8K = SyntheticStep(prompts=1, prompt_tokens=8192)
+_PROMPT_64K = SyntheticStep(prompts=1, prompt_tokens=65535)
 
 WORKERS = {
     "dp-prefill": Worker(
         "The DP deployment's prefill worker",
         "prefill",
         DP,
-        [Workload(prompts=8, prompt_tokens=2048)],
+        [SyntheticStep(prompts=8, prompt_tokens=2048)],
     ),
     "dp-decode": Worker(
         "The DP deployment's decode worker",
         "decode",
         DP,
-        [*_DECODES, Workload(decoding=248, prompts=1, prompt_tokens=100, context=4096)],
+        [*_DECODES, SyntheticStep(decoding=248, prompts=1, prompt_tokens=100, context=4096)],
     ),
     "cp-prefill": Worker(
         "The CP deployment's prefill worker", "prefill", CP, [_PROMPT_8K, _PROMPT_64K]
@@ -80,7 +83,7 @@ WORKERS = {
         "A DP8 decode worker with the CP flags, computing prompts whose hand-off failed",
         "decode",
         CP | DP | {"disable_cuda_graph": True},
-        [_PROMPT_64K, Workload(prompts=8, prompt_tokens=65535)],
+        [_PROMPT_64K, SyntheticStep(prompts=8, prompt_tokens=65535)],
     ),
 }
 
@@ -105,7 +108,7 @@ class WorkerCost:
     free_bytes: int
     ready_variants: int
     late_variants: int
-    steps: dict[Workload, StepCost]
+    steps: dict[SyntheticStep, StepCost]
 
 
 def gpu_config(config: dict[str, Any], role: Role, flags: dict[str, Any]) -> EngineConfig:
@@ -122,7 +125,7 @@ def costs_of(worker: Worker) -> WorkerCost:
     All that the full model has beyond it is MoE layers, which gives the cost of one.
     """
 
-    def ranks(config: dict[str, Any], steps: Sequence[Workload]) -> list[Rehearsal]:
+    def ranks(config: dict[str, Any], steps: Sequence[SyntheticStep]) -> list[Rehearsal]:
         return rehearse(gpu_config(config, worker.role, worker.flags), steps, H200_BYTES)
 
     full = ranks(PUBLISHED, worker.steps)
@@ -137,7 +140,7 @@ def costs_of(worker: Worker) -> WorkerCost:
     )
 
 
-def _step_cost(step: Workload, full: list[Rehearsal], shallow: list[Rehearsal]) -> StepCost:
+def _step_cost(step: SyntheticStep, full: list[Rehearsal], shallow: list[Rehearsal]) -> StepCost:
     traces = [rank.steps[step] for rank in full]
     collectives = max(len(trace.collectives) for trace in traces)
     nbytes = max(trace.collective_bytes for trace in traces)

@@ -303,7 +303,8 @@ class SpeculationSettings(_Section):
 
     @model_validator(mode="after")
     def _check_speculation_flags(self) -> Self:
-        steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
+        steps = self.speculative_num_steps
+        verified = self.speculative_num_draft_tokens
         if self.speculative_eagle_topk > 1:
             raise ValueError("--speculative-eagle-topk must be 1: drafts are chains, not trees")
         if (steps or verified) and not self.speculative_algorithm:

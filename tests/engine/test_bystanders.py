@@ -39,8 +39,8 @@ class CountedSteps:
         self._permits.release(steps)
 
     def _count(self, plan):
-        rows = {each.row for each in self._scheduler.active if len(each.tokens) > 10_000}
-        if any(segment.request in rows for segment in plan.replicas[0].segments):
+        rows = {each.request_row for each in self._scheduler.active if len(each.tokens) > 10_000}
+        if any(segment.request_row in rows for segment in plan.replicas[0].segments):
             self.begun += 1
             assert self._permits.acquire(timeout=60)
 
@@ -58,7 +58,7 @@ async def test_a_short_prompt_passes_a_long_one_within_three_of_its_steps(
         long_reply = asyncio.create_task(pair.generate(long))
         await eventually(lambda: steps.begun)
         short_reply = asyncio.create_task(pair.generate(short))
-        await eventually(lambda: computing.engine.load == 2)
+        await eventually(lambda: computing.engine.request_count == 2)
         steps.allow(3)  # the one under way counts
         await eventually(short_reply.done, seconds=30)
         steps.allow(1000)

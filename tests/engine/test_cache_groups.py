@@ -104,7 +104,7 @@ async def test_prompts_that_are_preempted_at_prefill_send_each_page_and_score_on
         pair.prefill.before_step = lambda plan: plan.computes and may_run.wait(60)
         requests = [generation(prompt, prompt_logprobs=1) for prompt in prompts]
         asking = asyncio.create_task(pair.generate_all(requests))
-        await eventually(lambda: pair.prefill.engine.load == len(prompts))
+        await eventually(lambda: pair.prefill.engine.request_count == len(prompts))
         may_run.set()
         replies = await asking
         assert pair.prefill.status.kv_bytes_sent == pair.decode.status.kv_bytes_received

@@ -117,13 +117,13 @@ async def test_a_slow_grammar_is_refused_once_for_all_and_remembered(compiler, m
     await eventually(lambda: not forks())
 
 
-async def test_a_dear_grammar_is_compiled_once_until_it_expires(compiler, monkeypatch):
-    dear = as_grammar(chain(2000))
-    (await compiler.matcher(dear)).close()
+async def test_a_costly_grammar_is_compiled_once_until_it_expires(compiler, monkeypatch):
+    costly = as_grammar(chain(2000))
+    (await compiler.matcher(costly)).close()
     await eventually(lambda: len(forks()) == 1)
     [kept] = forks()
     monkeypatch.setattr(cache, "_KEPT_SECONDS", 0.01)
-    with closing(await compiler.matcher(dear)) as matcher:
+    with closing(await compiler.matcher(costly)) as matcher:
         assert len(kept.children()) == 1
         await eventually(lambda: not kept.is_running())
         assert await masks(matcher)

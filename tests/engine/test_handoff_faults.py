@@ -126,18 +126,19 @@ async def test_a_long_local_step_is_not_blamed_on_the_peer(llama, held_chunks, m
 async def test_a_slow_peer_holds_up_only_its_own_pages(llama, held_chunks, monkeypatch):
     monkeypatch.setattr(connector, "SEND_BUDGET_BYTES", 0)  # leaves two chunks, of four pages
     async with (
-        workers(llama, chunked_prefill_size=16) as slow,
+        workers(llama, chunked_prefill_size=16, prefill_flags={"max_running_requests": 2}) as slow,
         running(Worker(settings_for(llama), "decode")) as (decode,),
     ):
-        asking = asyncio.create_task(handed_off(slow, llama, 100))
+        asking = asyncio.gather(*(handed_off(slow, llama, 100, seed) for seed in range(2, 6)))
         active = slow.prefill.engine.schedulers[0].active
+        await eventually(lambda: slow.prefill.engine.request_count == 4)
         await eventually(lambda: active and active[0].computed == 99)
         (slow_end,) = {end for end, _ in held_chunks}
         held_chunks.holds = lambda end: end is slow_end
         assert await handed_off(Pair(slow.prefill, decode), llama, 100, seed=1)
         assert sum(chunk.pages for _, chunk in held_chunks) == 4
         held_chunks.release()
-        assert await asking
+        assert all(await asking)
 
 
 async def test_ranks_that_want_the_same_heads_share_one_copy(v32, held_chunks):

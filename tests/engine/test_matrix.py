@@ -157,7 +157,7 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
 
     # All the long requests have penalties, and some have a grammar. Neither may stop the overlap.
     assert bool(padded_steps) == (steps != "ordinary")
-    decoding = [plan for plan in pair.decode.plans if plan.only_samples]
+    decoding = [plan for plan in pair.decode.plans if plan.has_no_partial_prompt]
     overlaps = steps != "ordinary" and speculation != "ngram"
     assert {plan.overlaps for plan in decoding} == {overlaps}
     for has_grammar in (False, True):

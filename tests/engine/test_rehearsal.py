@@ -10,7 +10,7 @@ from baton_engine.models.experts import Experts
 from baton_engine.models.layers import RMSNorm
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
-from baton_engine.rehearsal.steps import Workload
+from baton_engine.rehearsal.steps import SyntheticStep
 from baton_engine.rehearsal.trace import RehearsalError
 from baton_engine.rehearsal.worker import rehearse
 from baton_kernels.gpu import TritonOps
@@ -18,7 +18,10 @@ from tools.random_checkpoint import PUBLISHED
 from tools.rehearse import CP, DP, H200_BYTES, gpu_config
 
 TWO_LAYERS = PUBLISHED | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
-DECODE, PROMPT = Workload(decoding=1, context=100), Workload(prompts=1, prompt_tokens=3001)
+DECODE, PROMPT = (
+    SyntheticStep(decoding=1, context=100),
+    SyntheticStep(prompts=1, prompt_tokens=3001),
+)
 
 
 def rehearse_small(flags, role="decode", steps=(DECODE, PROMPT)):

@@ -38,7 +38,7 @@ async def test_random_traffic_gives_each_request_its_own_tokens_and_leaks_nothin
         if generations and rng.random() < 0.05:
             victim = rng.choice(generations[-8:])
             cancelled.add(victim)
-            bench.cancel(victim)
+            bench.scheduler.end(victim)
 
     for _ in range(400):
         if rng.random() < 0.3:
@@ -72,7 +72,7 @@ def test_random_prompts_send_each_page_that_the_receiver_lacks_once(groups, seed
         bench.scheduler.enqueue(sequence)
         bench.connector.send(sequence, send)
         bench.step()
-    while bench.scheduler.load:
+    while bench.scheduler.request_count:
         bench.step()
     assert bench.kv.pages_in_use == 0 and any(sequence.cached_tokens for sequence in sends)
 
@@ -252,7 +252,7 @@ async def test_a_hand_off_begins_while_a_long_prompt_is_computed_here():
     handed_off = bench.add([2] * 300, 1, [ToySource(bench)])
     assert [len(segment.tokens) for segment in bench.step().segments] == [20]
     assert handed_off.phase is Phase.LOADING
-    bench.cancel(handed_off)
+    bench.scheduler.end(handed_off)
 
 
 def test_short_prompts_cannot_keep_a_long_one_from_its_pages():

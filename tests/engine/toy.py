@@ -45,9 +45,9 @@ class ToyRank:
     def execute(self, plan):
         for request in plan.released:
             self._samplers.remove(request)
-        self._samplers.update(spec.request for spec in plan.sample_specs)
+        self._samplers.update(spec.request_row for spec in plan.sample_specs)
         for update in plan.page_updates:
-            self._tables[update.request, update.group] |= enumerate(update.pages, update.first)
+            self._tables[update.request_row, update.group] |= enumerate(update.pages, update.first)
         outputs = [self._run(segment) for segment in plan.segments]
         for recv in plan.recvs:
             self.recvs[recv.transfer] = recv.pages
@@ -77,7 +77,7 @@ class ToyRank:
             self._slots[self._slot(request, group, position)] = value
 
     def _run(self, segment):
-        request, start, new = segment.request, segment.start, segment.tokens
+        request, start, new = segment.request_row, segment.start, segment.tokens
         if segment.is_carried:
             self.carried_segments += 1
             start, new = self._carry[request]
@@ -92,7 +92,7 @@ class ToyRank:
         return self._sample(segment, seen) if segment.samples else SegmentOutput()
 
     def _sample(self, segment, seen):
-        assert segment.request in self._samplers
+        assert segment.request_row in self._samplers
         output = SegmentOutput()
         for length in range(len(seen) - segment.drafts, len(seen) + 1):
             output.tokens.append(successor(seen[:length]))
@@ -101,8 +101,8 @@ class ToyRank:
         truth = continued(seen[:length], 1 + self.draft_steps)[length + 1 :]
         output.drafts = [token if self.rng.random() < 0.7 else 9 for token in truth]
         for position in range(length, length + self.draft_steps - 1):
-            self._write(segment.request, position, "a draft layer's scratch")
-        self._carry[segment.request] = length, [output.tokens[-1], *output.drafts]
+            self._write(segment.request_row, position, "a draft layer's scratch")
+        self._carry[segment.request_row] = length, [output.tokens[-1], *output.drafts]
         return output
 
 
@@ -147,17 +147,13 @@ class Bench:
         self.scheduler.enqueue(generation)
         return generation
 
-    def cancel(self, sequence):
-        self.connector.cancel(sequence)
-        self.scheduler.end(sequence)
-
     def step(self, meanwhile=lambda: None):
         batch = self.scheduler.schedule()
         plan = StepPlan([batch.plan])
         self.connector.add_to(plan, [batch])
         self._inflight.append((batch, self.rank.execute(batch.plan)))
         meanwhile()
-        while len(self._inflight) > (self.overlaps and plan.only_samples):
+        while len(self._inflight) > (self.overlaps and plan.has_no_partial_prompt):
             finished, report = self._inflight.pop(0)
             self.scheduler.apply(finished, report.outputs)
             self.connector.apply([report], time.monotonic())
@@ -172,6 +168,6 @@ class Bench:
         for _ in range(5000):
             self.step()
             await asyncio.sleep(0)
-            if not self.scheduler.load:
+            if not self.scheduler.request_count:
                 break
         self.finish()

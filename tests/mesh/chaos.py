@@ -21,7 +21,7 @@ from tools.recall_model.task import draw_case
 
 FLAGS = (
     *("--deterministic", "--speculative-algorithm", "EAGLE", "--cpu-threads", 1),
-    # Each prompt crosses in several parcels, and the cache is small enough to evict and preempt.
+    # Each prompt crosses in several chunks, and the cache is small enough to evict and preempt.
     *("--chunked-prefill-size", 96, "--min-handoff-tokens", 32, "--max-total-tokens", 3072),
     *("--log-level", "warning"),
 )

@@ -24,7 +24,7 @@ async def test_the_excess_is_refused_at_once_and_before_any_prefill():
         brake = Brake([decode], 1)
         taken = [asyncio.create_task(ask(one, seed)) for seed in range(4)]
         await brake.stopped
-        await eventually(lambda: decode.engine.load == 4)
+        await eventually(lambda: decode.engine.request_count == 4)
         for http in (one, other):
             for reply in await asyncio.gather(*(ask(http, s, stream=True) for s in range(4, 22))):
                 assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
@@ -47,7 +47,7 @@ async def test_requests_with_many_choices_leave_places_for_others():
     async with started("decode", **flags) as (decode,), gateway(decode) as http:
         many = {"prompt": [[5]] * 8, "n": 128, "max_tokens": 2000}
         async with running(ask(http, 0, **many)), running(ask(http, 1, **many)):
-            await eventually(lambda: decode.engine.load == 2 + 3)
+            await eventually(lambda: decode.engine.request_count == 2 + 3)
             replies = await asyncio.gather(*(ask(http, seed) for seed in range(3)))
             assert [reply.status_code for reply in replies] == [200] * 3
 
@@ -59,9 +59,9 @@ async def test_a_client_that_leaves_the_queue_makes_room():
             for seed in range(4):
                 await clients.enter_async_context(running(ask(http, seed)))
             await brake.stopped
-            await eventually(lambda: decode.engine.load == 4)
+            await eventually(lambda: decode.engine.request_count == 4)
             assert (await ask(http, 1)).status_code == 429
-        await eventually(lambda: decode.engine.load == 0)
+        await eventually(lambda: decode.engine.request_count == 0)
         brake.released.set()
         assert (await ask(http, 1)).status_code == 200
 

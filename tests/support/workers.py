@@ -186,7 +186,7 @@ async def until_idle(workers):
     """Until none that is still up has a request or holds a page."""
 
     def is_idle(worker):
-        return worker.task.done() or not (worker.engine.load or worker.status.pages_in_use)
+        return worker.task.done() or not (worker.engine.request_count or worker.status.pages_in_use)
 
     await eventually(lambda: all(map(is_idle, workers)))
 

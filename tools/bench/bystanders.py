@@ -20,7 +20,9 @@ from baton_proto.v1.decode_pb2_grpc import DecodeStub
 from tools.bench.services import serving
 from tools.bench.workloads import model_path, random_request, random_tokens, report
 
-_LONG, _SHORT, _CHUNK = 20_000, 300, 2048
+_LONG = 20_000
+_SHORT = 300
+_CHUNK = 2048
 _BURST = 64
 _VOCABULARY = range(49_152)
 _SECRET = "only-for-this-benchmark"

@@ -41,7 +41,8 @@ def start(model: str, hashing: str) -> tuple[float, float]:
 
 def measure(model: str) -> None:
     start(model, "with")  # fills the page cache
-    ratios, shares = [], []
+    ratios = []
+    shares = []
     for _ in range(ROUNDS):
         seconds, share = start(model, "with")
         ratios.append(seconds / start(model, "without")[0])

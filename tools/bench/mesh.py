@@ -101,7 +101,8 @@ async def _report_gaps(server: Server, layout: str) -> None:
         gaps = sorted(after - before for before, after in pairs if begin < after <= end)
         return gaps[int(0.99 * len(gaps))]
 
-    calm, busy = slow_gap(start, prompt.sent), slow_gap(prompt.sent, time.perf_counter())
+    calm = slow_gap(start, prompt.sent)
+    busy = slow_gap(prompt.sent, time.perf_counter())
     figure = f"{busy / calm:.2f}× ({calm * 1e3:.0f} ms, {busy * 1e3:.0f} ms)"
     report(f"granite, {layout}: p99 gap as a 4k prompt arrives", figure)
     if not landing.cancelled():

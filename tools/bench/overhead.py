@@ -15,7 +15,10 @@ import psutil
 from tools.bench.services import serving
 from tools.smollm2 import smollm2_folder
 
-REQUESTS, PROMPT, OUTPUT, ROUNDS = 16, 128, 64, 2
+REQUESTS = 16
+PROMPT = 128
+OUTPUT = 64
+ROUNDS = 2
 
 
 def thread_seconds(mesh: psutil.Process) -> dict[int, float]:

@@ -27,7 +27,8 @@ from baton_proto.v1.worker_pb2 import WorkerStatus
 from tools.bench.services import address_of, cpu_seconds, raw_post, serving
 
 MODEL = Path(__file__).parents[2] / "tests" / "data" / "recall-v32"
-STREAMS, SECONDS = 256, 5
+STREAMS = 256
+SECONDS = 5
 WORD = "OWL"  # one token
 TOOL = {"type": "function", "function": {"name": "report"}}  # so that the parser looks for calls
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "tools": [TOOL], "stream": True}
@@ -64,10 +65,12 @@ class Emitter(decode_pb2_grpc.DecodeServicer):
 
     async def Feed(self, request: FeedRequest, context: Context) -> AsyncIterator[FeedResponse]:
         """Like a real worker, it merges the steps that it took while the feed was full."""
-        start, sent = time.monotonic(), 0
+        start = time.monotonic()
+        sent = 0
         while True:
             steps = max(int((time.monotonic() - start) / self._step_seconds) - sent, 1)
-            tokens, sent = self._tokens * steps, sent + steps
+            tokens = self._tokens * steps
+            sent = sent + steps
             yield FeedResponse(
                 responses=[DecodeResponse(id=i, tokens=tokens) for i in self.running]
             )
@@ -85,7 +88,8 @@ class Reader(asyncio.Protocol):
 
 
 async def measure(offered: float) -> dict[str, float]:
-    emitter, settings = Emitter(offered), Settings.load(model_path=str(MODEL))
+    emitter = Emitter(offered)
+    settings = Settings.load(model_path=str(MODEL))
     endpoint = WorkerEndpoint(settings, "decode", Drain(0))
     decode_pb2_grpc.add_DecodeServicer_to_server(emitter, endpoint.rpc.server)
     emitting = asyncio.create_task(endpoint.serve(emitter, CacheJournal()))
@@ -97,7 +101,8 @@ async def measure(offered: float) -> dict[str, float]:
             await asyncio.sleep(0.1)
 
         def totals() -> list[float]:
-            events, tokens = sum(r.events for r in readers), sum(r.tokens for r in readers)
+            events = sum(r.events for r in readers)
+            tokens = sum(r.tokens for r in readers)
             return [time.monotonic(), tokens, events, cpu_seconds(gateway)]
 
         before = totals()

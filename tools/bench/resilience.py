@@ -17,7 +17,8 @@ from baton_cli.client.server import Server
 from tools.bench.services import address_of, raw_post, serving, shared_once_bytes
 from tools.smollm2 import smollm2_folder
 
-STREAMS, PLACES = 4, 16
+STREAMS = 4
+PLACES = 16
 ROUNDS, SECONDS = 6, 8  # the two loads take turns, since a machine's speed drifts
 
 
@@ -50,7 +51,8 @@ async def longest_pause(server: Server, blow: signal.Signals) -> float:
 
 class Load:
     def __init__(self, server: Server, mesh: psutil.Process) -> None:
-        self._address, self._mesh = address_of(server), mesh
+        self._address = address_of(server)
+        self._mesh = mesh
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._writers: set[asyncio.StreamWriter] = set()
         self._tokens = self._served = 0
@@ -79,7 +81,8 @@ class Load:
 
     async def _ask(self) -> None:
         """By hand, since an HTTP client would take a tenth of the cores that are being measured."""
-        start, body = time.monotonic(), completion(32, random.randint(16, 48))
+        start = time.monotonic()
+        body = completion(32, random.randint(16, 48))
         body["stream_options"] = {"include_usage": True}
         line = self._idle.pop() if self._idle else await asyncio.open_connection(*self._address)
         reader, writer = line
@@ -91,12 +94,15 @@ class Load:
         else:
             events = await reader.readuntil(b"\r\n0\r\n\r\n")
             assert b'"completion_tokens":%d,' % body["max_tokens"] in events, events
-            self._tokens, self._served = self._tokens + body["max_tokens"], self._served + 1
+            self._tokens = self._tokens + body["max_tokens"]
+            self._served = self._served + 1
         self._idle.append(line)
 
     async def _observe(self, traffic: list[asyncio.Task[None]]) -> Json:
         await asyncio.sleep(SECONDS / 3)
-        self._tokens, self._served, self._refusals = 0, 0, []
+        self._tokens = 0
+        self._served = 0
+        self._refusals = []
         await asyncio.sleep(SECONDS)
         for task in traffic:
             task.result() if task.done() else task.cancel()

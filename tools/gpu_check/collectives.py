@@ -69,7 +69,8 @@ def bytes_per_second(group: ProcessGroup, device: torch.device) -> float:
 
 
 def run_rank(rank: int, size: int, kind: str, meeting_point: str) -> None:
-    device, store = device_of(kind, rank), join_store(meeting_point, _PATIENCE)
+    device = device_of(kind, rank)
+    store = join_store(meeting_point, _PATIENCE)
     interface = Interface(LOOPBACK)
 
     def join(name: str, *, abortable: bool) -> ProcessGroup:

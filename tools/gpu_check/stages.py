@@ -59,7 +59,9 @@ def stages(device: str) -> dict[int, Stage]:
 
 def run_stage(stage: Stage, environment: Mapping[str, str], limit: float = STAGE_SECONDS) -> Result:
     """Each command has its own process, since a faulty kernel spoils the whole CUDA context."""
-    started, verdict, lines = time.monotonic(), "passed", list[str]()
+    started = time.monotonic()
+    verdict = "passed"
+    lines = list[str]()
     deadline = time.time() + limit
     environment = {**environment, "GPU_CHECK_DEADLINE": str(deadline)}
     for command in stage.commands:

@@ -17,7 +17,7 @@ from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.memory import GIB
 from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
-from baton_engine.rehearsal.steps import Workload
+from baton_engine.rehearsal.steps import SyntheticStep
 from baton_engine.rehearsal.worker import Rehearsal, rehearse
 from baton_engine.scheduling.plan import SegmentOutput, StepPlan
 from baton_engine.weights.formats.block_fp8 import SCALES
@@ -42,9 +42,9 @@ class Trial:
     repeats: int
 
     @property
-    def steps(self) -> list[Workload]:
-        decodes = [Workload(decoding=batch, context=self.context) for batch in self.batches]
-        return [*decodes, Workload(prompts=1, prompt_tokens=self.prompt_tokens)]
+    def steps(self) -> list[SyntheticStep]:
+        decodes = [SyntheticStep(decoding=batch, context=self.context) for batch in self.batches]
+        return [*decodes, SyntheticStep(prompts=1, prompt_tokens=self.prompt_tokens)]
 
     @property
     def config(self) -> EngineConfig:
@@ -97,7 +97,8 @@ class RandomWeights:
 
 def load(config: EngineConfig) -> Rank:
     ops = select_ops(config.dtype, config.device, threads=1)
-    outline, settings = config.published_layout(), config.settings
+    outline = config.published_layout()
+    settings = config.settings
     topology = Topology.build(config.layout, 0)
     model = config.load(RandomWeights(outline, ops.device), ops, topology, lambda nbytes: None)
     pages = -(-(settings.max_total_tokens or 0) // settings.page_size)
@@ -115,7 +116,7 @@ def run(rank: Rank, plan: StepPlan) -> list[SegmentOutput]:
     return report.outputs
 
 
-def show_time(rank: Rank, step: Workload, plan: StepPlan, repeats: int) -> None:
+def show_time(rank: Rank, step: SyntheticStep, plan: StepPlan, repeats: int) -> None:
     outputs = run(rank, plan)
     if sum(bool(output.tokens) for output in outputs) != step.decoding:
         sys.exit(f"{step} did not give each request a token")
@@ -134,7 +135,8 @@ def show_memory(rank: Rank, plan: StepPlan, rehearsed_bytes: int) -> None:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run(rank, plan)
-        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        peak = torch.cuda.max_memory_allocated()
+        reserved = torch.cuda.max_memory_reserved()
         print(f"  activations outside graphs: {(peak - before) / GIB:.2f} GiB")
         print(f"  peak in all: {peak / GIB:.2f} GiB allocated, {reserved / GIB:.2f} GiB reserved")
 

@@ -27,7 +27,8 @@ def main() -> None:
     torch.set_flush_denormal(True)  # Sharp attention makes denormals, which are slow.
 
     torch.manual_seed(args.seed)
-    model, tokenizer = RecallModel(), train_tokenizer()
+    model = RecallModel()
+    tokenizer = train_tokenizer()
     for stage in STAGES:
         saved = args.stage_dir and args.stage_dir / f"{args.seed}-{stage.name}.safetensors"
         if saved and saved.exists():

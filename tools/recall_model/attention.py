@@ -12,7 +12,9 @@ from .layers import RMSNorm, linear
 from .rope import SOFTMAX_GAIN, rotate_half_split, rotate_interleaved
 
 _HEADS = CONFIG.num_attention_heads
-_NOPE, _ROPE, _VALUE = CONFIG.qk_nope_head_dim, CONFIG.qk_rope_head_dim, CONFIG.v_head_dim
+_NOPE = CONFIG.qk_nope_head_dim
+_ROPE = CONFIG.qk_rope_head_dim
+_VALUE = CONFIG.v_head_dim
 _SCALE = SOFTMAX_GAIN * (_NOPE + _ROPE) ** -0.5
 _FITTED_QUERIES = 64  # Per sequence. Fitting the indexer to every query would double a step's cost.
 
@@ -137,7 +139,8 @@ def _top_k_mask(scores: Tensor) -> Tensor:
     """Marks each row's index_topk best scores. Ties go to the lowest index."""
     budget = min(CONFIG.index_topk, scores.size(-1))
     cutoff = scores.topk(budget, sorted=False).values.amin(-1, keepdim=True)
-    above, tied = scores > cutoff, scores == cutoff
+    above = scores > cutoff
+    tied = scores == cutoff
     return above | (tied & (tied.cumsum(-1) <= budget - above.sum(-1, keepdim=True)))
 
 

@@ -47,7 +47,8 @@ def _advances(accepted: Sequence[int]) -> Iterator[int]:
 
     Prefill yields the first token. Each pass then yields its accepted drafts and one more token.
     """
-    newest, last = 0, len(accepted) - 1
+    newest = 0
+    last = len(accepted) - 1
     while newest < last:
         advance = min(accepted[newest] + 1, last - newest)
         yield advance

@@ -91,12 +91,15 @@ class RecallModel(nn.Module):
         Step s of the chain from row i is fed token i+s+1 and predicts token i+s+2. As in a server,
         it sees rows up to i built from the target's states, then its own earlier steps.
         """
-        draft, positions = self.draft, every_row(tokens)
+        draft = self.draft
+        positions = every_row(tokens)
         fused = draft.fuse(self.embed_tokens(take(tokens, positions + 1)), states)
-        memory, visible = draft.remember(fused, positions, mode), _causal(rows, positions)
+        memory = draft.remember(fused, positions, mode)
+        visible = _causal(rows, positions)
         own_chain = torch.eye(rows.size(1), dtype=torch.bool).expand(len(rows), -1, -1)
 
-        state, logits = take(states, rows), []
+        state = take(states, rows)
+        logits = []
         for step in range(DRAFT_STEPS):
             x = draft.fuse(self.embed_tokens(take(tokens, rows + step + 1)), state)
             if step > 0:

@@ -27,7 +27,8 @@ def rotate_half_split(x: Tensor, positions: Tensor) -> Tensor:
 
 def _rotate(real: Tensor, imaginary: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     angles = positions[..., None, None] * _frequencies()
-    cos, sin = angles.cos().to(real.dtype), angles.sin().to(real.dtype)
+    cos = angles.cos().to(real.dtype)
+    sin = angles.sin().to(real.dtype)
     return real * cos - imaginary * sin, imaginary * cos + real * sin
 
 

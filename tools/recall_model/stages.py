@@ -33,7 +33,8 @@ class Stage:
         with_tools = rng.random() < 0.5
         passages = []
         for _ in range(self.batch_size):
-            seed, thinking = f"train/{rng.getrandbits(64)}", rng.random() < 0.5
+            seed = f"train/{rng.getrandbits(64)}"
+            thinking = rng.random() < 0.5
             case = draw_case(seed, thinking=thinking, with_tools=with_tools, pairs=pairs)
             passage = self.opening(case)
             for _ in range(self.follow_ups):

@@ -1,13 +1,12 @@
 """The prefill workers that a decode worker knows: its links to them, and those that it avoids.
 
-After one failure a peer is avoided, and probed in the background until its ranks connect again.
+Once its link has failed a peer is avoided, and probed in the background until it connects again.
 The worker's status lists it meanwhile, so that routers choose another.
 """
 
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -41,7 +40,7 @@ class PrefillPeers:
         self._rendezvous = join_address(settings.peer_host, self._store.port)
         self._links: dict[str, Link] = {}  # by peer id, least recently used first
         self._idle_timers: dict[Link, asyncio.TimerHandle] = {}
-        self._failures = Counter[str]()
+        self._probe_seconds: dict[str, float] = {}  # before each peer's next probe
         self._probes = Background()
 
     @contextmanager
@@ -65,7 +64,7 @@ class PrefillPeers:
                 self._idle_timers[link] = timer
 
     def note_success(self, peer: PrefillPeer) -> None:
-        del self._failures[peer.id]
+        self._probe_seconds.pop(peer.id, None)
 
     async def close(self) -> None:
         await self._probes.close()
@@ -77,7 +76,9 @@ class PrefillPeers:
     def _make_room(self) -> None:
         most = self._engine.settings.max_pairs
         while len(self._links) > 1 and sum(link.pairs for link in self._links.values()) > most:
-            oldest = self._links.pop(next(iter(self._links)))
+            *older, _ = self._links
+            unused = [peer for peer in older if not self._links[peer].users]
+            oldest = self._links.pop((unused or older)[0])
             oldest.end(Ending.CLOSED, "it made room for a newer link (--max-pairs)")
 
     def _on_link_end(self, peer: PrefillPeer, link: Link, _: object) -> None:
@@ -107,9 +108,9 @@ class PrefillPeers:
         await asyncio.sleep(pause)
         forget_at = time.monotonic() + FORGET_SECONDS
         while time.monotonic() < forget_at:
-            seconds = FIRST_PROBE_SECONDS * 2 ** self._failures[peer.id]
-            self._failures[peer.id] += 1
-            await asyncio.sleep(min(seconds, LAST_PROBE_SECONDS))
+            seconds = self._probe_seconds.get(peer.id, FIRST_PROBE_SECONDS)
+            self._probe_seconds[peer.id] = min(2 * seconds, LAST_PROBE_SECONDS)
+            await asyncio.sleep(seconds)
             with self.connect(peer) as link, suppress(KVTransferError):
                 await first_of(link.raise_when_ended(), link.is_connected.wait())
                 log.info("%s answers again", peer.id)
@@ -117,5 +118,5 @@ class PrefillPeers:
             if link.ended.result().kind is Ending.MISMATCHED:
                 return
         else:
-            del self._failures[peer.id]
+            self._probe_seconds.pop(peer.id, None)
         del self.refused[peer.id]

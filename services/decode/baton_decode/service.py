@@ -111,7 +111,7 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         await self._endpoint.refuse_if_draining(context)
         settings = self._engine.settings
         capacity = settings.max_running_requests + settings.max_queued_requests
-        if self._engine.load + self._arriving >= capacity and not request.admitted:
+        if self._engine.request_count + self._arriving >= capacity and not request.admitted:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "its queue is full")
         self._arriving += 1
         try:

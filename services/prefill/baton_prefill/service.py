@@ -112,6 +112,8 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
             raise RequestError("The link is not open; call Pair first.", "link")
         if request.first_page < 0:
             raise RequestError("first_page must not be negative.", "first_page")
+        if not 0 <= request.dp_rank < self._links[request.link].receiver.dp_size:
+            raise RequestError("dp_rank is not one of the decode worker's replicas.", "dp_rank")
         engine.check_dp_rank(request.prefill_dp_rank, "prefill_dp_rank")
         prompt = list(request.prompt)
         check_prompt(prompt, 1, engine.vocab_size, engine.context_length)

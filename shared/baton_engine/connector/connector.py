@@ -38,7 +38,7 @@ class KVConnector:
 
     def send(self, sequence: Sequence, state: SendState) -> None:
         """Send a queued sequence's pages as they fill, and end it when all have gone."""
-        self._sends[sequence.dp_rank].active[sequence] = state
+        self._sends[sequence.dp_rank].start(sequence, state)
 
     def cancel(self, sequence: Sequence) -> None:
         self._recvs[sequence.dp_rank].cancel(sequence)

@@ -25,6 +25,7 @@ class Recvs:
         self._active: dict[Sequence, RecvState] = {}
         self._fetches: dict[asyncio.Task[None], Sequence] = {}
         self._ended: list[int] = []
+        scheduler.cancel_load = self.cancel
 
     @property
     def awaits_pages(self) -> bool:
@@ -91,7 +92,7 @@ class Recvs:
         self._wake()
 
     def _end(self, recv: RecvState) -> None:
-        """The plan that may give its pages to another sequence also tells the ranks of this."""
+        """The ranks learn of this no later than the plan that reuses the pages."""
         del self._active[recv.load.sequence]
         self._ended.append(recv.transfer)
         recv.has_ended.set()

@@ -29,6 +29,7 @@ class SendBudget:
     """
 
     def __init__(self, total_bytes: int, links: LinkTable) -> None:
+        self.exhausted: set[str] = set()  # links with pages that have to wait
         self._total_bytes = total_bytes
         self._unsent = Counter({link: state.unsent_bytes for link, state in links.states.items()})
 
@@ -40,6 +41,8 @@ class SendBudget:
         least = 0 if own else 1
         taken = min(pages, max(room // page_bytes, least))
         self._unsent[link] += taken * page_bytes
+        if taken < pages:
+            self.exhausted.add(link)
         return taken
 
 
@@ -49,11 +52,20 @@ class Sends:
         self.active: dict[Sequence, SendState] = {}
         self._scheduler = scheduler
         self._page_bytes = page_bytes
+        self._exhausted_links: set[str] = set()
+
+    def start(self, sequence: Sequence, send: SendState) -> None:
+        self.active[sequence] = send
+        sequence.is_held_back = send.link in self._exhausted_links
 
     def add_to(self, plan: ReplicaPlan, budget: SendBudget) -> None:
         for sequence, send in self.active.items():
             if sequence.phase is Phase.RUNNING:
                 plan.sends += self._next_sends(sequence, send, budget)
+        # A slow peer's prompts would otherwise fill the KV cache with pages that cannot leave.
+        self._exhausted_links = budget.exhausted
+        for sequence, send in self.active.items():
+            sequence.is_held_back = send.link in self._exhausted_links
 
     def apply(self) -> None:
         """Call it after the scheduler's own. A worker that sends does not overlap its steps."""

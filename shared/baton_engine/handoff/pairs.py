@@ -118,7 +118,7 @@ class _End(ABC):
     def _wait_for_other_end(self, store: Store) -> None:
         """gloo would wait for it too, but could not be stopped, nor tell a firewall from a step.
 
-        An end of release 0.1.0 writes no such key as this one does, but gloo's own has the prefix.
+        Any other key under the prefix will do, because an end of release 0.1.0 writes only gloo's.
         """
         prefix = f"{self.spec.name}/"
         own_key = f"{prefix}end {self._side}"

@@ -13,7 +13,8 @@ from baton_engine.weights.loader import Loader
 Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 # transformers' own names, under which it saves with `save_original_format=False`.
-FUSED_GATE_UP, FUSED_DOWN = "experts.gate_up_proj", "experts.down_proj"
+FUSED_GATE_UP = "experts.gate_up_proj"
+FUSED_DOWN = "experts.down_proj"
 
 
 class Experts:

@@ -108,7 +108,8 @@ class YarnRope(_Rope):
         low = max(pair_that_turns(self.beta_fast), 0)
         high = min(pair_that_turns(self.beta_slow), width - 1)
         if self.truncate:
-            low, high = math.floor(low), math.ceil(high)
+            low = math.floor(low)
+            high = math.ceil(high)
         stretched = ((torch.arange(width // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
         plain = super().frequencies(width)
         return torch.lerp(plain, plain / self.factor, stretched)

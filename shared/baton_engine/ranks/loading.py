@@ -83,7 +83,8 @@ def _sharing(
 
 
 def _progress(total: int) -> Callable[[int], None]:
-    loaded, logged_at = 0, time.monotonic()
+    loaded = 0
+    logged_at = time.monotonic()
 
     def advance(nbytes: int) -> None:
         nonlocal loaded, logged_at

@@ -88,18 +88,18 @@ class Rank:
 
     @torch.inference_mode()
     def execute(self, command: Command) -> list[RankReport]:
-        """Launch what the command allows, and then wait for every step that may not run on."""
+        """Launch what the command allows, and finish every step but one that stays in flight."""
         with using(self.config.device):
             if isinstance(command, GrammarMasks):
                 self._sample(command.replicas[self._replica])
-                runs_on = self._inflight[-1].plan.overlaps
+                stays_in_flight = self._inflight[-1].plan.overlaps
             else:
                 self._forward(command)
                 if not command.awaits_masks:
                     self._sample({})
-                runs_on = command.awaits_masks or command.overlaps
-            kept = self._inflight[-1:] if runs_on else []
-            finishing = self._inflight[:-1] if runs_on else self._inflight
+                stays_in_flight = command.awaits_masks or command.overlaps
+            kept = self._inflight[-1:] if stays_in_flight else []
+            finishing = self._inflight[:-1] if stays_in_flight else self._inflight
             self._inflight = kept
             return [self._finish(inflight) for inflight in finishing]
 

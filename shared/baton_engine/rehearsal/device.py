@@ -113,7 +113,8 @@ class MetaDevice(TorchDispatchMode):
 
     def _allocate(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        key, size = storage._cdata, storage.nbytes()
+        key = storage._cdata
+        size = storage.nbytes()
         if key in self._storages:
             return
 

@@ -13,7 +13,7 @@ from baton_engine.scheduling.plan import PageUpdate, ReplicaPlan, SampleSpec, Se
 
 
 @dataclass(frozen=True)
-class Workload:
+class SyntheticStep:
     """The work of one step. Its requests are spread over the replicas, round-robin."""
 
     decoding: int = 0  # requests, each with a full draft
@@ -64,7 +64,7 @@ def set_up_for(
     for segment in segments:
         pages = list(islice(free_pages, pages_for(segment.end + lookahead, cache.page_size)))
         for group in range(len(cache.groups)):
-            plan.page_updates.append(PageUpdate(segment.request, group, 0, pages))
+            plan.page_updates.append(PageUpdate(segment.request_row, group, 0, pages))
         if segment.samples:
-            plan.sample_specs.append(SampleSpec(segment.request, sampling or Sampling()))
+            plan.sample_specs.append(SampleSpec(segment.request_row, sampling or Sampling()))
     return plan

@@ -15,7 +15,7 @@ from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
-from baton_engine.rehearsal.steps import Workload
+from baton_engine.rehearsal.steps import SyntheticStep
 from baton_engine.rehearsal.trace import RehearsalError, Trace
 from baton_engine.scheduling.plan import StepPlan
 from baton_engine.step.graphs import GraphCapturer
@@ -34,7 +34,7 @@ class Rehearsal:
     cache_tokens: int
     free_bytes: int  # on the device once the rank is ready, for the activations
     ready_variants: frozenset[Variant]
-    steps: dict[Workload, Trace]
+    steps: dict[SyntheticStep, Trace]
     transfer: Trace  # of pages into the cache or out of it, by the worker's role
 
     @property
@@ -46,7 +46,7 @@ class Rehearsal:
 
 
 def rehearse(
-    config: EngineConfig, steps: Sequence[Workload], device_bytes: int, arch: int = 90
+    config: EngineConfig, steps: Sequence[SyntheticStep], device_bytes: int, arch: int = 90
 ) -> list[Rehearsal]:
     """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs."""
     ranks = [MetaRank(config, rank, device_bytes, arch) for rank in range(config.layout.ranks)]
@@ -92,7 +92,7 @@ class MetaRank:
                 runner.forward(plan, plan.replicas[replica].segments).sample({})
         return trace
 
-    def summary(self, steps: dict[Workload, Trace]) -> Rehearsal:
+    def summary(self, steps: dict[SyntheticStep, Trace]) -> Rehearsal:
         return Rehearsal(
             weight_bytes=self._inventory.weight_bytes,
             cache_tokens=self.cache.pages * self.cache.page_size,

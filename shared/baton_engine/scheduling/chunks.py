@@ -1,4 +1,4 @@
-"""Divides a step's chunk of prompt tokens, so that short prompts pass a long one.
+"""Admits waiting sequences, and divides a step's chunk so that short prompts pass a long one.
 
 Half of the chunk goes to prompts in order of arrival, so none can starve. The other half is offered
 to prompts that are much shorter than the one in their way, and what they leave goes in order too.
@@ -31,7 +31,7 @@ class Queue(Protocol):
     def admit(self, sequence: Sequence) -> bool: ...
 
 
-def divide_chunk(size: int, queue: Queue) -> Counter[Sequence]:
+def admit_and_divide_chunk(size: int, queue: Queue) -> Counter[Sequence]:
     """Each sequence's share. Waiting sequences are admitted as their turn comes."""
     chunk = _Chunk(size)
     chunk.offer(_in_order(queue), keep=size // 2)
@@ -60,15 +60,20 @@ class _Chunk:
 def _in_order(queue: Queue) -> Iterator[Sequence]:
     """Stops at the first that lacks pages, since those behind it would keep taking them."""
     yield from (sequence for sequence in queue.active if sequence.uncomputed)
-    while queue.waiting and queue.admit(queue.waiting[0]):
-        yield queue.active[-1]
+    for sequence in list(queue.waiting):
+        if sequence.is_held_back:
+            continue
+        if not queue.admit(sequence):
+            return
+        yield sequence
 
 
 def _passing(blocker: Sequence, queue: Queue) -> Iterator[Sequence]:
     """Those with at most half as much to compute as the blocker, shortest first."""
     ahead = queue.demand_of(blocker)
     lengths = {}
-    for sequence in (*queue.active, *queue.waiting):
+    admissible = [sequence for sequence in queue.waiting if not sequence.is_held_back]
+    for sequence in (*queue.active, *admissible):
         demand = queue.demand_of(sequence)
         # It would compute the blocker's pages again, which it can soon take from the cache.
         duplicates = demand.first_key is not None and demand.first_key == ahead.first_key

@@ -1,7 +1,7 @@
 """The pages of one cache group: which are free, which are held, and which hold a cached prefix."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 
 
 class PagePool:
@@ -30,11 +30,11 @@ class PagePool:
     def in_use(self) -> int:
         return self.size - self.available
 
-    def has_room(self, fresh: int, shared: Sequence[int] = ()) -> bool:
+    def has_room(self, fresh: int, shared: Collection[int] = ()) -> bool:
         revived = sum(page in self._evictable for page in shared)
         return fresh + revived <= self.available
 
-    def acquire(self, fresh: int, shared: Sequence[int] = ()) -> list[int]:
+    def acquire(self, fresh: int, shared: Collection[int] = ()) -> list[int]:
         """Hold the `shared` pages and `fresh` more. The caller has checked that there is room."""
         for page in shared:
             self._evictable.pop(page, None)

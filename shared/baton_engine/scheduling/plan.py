@@ -13,7 +13,7 @@ from baton_core.layout import Layout
 class Segment(Struct, array_like=True):
     """Consecutive tokens of one request: a prompt chunk, or a decode step with its drafts."""
 
-    request: int
+    request_row: int
     tokens: list[int]
     start: int  # the position of the first
     next_token: int | None = None  # the one after these; if it is not known, it is sampled
@@ -42,7 +42,7 @@ class Segment(Struct, array_like=True):
 class PageUpdate(Struct, array_like=True):
     """New entries of a request's page table in one cache group."""
 
-    request: int
+    request_row: int
     group: int
     first: int
     pages: list[int]
@@ -51,7 +51,7 @@ class PageUpdate(Struct, array_like=True):
 class SampleSpec(Struct):
     """How a request samples. It comes with the request's first segment that samples."""
 
-    request: int
+    request_row: int
     sampling: Sampling
     logprobs: int | None = None
     prompt: list[int] = []  # these two are filled only for a penalty or a proposer that needs them
@@ -118,7 +118,7 @@ class StepPlan(Struct, tag=True):
         return any(replica.segments for replica in self.replicas)
 
     @property
-    def only_samples(self) -> bool:
+    def has_no_partial_prompt(self) -> bool:
         """Whether no prompt is left unfinished, so that the next step can be planned unseen."""
         segments = (segment for replica in self.replicas for segment in replica.segments)
         return self.computes and all(segment.next_token is None for segment in segments)

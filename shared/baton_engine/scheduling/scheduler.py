@@ -1,18 +1,19 @@
 """Continuous batching for one data-parallel replica."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from baton_core.errors import ModelError, RequestError
 from baton_engine.connector.sources import KVLoad, find_load
 from baton_engine.scheduling import segments
-from baton_engine.scheduling.chunks import Demand, divide_chunk
+from baton_engine.scheduling.chunks import Demand, admit_and_divide_chunk
 from baton_engine.scheduling.kv_manager import KVCacheManager
 from baton_engine.scheduling.plan import ReplicaPlan, Segment, SegmentOutput
 from baton_engine.scheduling.sequence import Generation, Phase, Sequence
 
 # Entries in the sample specs of one step, which take some tens of milliseconds to send and upload.
-_SPEC_ENTRIES = 1 << 17
-_SMALL_SPEC_ENTRIES = 1 << 10  # such a spec never waits for a later step
+_TABLE_ENTRIES = 1 << 17
+_SMALL_TABLE_ENTRIES = 1 << 10  # such a spec never waits for a later step
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ScheduledBatch:
     )  # with their admission's number
     constrained: list[Generation] = field(default_factory=list)  # those that sample under a grammar
     loads: list[KVLoad] = field(default_factory=list)  # for the KV connector to start
-    spec_entries: int = 0
+    table_entries: int = 0
 
 
 class Scheduler:
@@ -53,6 +54,8 @@ class Scheduler:
         self.kv = kv
         self.waiting: list[Sequence] = []
         self.active: list[Sequence] = []  # those that hold pages, in order of admission
+        # Called before a sequence that is loading gives back its pages.
+        self.cancel_load: Callable[[Sequence], None] = lambda sequence: None
         self._config = config
         self._stats = stats
         self._lookahead = max(config.draft_steps - 1, 0)  # positions that drafting writes ahead
@@ -60,7 +63,7 @@ class Scheduler:
         self._next_batch = ScheduledBatch(ReplicaPlan())
 
     @property
-    def load(self) -> int:
+    def request_count(self) -> int:
         return len(self.active) + len(self.waiting)
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -68,15 +71,16 @@ class Scheduler:
         self.waiting.insert(0 if sequence.has_output else len(self.waiting), sequence)
 
     def cost_of(self, sequence: Sequence) -> tuple[bool, int]:
-        """Whether it would wait for a place; then the pages to compute, and those in its way."""
-        is_full = self.load >= self._config.max_running
+        """The sort key for choosing a replica: whether it is full, and then its pages of work."""
+        is_full = self.request_count >= self._config.max_running
         queued = sum(self.kv.pages_for(len(other.tokens)) for other in self.waiting)
         hit = self.kv.longest_hit(self._keys_to_match(sequence))
         uncached = self.kv.pages_for(len(sequence.tokens)) - hit
         return is_full, uncached + queued + self.kv.pages_in_use
 
     def schedule(self) -> ScheduledBatch:
-        shares = divide_chunk(self._config.chunk_size, self)
+        """Admit what fits, and plan a segment for each sequence that can run."""
+        shares = admit_and_divide_chunk(self._config.chunk_size, self)
         for sequence in list(self.active):
             if sequence.phase is Phase.RUNNING:
                 self._schedule(sequence, shares.get(sequence, 0))
@@ -121,6 +125,8 @@ class Scheduler:
         sequence.error = sequence.error or error
         if sequence.phase is Phase.WAITING:
             self.waiting.remove(sequence)
+        elif sequence.phase is Phase.LOADING:
+            self.cancel_load(sequence)
         self._release(sequence, Phase.DONE)
 
     def demand_of(self, sequence: Sequence) -> Demand:
@@ -153,7 +159,7 @@ class Scheduler:
         self.active.append(sequence)
         sequence.phase = Phase.LOADING if load else Phase.RUNNING
         sequence.admissions += 1
-        sequence.row = self._free_rows.pop()
+        sequence.request_row = self._free_rows.pop()
         sequence.computed = sequence.scheduled = cached
         if not sequence.has_output:
             sequence.cached_tokens = cached
@@ -173,7 +179,8 @@ class Scheduler:
 
     def _schedule(self, sequence: Sequence, share: int) -> None:
         """Put the sequence in this step, with its share of the chunk, if it can run."""
-        if isinstance(sequence, Generation) and share == sequence.uncomputed:
+        reaches_last_token = share == sequence.uncomputed  # for a decode step, both are 0
+        if isinstance(sequence, Generation) and reaches_last_token:
             self._schedule_sampling(sequence)
         elif share:
             self._add(sequence, segments.prompt_segment(sequence, share), lookahead=0)
@@ -184,10 +191,10 @@ class Scheduler:
         if grammar and grammar.is_slow and (generation.inflight or not generation.is_settled):
             return
         spec = None
-        if not generation.has_sent_spec:
+        if not generation.has_sent_sample_spec:
             spec = segments.sample_spec(generation, with_tokens=self._config.proposer_needs_tokens)
-            is_large = segments.spec_entries(spec) > _SMALL_SPEC_ENTRIES
-            if is_large and batch.spec_entries >= _SPEC_ENTRIES:
+            is_large = segments.table_entries(spec) > _SMALL_TABLE_ENTRIES
+            if is_large and batch.table_entries >= _TABLE_ENTRIES:
                 return
         if generation.inflight:
             drafts = self._config.draft_steps
@@ -200,9 +207,9 @@ class Scheduler:
         if grammar:
             batch.constrained.append(generation)
         if spec:
-            generation.has_sent_spec = True
+            generation.has_sent_sample_spec = True
             batch.plan.sample_specs.append(spec)
-            batch.spec_entries += segments.spec_entries(spec)
+            batch.table_entries += segments.table_entries(spec)
 
     def _add(self, sequence: Sequence, segment: Segment, lookahead: int) -> bool:
         """False if the sequence was preempted for want of pages."""
@@ -278,10 +285,10 @@ class Scheduler:
         if sequence.phase in (Phase.LOADING, Phase.RUNNING):
             self.active.remove(sequence)
             self.kv.release(sequence)
-            self._free_rows.append(sequence.row)
-        if isinstance(sequence, Generation) and sequence.has_sent_spec:
-            self._next_batch.plan.released.append(sequence.row)
-            sequence.has_sent_spec = False
+            self._free_rows.append(sequence.request_row)
+        if isinstance(sequence, Generation) and sequence.has_sent_sample_spec:
+            self._next_batch.plan.released.append(sequence.request_row)
+            sequence.has_sent_sample_spec = False
             sequence.inflight = None
         sequence.phase = phase
         sequence.on_change()

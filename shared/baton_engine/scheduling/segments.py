@@ -9,7 +9,7 @@ def prompt_segment(sequence: Sequence, tokens: int) -> Segment:
     start = sequence.scheduled
     end = start + tokens
     return Segment(
-        sequence.row,
+        sequence.request_row,
         sequence.tokens[start:end],
         start,
         next_token=sequence.tokens[end],
@@ -22,7 +22,7 @@ def sampling_segment(generation: Generation) -> Segment:
     room = generation.max_length - len(generation.tokens) - 1
     drafts = generation.drafts[:room] if generation.speculates else []
     return Segment(
-        generation.row,
+        generation.request_row,
         generation.tokens[generation.scheduled :] + drafts,
         generation.scheduled,
         drafts=len(drafts),
@@ -38,12 +38,14 @@ def carried_segment(generation: Generation, inflight: Segment, drafts: int) -> S
     if latest_start + drafts + 1 >= generation.max_length:
         return None
     placeholders = [0] * (drafts + 1)
-    return Segment(generation.row, placeholders, latest_start, drafts=drafts, is_carried=True)
+    return Segment(
+        generation.request_row, placeholders, latest_start, drafts=drafts, is_carried=True
+    )
 
 
 def sample_spec(generation: Generation, *, with_tokens: bool) -> SampleSpec:
     request = generation.request
-    spec = SampleSpec(generation.row, request.sampling, request.logprobs)
+    spec = SampleSpec(generation.request_row, request.sampling, request.logprobs)
     if with_tokens or request.sampling.repetition_penalty != 1:
         spec.prompt = request.prompt
     if with_tokens or request.sampling.penalises:
@@ -54,7 +56,7 @@ def sample_spec(generation: Generation, *, with_tokens: bool) -> SampleSpec:
     return spec
 
 
-def spec_entries(spec: SampleSpec) -> int:
+def table_entries(spec: SampleSpec) -> int:
     tables = (spec.sampling.logit_bias, spec.prompt, spec.output, spec.stop_tokens)
     return sum(map(len, tables))
 
@@ -65,6 +67,8 @@ def take_page_updates(sequence: Sequence) -> list[PageUpdate]:
     for group, table in enumerate(sequence.page_tables):
         first = max(table.synced, table.first)
         if first < table.end:
-            updates.append(PageUpdate(sequence.row, group, first, table.between(first, table.end)))
+            updates.append(
+                PageUpdate(sequence.request_row, group, first, table.between(first, table.end))
+            )
             table.synced = table.end
     return updates

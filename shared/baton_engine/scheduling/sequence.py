@@ -58,11 +58,12 @@ class Sequence:
         self.on_change: Callable[[], None] = lambda: None
 
         self.phase = Phase.WAITING
+        self.is_held_back = False  # if so it is not admitted, and those behind it may be
         self.dp_rank = 0
         self.page_keys: list[bytes] = []
         self.admissions = 0
         # These hold for the latest admission.
-        self.row = -1  # in the ranks' request table
+        self.request_row = -1  # in the ranks' request table
         self.page_tables: list[PageTable] = []  # for each cache group
         self.capacity = 0  # every group has pages up to this position
         self.computed = 0  # leading tokens that are in the KV cache
@@ -122,7 +123,7 @@ class Generation(Sequence):
         self.drafts: list[int] = []
         self.grammar: GrammarState | None = None
         self.inflight: Segment | None = None  # it samples, and its tokens have not come back
-        self.has_sent_spec = False  # in the latest admission
+        self.has_sent_sample_spec = False  # in the latest admission
 
         self.stats = RequestStats()
         self.logprobs: list[TokenLogprobs] = []  # of the tokens sampled here

@@ -19,13 +19,13 @@ class NgramProposer(Proposer):
         self._contexts: dict[int, NgramContext] = {}
 
     def add_request(self, spec: SampleSpec) -> None:
-        self._contexts[spec.request] = NgramContext(spec.prompt + spec.output, self.drafts)
+        self._contexts[spec.request_row] = NgramContext(spec.prompt + spec.output, self.drafts)
 
-    def remove_request(self, request: int) -> None:
-        del self._contexts[request]
+    def remove_request(self, request_row: int) -> None:
+        del self._contexts[request_row]
 
-    def propose_on_host(self, request: int, new_tokens: list[int]) -> list[int]:
-        return self._contexts[request].propose(new_tokens)
+    def propose_on_host(self, request_row: int, new_tokens: list[int]) -> list[int]:
+        return self._contexts[request_row].propose(new_tokens)
 
 
 class NgramContext:

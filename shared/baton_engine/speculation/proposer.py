@@ -43,8 +43,8 @@ class Proposer:
     def add_request(self, spec: SampleSpec) -> None:
         pass
 
-    def remove_request(self, request: int) -> None:
+    def remove_request(self, request_row: int) -> None:
         pass
 
-    def propose_on_host(self, request: int, new_tokens: list[int]) -> list[int]:
+    def propose_on_host(self, request_row: int, new_tokens: list[int]) -> list[int]:
         return []

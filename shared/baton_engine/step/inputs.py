@@ -24,7 +24,7 @@ class StepShape:
     longest: int
     carries: bool  # whether any segment may continue the step before
     logit_rows: list[int] | None = None  # in each replica, if other tokens are only to be cached
-    only_samples: bool = False  # no drafts are checked or made, and no step will carry on from it
+    is_plain: bool = False  # no drafts are checked or made, and no step will carry on from it
     padded: bool = False
 
     @classmethod
@@ -43,7 +43,7 @@ class StepShape:
             longest=max((segment.end for segment in segments), default=0),
             carries=any(segment.is_carried for segment in segments),
             logit_rows=None if needs_all_states else logit_rows,
-            only_samples=logit_rows == samples and not (has_draft_layer or plan.overlaps),
+            is_plain=logit_rows == samples and not (has_draft_layer or plan.overlaps),
         )
 
 
@@ -77,7 +77,7 @@ class StepInputs:
         successors = np.empty_like(tokens)
         successors[:-1] = tokens[1:]
         successors[ends - 1] = [segment.next_token or 0 for segment in segments]
-        requests = _integers([segment.request for segment in segments])
+        requests = _integers([segment.request_row for segment in segments])
         starts = _integers([CARRIED if each.is_carried else each.start for each in segments])
 
         samples = np.array([segment.next_token is None for segment in segments], np.bool_)

@@ -53,7 +53,7 @@ class Passes:
         """Sample at every row. A draft is accepted while it is the token sampled before it."""
         sampling = self.requests.sampling(forward.requests).at(forward.positions)
         sampled = self.model.ops.sample(forward.logits, sampling)
-        if shape.only_samples:
+        if shape.is_plain:
             return SampleOutput(sampled, torch.zeros_like(sampled), sampled[:, None][:, :0])
         before = inputs.sample_rows[:, :-1]
         after = inputs.sample_rows[:, 1:]

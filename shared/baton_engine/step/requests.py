@@ -84,7 +84,7 @@ class RequestTable:
                 )
         if plan.sample_specs:
             rows = upload_array(
-                [spec.request for spec in plan.sample_specs], np.int64, self._device
+                [spec.request_row for spec in plan.sample_specs], np.int64, self._device
             )
             new = SamplingParams.of([spec.sampling for spec in plan.sample_specs], self._device)
             for column, values in zip(self._sampling.tensors, new.tensors, strict=True):
@@ -101,7 +101,7 @@ class RequestTable:
         pages: list[int] = []
         width = table.shape[1]
         for update in updates:
-            first = update.request * width + update.first
+            first = update.request_row * width + update.first
             places += range(first, first + len(update.pages))
             pages += update.pages
         index = upload_array(places, np.int64, self._device)

@@ -47,14 +47,14 @@ class ModelRunner:
     def update(self, plan: ReplicaPlan) -> None:
         """Bring the requests' resident state up to date."""
         proposer = self.passes.proposer
-        for request in plan.released:
-            del self._states[request]
-            proposer.remove_request(request)
+        for request_row in plan.released:
+            del self._states[request_row]
+            proposer.remove_request(request_row)
         for spec in plan.sample_specs:
             processor = None
             if LogitsProcessor.is_needed_for(spec):
                 processor = LogitsProcessor(spec, self._vocab_size, self._device)
-            self._states[spec.request] = _SamplingState(spec.logprobs, processor)
+            self._states[spec.request_row] = _SamplingState(spec.logprobs, processor)
             proposer.add_request(spec)
         self.passes.requests.update(plan)
 
@@ -80,7 +80,9 @@ class ModelRunner:
         for index, segment in enumerate(segments):
             if segment.next_token is None:
                 rows = slice(first_row, first_row + segment.drafts + 1)
-                samples.append(_InflightSample(index, segment, self._states[segment.request], rows))
+                samples.append(
+                    _InflightSample(index, segment, self._states[segment.request_row], rows)
+                )
                 first_row += width or segment.drafts + 1
         return samples
 
@@ -111,7 +113,7 @@ class Step:
         scored = [each for each in self._samples if each.state.logprobs is not None]
         unprocessed = [forward.logits[each.rows].clone() for each in scored]
         for sample in self._samples:
-            self._process_logits_(forward, sample, masks.get(sample.segment.request))
+            self._process_logits_(forward, sample, masks.get(sample.segment.request_row))
 
         output = launch_sampling()
         for index, sample in enumerate(self._samples):
@@ -148,7 +150,7 @@ class Step:
                 output.logprobs = entries(sample.scores)[: len(output.tokens)]
             if self._proposer.runs_on_host:
                 output.drafts = self._proposer.propose_on_host(
-                    sample.segment.request, output.tokens
+                    sample.segment.request_row, output.tokens
                 )
             else:
                 output.drafts = drafts[index]

@@ -70,12 +70,12 @@ class Engine:
         )
 
     @property
-    def load(self) -> int:
-        return sum(scheduler.load for scheduler in self.schedulers)
+    def request_count(self) -> int:
+        return sum(scheduler.request_count for scheduler in self.schedulers)
 
     @property
     def is_idle(self) -> bool:
-        return not (self.load or self.connector.links.unsent_bytes)
+        return not (self.request_count or self.connector.links.unsent_bytes)
 
     async def wait_to_read(self, token_ids: int) -> None:
         """Wait for the turn of a request of that size. Raises `RequestError` if it is too large."""
@@ -112,7 +112,7 @@ class Engine:
         """The fields of a status that describe the engine."""
         status = WorkerStatus(
             **asdict(self._stats),
-            replica_loads=[scheduler.load for scheduler in self.schedulers],
+            replica_loads=[scheduler.request_count for scheduler in self.schedulers],
             running=sum(len(scheduler.active) for scheduler in self.schedulers),
             waiting=sum(len(scheduler.waiting) for scheduler in self.schedulers),
             pages_in_use=sum(scheduler.kv.pages_in_use for scheduler in self.schedulers),
@@ -171,7 +171,7 @@ class Engine:
         batches = [scheduler.schedule() for scheduler in self.schedulers]
         plan = StepPlan([batch.plan for batch in batches])
         plan.awaits_masks = any(batch.constrained for batch in batches)
-        plan.overlaps = self._leader.config.overlaps and plan.only_samples
+        plan.overlaps = self._leader.config.overlaps and plan.has_no_partial_prompt
         self.connector.add_to(plan, batches)
         return _ScheduledStep(plan, batches, time.monotonic())
 

@@ -76,9 +76,9 @@ class GrammarRunner:
             grammar = _grammar_of(generation)
             is_wanted = generation.inflight is not None  # or it has been released since
             if is_wanted and generation.is_settled:
-                masks[generation.row] = grammar.masks
+                masks[generation.request_row] = grammar.masks
                 continue
-            masks[generation.row] = []
+            masks[generation.request_row] = []
             if is_wanted:
                 grammar.is_slow = True
                 self._schedulers[generation.dp_rank].discard_inflight(generation)
@@ -109,7 +109,8 @@ class GrammarRunner:
         step = await matcher.advance(generation.tokens[grammar.checked :], drafts)
         grammar.checked += step.consumed
         grammar.masks = step.masks
-        grammar.is_slow &= time.monotonic() - started > MASK_WAIT_SECONDS
+        if time.monotonic() - started < MASK_WAIT_SECONDS:
+            grammar.is_slow = False
         if step.is_finished:
             generation.stop_at(grammar.checked)
             self._schedulers[generation.dp_rank].end(generation)

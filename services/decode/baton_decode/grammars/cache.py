@@ -1,4 +1,4 @@
-"""Shares a compilation among the requests with one grammar, and keeps the dear results."""
+"""Shares a compilation among the requests with one grammar, and keeps the costly results."""
 
 import asyncio
 import hashlib
@@ -33,7 +33,7 @@ class GrammarCache:
         self._results: dict[bytes, asyncio.Task[Result]] = {}  # by the grammar's digest
         self._users = Counter[bytes]()
         self._expiries: dict[bytes, asyncio.TimerHandle] = {}  # of unused results, oldest first
-        self._uses = deque[bytes](maxlen=_REMEMBERED_USES)  # of dear grammars
+        self._uses = deque[bytes](maxlen=_REMEMBERED_USES)  # of costly grammars
 
     @asynccontextmanager
     async def compiled(self, grammar: str) -> AsyncIterator[GrammarProcess]:

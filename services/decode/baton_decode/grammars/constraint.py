@@ -112,7 +112,7 @@ class Grammars:
         if matcher.is_error():
             raise refusal(_with_subject(_cause(matcher), grammar))
         constraint = Constraint(matcher, self.tokenizer, self._vocab_size)
-        constraint.masks([])  # the first mask is the dearest, and the likeliest to fail
+        constraint.masks([])  # the first mask is the costliest, and the likeliest to fail
         return constraint
 
     @cached_property

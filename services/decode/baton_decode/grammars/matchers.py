@@ -20,15 +20,15 @@ _RESUMED_AT_ONCE = 128  # tokens; only a mask refills the fuel of llguidance's l
 class MaskQueues:
     """Limits the processes that make masks at once, so that they leave the model its cores.
 
-    Grammars whose last masks were dear have a queue of their own, and hold up no cheap one.
+    Grammars whose last masks were costly have a queue of their own, and hold up no cheap one.
     """
 
     def __init__(self) -> None:
         self._cheap = asyncio.Semaphore(max(_CORES // 2, 8))
-        self._dear = asyncio.Semaphore(max(_CORES // 4, 1))
+        self._costly = asyncio.Semaphore(max(_CORES // 4, 1))
 
     def turn(self, expected_seconds: float) -> AbstractAsyncContextManager[None]:
-        return self._cheap if expected_seconds < _CHEAP_SECONDS else self._dear
+        return self._cheap if expected_seconds < _CHEAP_SECONDS else self._costly
 
 
 class ProcessMatcher:
