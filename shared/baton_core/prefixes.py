@@ -67,6 +67,10 @@ class CacheJournal:
         self._has_changes = asyncio.Event()
         self._readers: set[asyncio.Queue[CacheEvent]] = set()
 
+    @property
+    def has_unpublished(self) -> bool:
+        return bool(self._unpublished)
+
     def record(self, replica: int, key: bytes, is_cached: bool) -> None:
         self._unpublished[replica, key] = is_cached
         self._has_changes.set()
@@ -100,6 +104,6 @@ class CacheJournal:
             change = changes[replica]
             keys = change.stored if is_cached else change.evicted
             keys.append(short_key(key))
-        if not self._unpublished:
+        if not self.has_unpublished:
             self._has_changes.clear()
         return event

@@ -59,7 +59,7 @@ def test_neither_the_layout_nor_the_sharding_counts(fp8_v32, tmp_path):
 
 def test_the_ranks_hash_each_byte_once_and_an_expert_where_it_is_loaded(v32, monkeypatch):
     shares, sizes = {}, []
-    share, xxh3 = digest.Hashes._share, digest.xxh3_128_hexdigest
+    share, xxh3 = digest.Hashes.tensors_to_hash, digest.xxh3_128_hexdigest
 
     def noting_share(self, needed, world):
         shares[world.rank] = share(self, needed, world)
@@ -69,7 +69,7 @@ def test_the_ranks_hash_each_byte_once_and_an_expert_where_it_is_loaded(v32, mon
         sizes.append(len(data) if isinstance(data, memoryview) else 0)
         return xxh3(data)
 
-    monkeypatch.setattr(digest.Hashes, "_share", noting_share)
+    monkeypatch.setattr(digest.Hashes, "tensors_to_hash", noting_share)
     monkeypatch.setattr(digest, "xxh3_128_hexdigest", noting_size)
     digest_of(v32, tp_size=4)
     stored = load_file(v32 / "model.safetensors")

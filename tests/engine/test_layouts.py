@@ -82,9 +82,9 @@ async def test_context_parallel_prefix_hit_with_an_odd_remainder(v32):
             oracle(v32).check(prompt, reply)
 
 
-async def test_each_rank_holds_only_its_share(other_v32):
+async def test_each_rank_holds_only_its_shard(other_v32):
     async with workers(other_v32, prefill_workers=0, tp_size=4) as pair:
         for rank in pair.decode.ranks:
-            block = rank.model.layers[-1]
-            assert block.mlp.routed.held == 24 // 4
-            assert block.attention.expand_value.shape[0] == 8 // 4
+            layer = rank.model.layers[-1]
+            assert layer.mlp.experts.local_experts == 24 // 4
+            assert layer.self_attn.v_b_proj.shape[0] == 8 // 4

@@ -9,9 +9,12 @@ from tests.support.checkpoints import RECALL
 from tests.support.workers import Worker, running, settings_for
 
 
+def loaded(role, **flags):
+    return Worker(settings_for(RECALL, served_model_name=MODEL, **flags), role)
+
+
 def started(*roles, **flags):
-    settings = settings_for(RECALL, served_model_name=MODEL, **flags)
-    return running(*(Worker(settings, role) for role in roles))
+    return running(*(loaded(role, **flags) for role in roles))
 
 
 class Brake:

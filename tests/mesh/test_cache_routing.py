@@ -11,6 +11,7 @@ from baton_core.prefixes import page_keys, short_key
 from baton_core.settings import Settings
 from baton_gateway.routing import discovery
 from baton_gateway.routing.discovery import discover
+from baton_gateway.routing.worker_state import WorkerState
 from tests.gateway.harness import gateway
 from tests.mesh.local import started
 from tests.support.waiting import eventually
@@ -21,6 +22,7 @@ DP2 = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
 
 class Conversations:
     def __init__(self, count):
+        self.has_heard_all = None
         self._rng = random.Random(0)
         self._histories = [[] for _ in range(count)]
         self.replicas = set()
@@ -30,7 +32,7 @@ class Conversations:
         self._rng.shuffle(self._histories)
         reusable = sum(map(len, self._histories))
         cached = await asyncio.gather(*(self._turn(http, each) for each in self._histories))
-        await asyncio.sleep(0.1)  # for the last cache events
+        await eventually(self.has_heard_all)
         return reusable and sum(cached) / reusable
 
     async def _turn(self, http, history):
@@ -53,6 +55,22 @@ async def test_turns_return_to_their_replica_also_through_a_new_gateway(
     flags = {"nats_url": request.getfixturevalue("nats_url")} if over_nats else {}
     talks = Conversations(12)
     async with started("decode", "decode", max_total_tokens=4096, **DP2, **flags) as workers:
+        states, create = {}, WorkerState.__init__
+
+        def create_and_note(state, status, *rest):
+            create(state, status, *rest)
+            states[status.id] = state
+
+        def has_heard_all():
+            journals = {worker.status.id: worker.engine.journal for worker in workers}
+            return all(
+                not journal.has_unpublished
+                and states[name].cache.number == journal.published.number
+                for name, journal in journals.items()
+            )
+
+        monkeypatch.setattr(WorkerState, "__init__", create_and_note)
+        talks.has_heard_all = has_heard_all
         async with gateway(*workers, **flags) as http:
             hits = [await talks.next_turns(http) for _ in range(3)]
         async with gateway(*workers, **flags) as http:
@@ -80,8 +98,9 @@ async def test_a_lost_event_is_made_good_by_one_snapshot(nats_url, monkeypatch, 
     async with started("decode", nats_url=nats_url) as (worker,):
         await eventually(lambda: seen.workers)
         state, snapshots = seen.workers[worker.status.id], []
-        snapshot = state._stub.SnapshotCache
-        state._stub.SnapshotCache = lambda *a, **k: snapshots.append(1) or snapshot(*a, **k)
+        index = worker.engine.journal.published
+        snapshot = index.snapshot
+        index.snapshot = lambda: snapshots.append(1) or snapshot()
         with monkeypatch.context() as patch:
             patch.setattr(Bus, "publish", lossy)
             if later_event:  # which then shows the gap before any heartbeat does

@@ -7,7 +7,7 @@ import pytest
 from baton_core.process import Drain
 from tests.gateway.harness import frames, gateway
 from tests.mesh.chaos import SCHEMA
-from tests.mesh.local import Brake, started
+from tests.mesh.local import Brake, loaded, started
 from tests.support.waiting import eventually
 from tools.recall_model.task import draw_case
 
@@ -90,8 +90,9 @@ async def test_a_reply_waits_for_a_worker_that_joins_and_ignores_another_checkpo
         brake = Brake(first, 5)
         asking = asyncio.create_task(ask(http, TEXT))
         await brake.stopped
-        async with started("decode", nats_url=nats_url) as (stranger,):
-            stranger.engine.description.weights_digest = "other weights"
+        stranger = loaded("decode", nats_url=nats_url)
+        stranger.engine.description.weights_digest = "other weights"
+        async with stranger:
             await eventually(lambda: _hears(http, "other weights"))
             await first[0].stop()
             async with started("decode", nats_url=nats_url) as (heir,):

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from baton_gateway.api import route_handler
+from baton_gateway.api.route_handler import RouteHandler
 from tests.gateway.harness import frames, gateway, running
 from tests.mesh.local import Brake, started
 from tests.support.checkpoints import random_prompt
@@ -68,14 +68,18 @@ async def test_a_client_that_leaves_the_queue_makes_room():
 
 async def test_a_reader_that_stalls_holds_neither_pages_nor_a_place(monkeypatch):
     """Its `send` blocks, as uvicorn's does when a socket is full."""
-    stalled, thawed, send_frames = asyncio.Event(), asyncio.Event(), route_handler._send_frames
+    stalled, thawed, handle = asyncio.Event(), asyncio.Event(), RouteHandler.__call__
 
-    async def stall(batch, send):
-        stalled.set()
-        await thawed.wait()
-        await send_frames(batch, send)
+    async def handle_with_a_full_socket(handler, scope, receive, send):
+        async def stall(message):
+            if message.get("more_body"):
+                stalled.set()
+                await thawed.wait()
+            await send(message)
 
-    monkeypatch.setattr(route_handler, "_send_frames", stall)
+        await handle(handler, scope, receive, stall)
+
+    monkeypatch.setattr(RouteHandler, "__call__", handle_with_a_full_socket)
     flags = {"max_running_requests": 1, "max_queued_requests": 0}
     async with started("decode", **flags) as (decode,), gateway(decode) as http:
         slow = asyncio.create_task(ask(http, 0, max_tokens=60, stream=True, return_token_ids=True))

@@ -89,6 +89,8 @@ def _run(command: Command, environment: Mapping[str, str], limit: float, lines: 
         encoding="utf-8",
         errors="replace",
         start_new_session=True,
+        # A shell's background job ignores SIGINT, and would pass that on.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
     def copy_output() -> None:

@@ -7,6 +7,7 @@ A header is four int64s: transfer × cache groups + group, offset, pages and byt
 """
 
 import hmac
+import socket
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
+from baton_core.network import split_address
 from baton_engine.cache.description import KVShard, page_bytes
 from baton_engine.distributed.devices import CPU, Marker
 from baton_engine.distributed.process_groups import (
@@ -101,13 +103,10 @@ class _End(ABC):
 
     def _connect(self) -> ProcessGroup:
         spec = self.spec
-        try:
-            store = join_store(spec.link.rendezvous, _CONNECT_DEADLINE)
-        except RuntimeError:
-            raise RuntimeError(
-                f"a rank cannot reach the bootstrap port {spec.link.rendezvous}"
-            ) from None
+        _check_reachable(spec.link.rendezvous)
+        store = join_store(spec.link.rendezvous, spec.patience)
         self._wait_for_other_end(store)
+        store.set_timeout(_CONNECT_DEADLINE)
         try:
             group = ProcessGroup(store, spec.name, self._side, 2, spec.interface)
         except PeerLostError as error:
@@ -181,6 +180,14 @@ class ReceivingEnd(_End):
         if data.is_cuda:  # or this thread could reuse the memory before a step has read it
             data.record_stream(torch.cuda.default_stream(spec.device))
         return KVChunk(transfer, cache_group, offset, pages, shard, data)
+
+
+def _check_reachable(address: str) -> None:
+    """A short timeout on the store itself would also count torch's reverse DNS look-up."""
+    try:
+        socket.create_connection(split_address(address), _CONNECT_DEADLINE.total_seconds()).close()
+    except OSError as error:
+        raise RuntimeError(f"a rank cannot reach the bootstrap port {address}: {error}") from None
 
 
 def _authenticate(group: ProcessGroup, spec: PairSpec) -> None:

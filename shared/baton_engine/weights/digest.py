@@ -65,7 +65,7 @@ class Hashes:
         `needed` are the tensors that this rank loads. Call the result as it reads each one: running
         ahead of it would read a checkpoint twice that is larger than the page cache.
         """
-        own = self._share(needed, world)
+        own = self.tensors_to_hash(needed, world)
         pending: dict[str, Future[str]] = {}
         with ThreadPoolExecutor(1, thread_name_prefix="digest") as thread:
 
@@ -80,7 +80,7 @@ class Hashes:
         for theirs in _from_every_rank(hashes, world):
             self._known.update(theirs)
 
-    def _share(self, needed: set[str], world: Group) -> set[str]:
+    def tensors_to_hash(self, needed: set[str], world: Group) -> set[str]:
         """A tensor goes to a rank that reads it anyway, so that no other machine fetches it."""
         names = list(self._files)
         if len(set(_from_every_rank(xxh3_128_hexdigest(str(names).encode()), world))) > 1:
