@@ -7,7 +7,7 @@ Exits with 1 if the ranks would disagree on a collective, or a tensor is not on 
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -122,22 +122,32 @@ def gpu_config(config: dict[str, Any], role: Role, flags: dict[str, Any]) -> Eng
 def costs_of(worker: Worker) -> WorkerCost:
     """A shallow model has every kind of layer, so it needs the same variants at far less cost.
 
-    All that the full model has beyond it is MoE layers, which gives the cost of one.
+    It captures every graph, and the full model only those that its steps replay. All that the full
+    model has beyond it is MoE layers, which gives the cost of one.
     """
-
-    def ranks(config: dict[str, Any], steps: Sequence[SyntheticStep]) -> list[Rehearsal]:
-        return rehearse(gpu_config(config, worker.role, worker.flags), steps, H200_BYTES)
-
-    full = ranks(PUBLISHED, worker.steps)
-    shallow = ranks(_SHALLOW, [*worker.steps, *_ASSORTED_PROMPTS])
+    shallow_config = gpu_config(_SHALLOW, worker.role, worker.flags)
+    shallow = rehearse(shallow_config, [*worker.steps, *_ASSORTED_PROMPTS], H200_BYTES)
+    full_config = _with_graphs_for(worker.steps, gpu_config(PUBLISHED, worker.role, worker.flags))
+    full = rehearse(full_config, worker.steps, H200_BYTES)
+    other_graphs_bytes = shallow[0].runner_bytes - full[0].runner_bytes
     return WorkerCost(
         weight_bytes=max(rank.weight_bytes for rank in full),
         cache_tokens=min(rank.cache_tokens for rank in full),
-        free_bytes=min(rank.free_bytes for rank in full),
-        ready_variants=max(len(rank.ready_variants) for rank in full),
+        free_bytes=min(rank.free_bytes for rank in full) - other_graphs_bytes,
+        ready_variants=max(len(rank.ready_variants) for rank in shallow),
         late_variants=max(len(rank.late_variants) for rank in shallow),
         steps={step: _step_cost(step, full, shallow) for step in worker.steps},
     )
+
+
+def _with_graphs_for(steps: Sequence[SyntheticStep], config: EngineConfig) -> EngineConfig:
+    needed = set()
+    for step in steps:
+        batch = -(-step.decoding // config.layout.dp_size)
+        fitting = [size for size in config.graph_batch_sizes if size >= batch]
+        if fitting and not step.prompts:
+            needed.add(fitting[0])
+    return replace(config, graph_batch_sizes=tuple(sorted(needed)))
 
 
 def _step_cost(step: SyntheticStep, full: list[Rehearsal], shallow: list[Rehearsal]) -> StepCost:

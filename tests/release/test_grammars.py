@@ -1,6 +1,5 @@
 """Grammars on DeepSeek's vocabulary, at a length and in combinations that CI has no time for."""
 
-import asyncio
 from contextlib import closing
 
 import pytest
@@ -37,13 +36,13 @@ async def test_the_longest_bounded_string_can_be_written_and_resumed(public_data
     ) as compiler:
 
         async def goes_on(tokens, start):
-            with closing(await compiler.matcher(grammar, tuple(tokens[:start]))) as matcher:
+            with closing(await compiler.matcher(grammar)) as matcher:
+                step = await matcher.resume(tuple(tokens[:start]))
                 for token in tokens[start:]:
-                    if not allows(matcher.masks([])[0], token):
+                    if not allows(step.masks[0], token):
                         return False
-                    matcher.advance(token)
-                    await asyncio.sleep(0)  # a new step
-                return matcher.finished
+                    step = await matcher.advance([token], [])
+                return step.is_finished
 
         assert await goes_on(tokens, 0)
         assert await goes_on(tokens, -100)

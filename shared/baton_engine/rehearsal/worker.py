@@ -33,6 +33,7 @@ class Rehearsal:
     weight_bytes: int
     cache_tokens: int
     free_bytes: int  # on the device once the rank is ready, for the activations
+    runner_bytes: int  # of its graphs and its request table, whatever the model's depth
     ready_variants: frozenset[Variant]
     steps: dict[SyntheticStep, Trace]
     transfer: Trace  # of pages into the cache or out of it, by the worker's role
@@ -77,6 +78,7 @@ class MetaRank:
         with device:
             model = config.load(_OnHost(outline), ops, topology, lambda nbytes: None)
             self.cache = KVCache(self._inventory.cache, pages, config.settings.page_size, ops)
+            self._loaded_bytes = device.allocated
             with device.tracing() as self.start_up:
                 self._rank = Rank(config, topology, model, self.cache, LOOPBACK, _Graphs(device))
         self._ready_bytes = device.allocated
@@ -97,6 +99,7 @@ class MetaRank:
             weight_bytes=self._inventory.weight_bytes,
             cache_tokens=self.cache.pages * self.cache.page_size,
             free_bytes=self._device_bytes - self._ready_bytes,
+            runner_bytes=self._ready_bytes - self._loaded_bytes,
             ready_variants=frozenset(self.start_up.triton_launches),
             steps=steps,
             transfer=self._transfer(),
