@@ -5,20 +5,17 @@ For a long run: python -m tests.gateway.schema_fuzz SECONDS [SEED]
 
 import asyncio
 import json
-import math
 import random
 import sys
 import time
 from collections import Counter
 from contextlib import closing, suppress
 from fractions import Fraction
-from unittest import mock
 
 import jsonschema
 import referencing.exceptions
 
 from baton_core.errors import RequestError
-from baton_decode.grammars import matchers
 from baton_decode.grammars.compiler import Compiler
 from tests.gateway.constraining import PLACES, arguments_in, small_vocabulary
 from tests.gateway.harness import V32
@@ -150,13 +147,32 @@ async def check(seed, compiler):
     except RequestError:
         assert strict, (seed, schema)
         return "refused"
-    with closing(matcher), mock.patch.object(matchers, "STEP_SECONDS", math.inf):
-        reply = vocabulary.walk(plan, seed, most=200, constraint=matcher)
+    with closing(matcher):
+        constraint = _Blocking(matcher, asyncio.get_running_loop())
+        reply = await asyncio.to_thread(vocabulary.walk, plan, seed, 200, constraint)
     if reply:
         arguments = arguments_in(reply, place)
         if strict:
             _validate(arguments, schema)
     return outcome
+
+
+class _Blocking:
+    """A grammar process, as a walk on another thread can use it."""
+
+    def __init__(self, matcher, loop):
+        self.finished = False
+        self._matcher, self._loop = matcher, loop
+
+    def masks(self, drafts):
+        return self._call([], drafts).masks
+
+    def advance(self, token):
+        self.finished = self._call([token], None).is_finished
+
+    def _call(self, tokens, drafts):
+        advancing = self._matcher.advance(tokens, drafts)
+        return asyncio.run_coroutine_threadsafe(advancing, self._loop).result()
 
 
 def _validate(value, schema):
