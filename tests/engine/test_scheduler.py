@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from baton_core.generation import FinishReason, Sampling
+from baton_core.generation import FinishReason, Sampling, Switches
 from baton_engine.cache.groups import FULL, CacheGroup
 from baton_engine.connector.sending import SendState
 from baton_engine.scheduling.kv_manager import KVCacheManager
@@ -86,6 +86,19 @@ def test_random_prompts_send_each_page_that_the_receiver_lacks_once(groups, seed
                 wanted = [sequence.tokens[: position + 1] for position in positions]
                 assert sent.pop((index, offset))[: len(wanted)] == wanted
         assert not sent
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("draft_steps", [3, 7])
+async def test_requests_that_keep_preempting_themselves_for_each_other_still_finish(
+    draft_steps, overlaps
+):
+    """Each is handed off again, so its rival is loading, and no victim, when it needs a page."""
+    for pages in range(12, 22):
+        bench = Bench(pages, draft_steps=draft_steps, overlaps=overlaps, seed=pages)
+        for _ in range(4):
+            bench.add([1] * 21, 20, [ToySource(bench)], switches=Switches(prefix_cache=False))
+        await bench.finish_with_transfers()
 
 
 def test_a_long_prompt_comes_in_chunks_while_others_keep_decoding():

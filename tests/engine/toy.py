@@ -119,7 +119,7 @@ class ToySource:
     async def fetch(self, recv, announce):
         self.fetches += 1
         rng = self._bench.rng
-        for _ in range(rng.randrange(4)):
+        for _ in range(rng.randrange(1, 5)):
             await asyncio.sleep(0)
         if rng.random() < self._failure_rate:
             self.failures += 1
@@ -170,4 +170,5 @@ class Bench:
             await asyncio.sleep(0)
             if not self.scheduler.request_count:
                 break
+        assert not self.scheduler.request_count, "the requests make no progress"
         self.finish()

@@ -8,6 +8,7 @@ import pytest
 
 from baton_core.network import free_port
 from baton_kernels.stacks import PYTHONS, TRITON_OF_TORCH, release
+from tests.mesh.test_real_models import harbour_log
 from tests.release.environments import run, running, wait_until_healthy
 from tests.support.mesh import Gateway
 
@@ -41,7 +42,7 @@ def stack(request, newest_python, tmp_path_factory):
     """The release of torch, and the `bin` folder of an environment with its CUDA build."""
     torch, folder = request.param, tmp_path_factory.mktemp("stack")
     run(newest_python, "-m", "venv", folder)
-    others = IMAGE if torch == OLDEST else ["pytest"]
+    others = IMAGE if torch == OLDEST else ["numpy", "pytest"]
     run(folder / "bin" / "pip", "install", "--no-compile", f"torch=={torch}.*", *others)
     triton = run(folder / "bin" / "python", "-c", "import triton; print(triton.__version__)")
     assert release(triton) == TRITON_OF_TORCH[torch]
@@ -69,10 +70,10 @@ def test_make_serve_answers_on_the_cpu_kernels_and_baton_kernels_passes(stack, c
     command = "make", "serve", f"VENV={programs.parent}", f"ARGS=--port={port}"
     with running(*command, cwd=tmp_path) as process:
         wait_until_healthy(gateway, process)
-        question = "The sky is blue. " * 60 + "What is the capital of France?"
+        question = f"{harbour_log()}\n\nWhat is the lighthouse keeper's cat called?"
         body = {"messages": [{"role": "user", "content": question}], "temperature": 0}
         reply = gateway.http.post("/v1/chat/completions", json=body | {"max_tokens": 30}).json()
-        assert "Paris" in reply["choices"][0]["message"]["content"]
+        assert "Marmalade" in reply["choices"][0]["message"]["content"]
         assert gateway.total("kv_bytes_received") > 0
         assert all(worker["batch_invariant"] for worker in gateway.workers())  # the C++ kernels
     assert f"torch {torch}." in run(programs / "baton", "doctor")

@@ -212,11 +212,14 @@ class Scheduler:
             batch.table_entries += segments.table_entries(spec)
 
     def _add(self, sequence: Sequence, segment: Segment, lookahead: int) -> bool:
-        """False if the sequence was preempted for want of pages."""
+        """False if there are no pages for it."""
         batch = self._next_batch
         end = segment.end
         if end + lookahead > sequence.capacity:
-            if not self._grow(sequence, end + lookahead):
+            # A carried segment only waits. Preempting its own sequence would discard the step in
+            # flight, and two sequences could do that in turn for ever.
+            grow = self.kv.grow if segment.is_carried else self._grow_or_preempt
+            if not grow(sequence, end + lookahead):
                 return False
             batch.plan.page_updates += segments.take_page_updates(sequence)
         elif not sequence.page_tables[0].synced:
@@ -226,7 +229,7 @@ class Scheduler:
         batch.owners.append((sequence, sequence.admissions))
         return True
 
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+    def _grow_or_preempt(self, sequence: Sequence, tokens: int) -> bool:
         """Find pages for `tokens`, preempting the youngest, which may be the sequence itself."""
         while not self.kv.grow(sequence, tokens):
             victim = next(other for other in reversed(self.active) if other.phase is Phase.RUNNING)
@@ -290,5 +293,6 @@ class Scheduler:
             self._next_batch.plan.released.append(sequence.request_row)
             sequence.has_sent_sample_spec = False
             sequence.inflight = None
+            sequence.drafts = []  # so that the pages of its next admission suffice for a step
         sequence.phase = phase
         sequence.on_change()
