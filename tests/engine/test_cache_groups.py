@@ -72,7 +72,7 @@ async def test_speculation_and_preemption_change_no_bit(model, as_on_gpu, prefil
     async with workers(
         folder, prefill_workers=prefill_workers, max_total_tokens=tokens, **flags
     ) as pair:
-        replies = await pair.generate_all(requests)
+        replies = await pair.generate_together(requests)
         status = pair.decode.status
     for each, reply, wanted in zip(requests, replies, expected, strict=True):
         assert (reply.tokens, reply.logprobs) == (wanted.tokens, wanted.logprobs)

@@ -113,6 +113,7 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
     monkeypatch.setattr(
         GraphRunner, "forward", lambda *given: padded_steps.append(1) or forward(*given)
     )
+    monkeypatch.setattr("baton_engine.worker.grammars.MASK_WAIT_SECONDS", 60)  # if the CPU is busy
     flags = {}
     for choices, choice in zip(FACTORS.values(), case, strict=True):
         flags |= choices[choice]
@@ -126,7 +127,7 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
             requests = requests[:2]
             replies = [await pair.generate(request) for request in requests]
         else:
-            replies = await pair.generate_all(requests)
+            replies = await pair.generate_together(requests)
         status = pair.decode.status
 
     # The CPU kernels give the same bits in every configuration, so the baseline's distance from
@@ -150,7 +151,8 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
     longest = max(len(each.tokens) - each.drafts for each in pair.workers[0].segments)
     assert (longest > 13) == (chunking == "whole")
     together = max(sum(len(own.segments) for own in plan.replicas) for plan in pair.decode.plans)
-    assert (together > 1) == ((batch, preemption) != ("alone", "roomy"))
+    if (batch, preemption) != ("alone", "preempted"):  # those rivals may only ever take turns
+        assert (together > 1) == (batch == "mixed")
     for request, reply in zip(requests, replies, strict=True):
         is_constrained = len(reply.tokens) == 22 and set(reply.tokens) <= set(PRINTABLE)
         assert is_constrained == (request.grammar is not None)

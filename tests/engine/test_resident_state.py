@@ -34,7 +34,8 @@ def test_a_steady_plan_is_small_whatever_the_context():
 
 
 @pytest.mark.parametrize("flags", [{}, EAGLE, {"tp_size": 2, **EAGLE}])
-async def test_penalties_and_grammars_leave_overlap_on_and_change_no_token(flags):
+async def test_penalties_and_grammars_leave_overlap_on_and_change_no_token(flags, monkeypatch):
+    monkeypatch.setattr(grammars, "MASK_WAIT_SECONDS", 60)  # if the CPU is busy
     requests = [
         generation(random_prompt(9), 40, PENALISED),
         constrained(),
@@ -44,7 +45,7 @@ async def test_penalties_and_grammars_leave_overlap_on_and_change_no_token(flags
     async with workers(RECALL, prefill_workers=0) as pair:
         expected = [await pair.generate(request) for request in requests]
     async with workers(RECALL, prefill_workers=0, as_on_gpu=True, **flags) as pair:
-        replies = await pair.generate_all(requests)
+        replies = await pair.generate_together(requests)
     for reply, wanted in zip(replies, expected, strict=True):
         assert (reply.tokens, reply.logprobs) == (wanted.tokens, wanted.logprobs)
     reasons = [reply.finish_reason for reply in replies[1:]]

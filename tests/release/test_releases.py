@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -49,7 +49,7 @@ def gateway_for(start, side, *worker_ports):
     flags = "--worker-addresses", addresses, "--failover-timeout", 120
     with start(side, "gateway", port := free_port(), *flags) as command:
         wait_until_healthy(gateway := Gateway(port), command.process)
-        with gateway.http:
+        with closing(gateway.http):
             yield gateway
 
 
@@ -57,7 +57,8 @@ def ask(gateway, body):
     reply = gateway.http.post(f"/v1/{'chat/' * ('messages' in body)}completions", json=body)
     (choice,) = reply.raise_for_status().json()["choices"]
     assert choice["baton"]["handed_off_tokens"] > 0
-    return choice["token_ids"], choice["finish_reason"], choice.get("logprobs")
+    logprobs = choice.get("logprobs") or {}
+    return choice["token_ids"], choice["finish_reason"], logprobs.get("token_logprobs")
 
 
 def test_every_mix_of_gateway_prefill_and_decode_hands_off_and_gives_the_same_replies(start):

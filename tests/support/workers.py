@@ -178,6 +178,15 @@ class Pair:
     async def generate_all(self, requests):
         return await asyncio.gather(*map(self.generate, requests))
 
+    async def generate_together(self, requests):
+        """The decode worker takes no step until all are queued, so that they compete for it."""
+        are_queued = threading.Event()
+        self.decode.before_step = lambda command: are_queued.wait(60)
+        replies = asyncio.ensure_future(self.generate_all(requests))
+        await eventually(lambda: self.decode.engine.request_count == len(requests))
+        are_queued.set()
+        return await replies
+
     async def until_idle(self):
         await until_idle(self.workers)
 
