@@ -34,6 +34,8 @@ class Queue(Protocol):
 def admit_and_divide_chunk(size: int, queue: Queue) -> Counter[Sequence]:
     """Each sequence's share. Waiting sequences are admitted as their turn comes."""
     chunk = _Chunk(size)
+    if not queue.waiting and not any(sequence.uncomputed for sequence in queue.active):
+        return chunk.shares  # a plain decode step, which should not walk the batch three times
     chunk.offer(_in_order(queue), keep=size // 2)
     if blocker := next(filter(chunk.wanted_by, queue.active), None):
         chunk.offer(_passing(blocker, queue))
