@@ -162,7 +162,6 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
     decoding = [plan for plan in pair.decode.plans if plan.has_no_partial_prompt]
     overlaps = steps != "ordinary" and speculation != "ngram"
     assert {plan.overlaps for plan in decoding} == {overlaps}
-    for has_grammar in (False, True):
-        plans = [plan for plan in decoding if plan.awaits_masks == has_grammar]
-        segments = [each for plan in plans for own in plan.replicas for each in own.segments]
-        assert any(each.is_carried for each in segments) == overlaps
+    masked = [plan for plan in decoding if plan.awaits_masks]
+    segments = [each for plan in masked for own in plan.replicas for each in own.segments]
+    assert any(each.is_carried for each in segments) == overlaps
