@@ -10,7 +10,7 @@ from baton_core.generation import Sampling, TokenLogprobs
 from baton_core.layout import Layout
 
 
-class Segment(Struct, array_like=True):
+class Segment(Struct, array_like=True, gc=False):
     """Consecutive tokens of one request: a prompt chunk, or a decode step with its drafts."""
 
     request_row: int
@@ -39,7 +39,7 @@ class Segment(Struct, array_like=True):
         return self.tokens[1 : len(self.tokens) - self.drafts]
 
 
-class PageUpdate(Struct, array_like=True):
+class PageUpdate(Struct, array_like=True, gc=False):
     """New entries of a request's page table in one cache group."""
 
     request_row: int

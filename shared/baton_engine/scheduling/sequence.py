@@ -87,7 +87,7 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         """How many tokens it wants of a step's chunk. A decode step needs none."""
-        if self.phase is not Phase.RUNNING or self.scheduled >= len(self.tokens) - 1:
+        if self.scheduled >= len(self.tokens) - 1 or self.phase is not Phase.RUNNING:
             return 0
         return self.goal - self.scheduled
 

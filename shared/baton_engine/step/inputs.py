@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -73,10 +74,11 @@ class StepInputs:
         is_padding = offsets > last_offsets
 
         tokens = np.zeros(len(owners), np.int32)
-        tokens[~is_padding] = [token for segment in segments for token in segment.tokens]
+        given = chain.from_iterable([segment.tokens for segment in segments])
+        tokens[~is_padding] = np.fromiter(given, np.int32)
         successors = np.empty_like(tokens)
         successors[:-1] = tokens[1:]
-        successors[ends - 1] = [segment.next_token or 0 for segment in segments]
+        successors[ends - 1] = _integers([segment.next_token or 0 for segment in segments])
         requests = _integers([segment.request_row for segment in segments])
         starts = _integers([CARRIED if each.is_carried else each.start for each in segments])
 
@@ -120,7 +122,7 @@ class Forward:
 
 
 def _integers(values: list[int]) -> np.ndarray:
-    return np.array(values, np.int32)
+    return np.fromiter(values, np.int32, len(values))
 
 
 def _tensor(array: np.ndarray) -> Tensor:
