@@ -22,6 +22,7 @@ PAUSE_SECONDS = 1
 REFUSAL_SECONDS = 2
 KEPT_MIB = 100
 PEAK_MIB = 2048
+_SETTLING_SECONDS = 65  # a worker keeps a compiled grammar for a minute
 _CONTEXTS_CACHED = 4  # room for six clients' long prompts; in a full cache, anyone must queue
 
 
@@ -81,13 +82,12 @@ class Trial:
 
 
 class Mesh:
-    def __init__(self, http, command, grpc_port, vocabulary, context, settling_seconds):
+    def __init__(self, http, command, grpc_port, vocabulary, context):
         self.http = http
         self.grpc_port = grpc_port
         self.vocabulary = vocabulary
         self.context = context
         self._command = command
-        self._settling_seconds = settling_seconds
         self._last_token_at = time.monotonic()
         self._trial = Trial("")
         self._streams = 0
@@ -112,7 +112,7 @@ class Mesh:
             await self._two_more_streams()
             await eventually(self._has_only_the_bystander)
             with suppress(TimeoutError):
-                await eventually(lambda: self._has_released(trial), self._settling_seconds)
+                await eventually(lambda: self._has_released(trial), _SETTLING_SECONDS)
         self._trial = Trial("")
         services = await self._find_services()
         trial.restarts = len(set(self._services) - set(services))
@@ -212,7 +212,7 @@ def _cpu_time(process):
 
 
 @asynccontextmanager
-async def watched(model, context_length=None, settling_seconds=15):
+async def watched(model, context_length=None):
     """Raises as soon as a bystander is refused, or gets another answer."""
     config = read_json(locate(str(model), weights=False) / "config.json")
     context = context_length or min(config["max_position_embeddings"], 32768)
@@ -225,7 +225,7 @@ async def watched(model, context_length=None, settling_seconds=15):
             asyncio.TaskGroup() as tasks,
         ):
             vocabulary = config["vocab_size"]
-            mesh = Mesh(http, served.command, grpc_port, vocabulary, context, settling_seconds)
+            mesh = Mesh(http, served.command, grpc_port, vocabulary, context)
             bystanders = [tasks.create_task(each()) for each in (mesh.stand_by, mesh.keep_arriving)]
             await mesh.warm_up()
             yield mesh

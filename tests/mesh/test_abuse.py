@@ -13,7 +13,7 @@ from tests.support.checkpoints import RECALL
 
 @pytest.mark.slow
 async def test_no_request_fails_a_bystander_restarts_a_service_or_keeps_memory():
-    async with watched(RECALL, context_length=4096, settling_seconds=60) as mesh:
+    async with watched(RECALL, context_length=4096) as mesh:
         drawn = (random_load(random.Random(seed), mesh) for seed in range(10))
         statuses = set()
         for load in chain(known_loads(mesh), (replace(load, patience=1) for load in drawn)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,6 +24,7 @@ from tools.bench.workloads import model_path, random_request, random_tokens, rep
 _LONG = 20_000
 _SHORT = 300
 _CHUNK = 2048
+_ROUNDS = 7
 _BURST = 64
 _VOCABULARY = range(49_152)
 _SECRET = "only-for-this-benchmark"
@@ -34,18 +36,21 @@ async def passing() -> None:
         flags = ["--prefill-workers", prefill_workers, "--chunked-prefill-size", _CHUNK]
         async with serving("serve", model_path("recall"), *flags) as (server, _):
             await _prefill(server, _SHORT)  # opens the link
-            alone = (await _prefill(server, _LONG)).first_token_seconds
-            step = alone * _CHUNK / _LONG
-            long = asyncio.create_task(_prefill(server, _LONG))
-            await asyncio.sleep(alone / 3)
-            short = (await _prefill(server, _SHORT)).first_token_seconds
-            shared = (await long).first_token_seconds
-        what = f"recall, {layout}:"
-        report(
-            f"{what} 300 tokens behind 20k, in mean steps", f"{short / step:.1f} ({short:.2f} s)"
-        )
-        figure = f"{shared / alone:.2f}× ({shared:.1f} s, {alone:.1f} s)"
-        report(f"{what} the 20k then, against alone", figure)
+            rounds = [await _passing_round(server) for _ in range(_ROUNDS)]
+        steps, slowdown = map(statistics.median, zip(*rounds, strict=True))
+        report(f"recall, {layout}: 300 tokens behind 20k, in mean steps", f"{steps:.1f}")
+        report(f"recall, {layout}: the 20k then, against alone", f"{slowdown:.2f}×")
+
+
+async def _passing_round(server: Server) -> tuple[float, float]:
+    """The short prompt's time in steps of the long one, and how much it slows the long one."""
+    alone = (await _prefill(server, _LONG)).first_token_seconds
+    step = alone * _CHUNK / _LONG
+    long = asyncio.create_task(_prefill(server, _LONG))
+    await asyncio.sleep(alone / 3)
+    short = (await _prefill(server, _SHORT)).first_token_seconds
+    shared = (await long).first_token_seconds
+    return short / step, shared / alone
 
 
 async def _prefill(server: Server, tokens: int) -> Reply:
