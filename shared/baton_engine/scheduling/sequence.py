@@ -1,7 +1,7 @@
 """The state of one request in a worker."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -39,41 +39,35 @@ class PageTable:
         return self.pages[max(first - self.first, 0) : max(end - self.first, 0)]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
     """A prompt whose KV is to be computed, for all its tokens but the last. It samples nothing."""
 
-    def __init__(
-        self,
-        request_id: str,
-        tokens: list[int],
-        *,
-        uses_prefix_cache: bool = True,
-        wanted_prompt_logprobs: int | None = None,
-    ) -> None:
-        self.id = request_id
-        self.tokens = tokens
-        self.uses_prefix_cache = uses_prefix_cache
-        self.wanted_prompt_logprobs = wanted_prompt_logprobs  # how many alternatives
-        self.kv_sources: list[KVSource] = []  # asked in this order for what the cache lacks
-        self.on_change: Callable[[], None] = lambda: None
+    id: str
+    tokens: list[int]
+    _: KW_ONLY
+    uses_prefix_cache: bool = True
+    wanted_prompt_logprobs: int | None = None  # how many alternatives
+    kv_sources: list["KVSource"] = field(default_factory=list)  # asked in turn for what is uncached
+    on_change: Callable[[], None] = lambda: None
 
-        self.phase = Phase.WAITING
-        self.is_held_back = False  # if so it is not admitted, and those behind it may be
-        self.dp_rank = 0
-        self.page_keys: list[bytes] = []
-        self.admissions = 0
-        # These hold for the latest admission.
-        self.request_row = -1  # in the ranks' request table
-        self.page_tables: list[PageTable] = []  # for each cache group
-        self.capacity = 0  # every group has pages up to this position
-        self.computed = 0  # leading tokens that are in the KV cache
-        self.scheduled = 0  # and that will be, once the planned steps have run
+    phase: Phase = Phase.WAITING
+    is_held_back: bool = False  # if so it is not admitted, and those behind it may be
+    dp_rank: int = 0
+    page_keys: list[bytes] = field(default_factory=list)
+    admissions: int = 0
+    # These hold for the latest admission.
+    request_row: int = -1  # in the ranks' request table
+    page_tables: list[PageTable] = field(default_factory=list)  # for each cache group
+    capacity: int = 0  # every group has pages up to this position
+    computed: int = 0  # leading tokens that are in the KV cache
+    scheduled: int = 0  # and that will be, once the planned steps have run
 
-        self.cached_tokens = 0
-        self.loaded_tokens = 0
-        self.prompt_logprobs: list[TokenLogprobs] = []  # its reader may clear this
-        self.scored_tokens = 0  # how many entries that list has been given
-        self.error: RequestError | ModelError | None = None
+    cached_tokens: int = 0
+    loaded_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # its reader may clear this
+    scored_tokens: int = 0  # how many entries that list has been given
+    error: RequestError | ModelError | None = None
 
     @property
     def goal(self) -> int:
