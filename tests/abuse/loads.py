@@ -12,7 +12,9 @@ RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 _POST = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n"
-_MANY = limits.VALUES - 50_000  # leaves room for a body's other fields
+# These leave room for a body's other fields.
+_MANY = limits.VALUES - 50_000
+_MANY_KEYS = limits.KEYS - 50_000
 
 
 def chained_schema(length):
@@ -40,6 +42,7 @@ def known_loads(mesh):
     chat = {"messages": HELLO, "max_tokens": 4}
     text = {"prompt": "Hello", "max_tokens": 4}
     bias = dict.fromkeys(range(mesh.vocabulary), 1)
+    too_many = dict.fromkeys(range(_MANY), 1)
     stops = {"prompt": ["Hello"] * 64, "stop_token_ids": [7] * 10**6}
     scored = {"prompt": "The cat sat on a mat. " * 45, "echo": True, "logprobs": 20, "n": 128}
     long_prompt = [50 + n % 997 for n in range(min(20_000, mesh.context - 8))]
@@ -52,6 +55,8 @@ def known_loads(mesh):
     yield Load("600 patternProperties", post(TEXT, text | as_format(patterns)), 14, 3)
     yield Load("A bias for each token, n 128", post(TEXT, text | {"logit_bias": bias, "n": 128}))
     yield Load("A million stop tokens, 64 prompts", post(TEXT, text | stops), 6, 3)
+    yield Load("A million keys", post(TEXT, text | {"logit_bias": too_many}), 2)
+    yield Load("The same over gRPC", call(GenerateRequest(sampling={"logit_bias": too_many})), 6)
     yield Load("A header of 128 MiB", raw(_POST + b"cookie: ", 135))
     yield Load("Unfinished bodies of 15 MB", raw(unfinished, 15), 40, 5)
     yield Load("echo, logprobs 20, n 128", post(TEXT, text | scored))
@@ -80,6 +85,9 @@ def _fields_of(route, rng, vocabulary, context):
     def ids(count):
         start = rng.randrange(vocabulary)
         return [(start + 7 * n) % vocabulary for n in range(count)]
+
+    def keys():
+        return range(near(rng.choice([_MANY_KEYS, _MANY_KEYS, _MANY])))
 
     def words(size):
         unit = rng.choice(["a", " ", "the cat ", "缓存🚀", "<｜User｜>", '\\"', "\n"])
@@ -124,7 +132,7 @@ def _fields_of(route, rng, vocabulary, context):
         "stop": lambda: {"stop": stops(), "include_stop_str_in_output": rng.random() < 0.5},
         "stop ids": lambda: {"stop_token_ids": ids(near(_MANY))},
         "bias": lambda: {"logit_bias": dict.fromkeys(ids(near(vocabulary)), 1)},
-        "bad bias": lambda: {"logit_bias": {f"{n}x": 1 for n in range(near(_MANY))}},
+        "bad bias": lambda: {"logit_bias": {f"{n}x": 1 for n in keys()}},
         "penalties": lambda: {"repetition_penalty": 2, "presence_penalty": 2, "top_p": 0.99},
         "prompt_logprobs": lambda: {"prompt_logprobs": near(20)},
         "token ids": lambda: {"return_token_ids": True},
@@ -160,7 +168,7 @@ def _fields_of(route, rng, vocabulary, context):
         "truncation": lambda: {"truncation": "auto"},
         "tools": lambda: {"tools": tools("parameters", type="function")},
         "schema": lambda: {"text": {"format": {"type": "json_schema", "schema": schema()}}},
-        "metadata": lambda: {"metadata": {f"{n}": rng.choice(["", 0]) for n in range(near(_MANY))}},
+        "metadata": lambda: {"metadata": {f"{n}": rng.choice(["", 0]) for n in keys()}},
     }
     messages = streaming | {
         "long reply": lambda: {"max_tokens": 10**9},

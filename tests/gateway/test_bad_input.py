@@ -106,6 +106,7 @@ async def test_a_body_that_is_no_request_is_refused_in_each_dialect(http):
             (b"[" * 100_000, "deeper"),
             (b"[" + b"1," * limits.VALUES + b"1]", "values"),
             (b"[" + b"{}," * limits.CONTAINERS + b"1]", "arrays and objects"),
+            (b"{" + b'"a":1,' * limits.KEYS + b'"a":1}', f"{limits.KEYS} keys"),
         ]:
             assert cause in (await refusal(http, path, content=content))["message"]
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import grpc
@@ -111,6 +112,21 @@ async def test_large_jobs_keep_no_small_one_waiting_and_stop_with_their_clients(
     finally:
         over.set()
         threads.close()
+
+
+async def test_a_thread_rests_between_long_jobs_so_that_the_event_loop_catches_up():
+    threads = Threads()
+
+    def busy():
+        begun = time.monotonic()
+        until = time.thread_time() + 0.06
+        while time.thread_time() < until:
+            pass
+        return begun, time.monotonic()
+
+    (_, ended), (begun, _) = await asyncio.gather(*(threads.run(8 << 20, busy) for _ in range(2)))
+    threads.close()
+    assert begun - ended >= 0.05
 
 
 async def test_planning_stops_when_its_client_leaves(http, monkeypatch):

@@ -62,12 +62,14 @@ def _check_size(text: str) -> None:
     if len(text) <= limits.CONTAINERS:
         return
     unescaped = text.replace("\\\\", "").replace('\\"', "")
-    # A member has two strings at most, so whatever is left unsplit is past the limit anyway.
-    structure = "".join(unescaped.split('"', 4 * limits.VALUES + 4)[::2])
+    # Each string is a key or a value, so whatever is left unsplit is past a limit anyway.
+    structure = "".join(unescaped.split('"', 2 * (limits.KEYS + limits.VALUES) + 4)[::2])
     if structure.count(",") >= limits.VALUES:
         raise ValueError(f"it holds more than the limit of {limits.VALUES} values")
     if structure.count("[") + structure.count("{") > limits.CONTAINERS:
         raise ValueError(f"it holds more than the limit of {limits.CONTAINERS} arrays and objects")
+    if structure.count(":") > limits.KEYS:
+        raise ValueError(f"it holds more than the limit of {limits.KEYS} keys")
 
 
 def _refuse_constant(name: str) -> NoReturn:

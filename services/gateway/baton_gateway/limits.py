@@ -8,6 +8,7 @@ PIPELINED_REQUESTS = 128  # that wait on one connection
 NESTING = 64  # arrays and objects within each other, in any JSON
 VALUES = 1 << 20  # in any JSON; a prompt's token ids count
 CONTAINERS = 1 << 17  # arrays and objects among those values
+KEYS = 3 << 17  # in all those objects; a bias for each token of the largest vocabularies fits
 ARGUMENT_BRACKETS = 1 << 18  # in the JSON text of all a conversation's calls
 MESSAGES = 20_000
 TOOLS = 1024

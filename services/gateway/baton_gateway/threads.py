@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
@@ -13,6 +14,10 @@ T = TypeVar("T")
 # The most bytes that a pool's jobs work on, and its threads. The largest jobs get few, since each
 # busy thread makes the event loop wait longer for the GIL.
 _POOLS = [(64 << 10, 4), (2 << 20, 4), (inf, 1)]
+# A parser holds the GIL throughout. If large jobs ran back to back, the event loop would get one
+# turn between them, and a token needs several turns to reach its client.
+_BUSY_SECONDS = 0.05
+_REST_SECONDS = 0.05
 
 _abandoned = ContextVar[threading.Event | None]("abandoned", default=None)
 
@@ -32,6 +37,7 @@ class Threads:
 
     def __init__(self) -> None:
         self._pools = [(most, ThreadPoolExecutor(count, "requests")) for most, count in _POOLS]
+        self._thread = threading.local()
 
     async def run(self, size: int, job: Callable[[], T]) -> T:
         """If this is cancelled, a job that waits is dropped, and one that runs is told to stop."""
@@ -40,10 +46,23 @@ class Threads:
         context = copy_context()
         context.run(_abandoned.set, abandoned)
         try:
-            return await asyncio.get_running_loop().run_in_executor(pool, context.run, job)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(pool, context.run, self._run_rested, job)
         finally:
             abandoned.set()
 
     def close(self) -> None:
         for _, pool in self._pools:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _run_rested(self, job: Callable[[], T]) -> T:
+        """After a long job, a thread waits before it starts the next."""
+        rest = getattr(self._thread, "rested_at", 0) - time.monotonic()
+        if rest > 0:
+            time.sleep(rest)
+        started = time.thread_time()
+        try:
+            return job()
+        finally:
+            if time.thread_time() - started > _BUSY_SECONDS:
+                self._thread.rested_at = time.monotonic() + _REST_SECONDS
