@@ -126,7 +126,7 @@ async def test_a_thread_rests_between_long_jobs_so_that_the_event_loop_catches_u
 
     (_, ended), (begun, _) = await asyncio.gather(*(threads.run(8 << 20, busy) for _ in range(2)))
     threads.close()
-    assert begun - ended >= 0.05
+    assert begun - ended >= 0.06
 
 
 async def test_planning_stops_when_its_client_leaves(http, monkeypatch):

@@ -21,9 +21,16 @@ class Reclaimer:
 
     async def run(self) -> None:
         keep_heaps_short()
-        while True:
-            await asyncio.sleep(_INTERVAL_SECONDS)
-            if self._has_garbage:
-                self._has_garbage = False
-                gc.collect()
-            await asyncio.to_thread(release_heap)
+        gc.freeze()  # or each collection would hold the event loop to walk every module
+        try:
+            while True:
+                await asyncio.sleep(_INTERVAL_SECONDS)
+                await self._reclaim()
+        finally:
+            gc.unfreeze()
+
+    async def _reclaim(self) -> None:
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
+        await asyncio.to_thread(release_heap)

@@ -17,7 +17,7 @@ _POOLS = [(64 << 10, 4), (2 << 20, 4), (inf, 1)]
 # A parser holds the GIL throughout. If large jobs ran back to back, the event loop would get one
 # turn between them, and a token needs several turns to reach its client.
 _BUSY_SECONDS = 0.05
-_REST_SECONDS = 0.05
+_LONGEST_REST_SECONDS = 0.15
 
 _abandoned = ContextVar[threading.Event | None]("abandoned", default=None)
 
@@ -56,7 +56,7 @@ class Threads:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _run_rested(self, job: Callable[[], T]) -> T:
-        """After a long job, a thread waits before it starts the next."""
+        """After a long job, a thread waits as long again before it starts the next."""
         rest = getattr(self._thread, "rested_at", 0) - time.monotonic()
         if rest > 0:
             time.sleep(rest)
@@ -64,5 +64,6 @@ class Threads:
         try:
             return job()
         finally:
-            if time.thread_time() - started > _BUSY_SECONDS:
-                self._thread.rested_at = time.monotonic() + _REST_SECONDS
+            spent = time.thread_time() - started
+            if spent > _BUSY_SECONDS:
+                self._thread.rested_at = time.monotonic() + min(spent, _LONGEST_REST_SECONDS)

@@ -18,11 +18,8 @@ class Upload:
     # One buffer, since glibc maps a large one by itself and unmaps it as soon as it is freed.
     # A list of chunks would stay resident in the heap until the next trim.
     buffer: bytearray = field(default_factory=bytearray)
+    size: int = 0  # as it counts against the budget
     is_evicted: bool = False
-
-    @property
-    def size(self) -> int:
-        return len(self.buffer)
 
     def content(self) -> bytes:
         return bytes(self.buffer)
@@ -45,6 +42,7 @@ class Uploads:
 
     def release(self, upload: Upload) -> None:
         self._size -= upload.size
+        upload.size = 0
         upload.buffer = bytearray()
 
     async def read(self, request: Request, upload: Upload) -> None:
@@ -54,7 +52,8 @@ class Uploads:
                 async for chunk in request.stream():
                     if chunk and not upload.is_evicted:
                         self._mark_active(upload, deadline)
-                        self._add(chunk, upload)
+                        upload.buffer += chunk
+                        self._count(len(chunk), upload)
         except TimeoutError:
             if not upload.is_evicted:
                 raise StalledError("request body") from None
@@ -63,16 +62,16 @@ class Uploads:
         if upload.is_evicted:
             raise _over_budget()
 
-    def add_whole(self, content: bytes, upload: Upload) -> None:
-        """For a body that has arrived by other means."""
-        self._add(content, upload)
+    def count_whole(self, size: int, upload: Upload) -> None:
+        """For a body that has arrived by other means, and is held there."""
+        self._count(size, upload)
         if upload.is_evicted:
             raise _over_budget()
 
-    def _add(self, chunk: bytes, upload: Upload) -> None:
-        _check_size(upload.size + len(chunk))
-        upload.buffer += chunk
-        self._size += len(chunk)
+    def _count(self, size: int, upload: Upload) -> None:
+        _check_size(upload.size + size)
+        upload.size += size
+        self._size += size
         while self._size > limits.UPLOAD_BYTES:
             silent = next(iter(self._arriving), upload)
             if silent is upload:

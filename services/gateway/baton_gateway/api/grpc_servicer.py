@@ -55,7 +55,7 @@ class GatewayServicer:
             context.size = len(content)
             try:
                 with gateway.uploads.open() as upload:
-                    gateway.uploads.add_whole(content, upload)
+                    gateway.uploads.count_whole(len(content), upload)
                     request = await context.offload(self._read, content, context)
                 gateway.admit(context)
                 plan = await gateway.plan(request, context)
