@@ -36,7 +36,7 @@ class Paged:
     """One layer's cache of one kind of vector, as `Ops.allocate_kv` laid it out.
 
     The shapes are the same on every back end, and the last axis is dense. The other strides are
-    the back end's choice: `gather_pages` and `scatter_pages` convert to and from contiguous bytes.
+    the back end's choice: `copy_pages` converts to and from contiguous bytes.
     Slots that no query can see hold anything, NaN included.
     """
 

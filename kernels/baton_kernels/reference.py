@@ -150,16 +150,19 @@ class Ops:
         else:
             cache.values[where], cache.scales[where] = fp8.quantise(x)
 
-    def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor) -> None:
-        """Copy int32 `pages` of a uint8 cache [pages, heads, page_size, bytes] to contiguous `out`.
+    def copy_pages(
+        self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
+    ) -> None:
+        """Copy int32 `pages` of each cache in turn to flat `data`, or else back from it.
 
-        The cache is the bytes of a tensor from `allocate_kv`, and may be a slice along its heads.
+        A cache is the uint8 view [pages, heads, page_size, bytes] of a tensor from `allocate_kv`,
+        and may be a slice along its heads. No page may be written twice.
         """
-        torch.index_select(source, 0, pages, out=out)
-
-    def scatter_pages(self, target: Tensor, pages: Tensor, data: Tensor) -> None:
-        """The inverse of `gather_pages`. No page may be named twice."""
-        target.index_copy_(0, pages.long(), data)
+        for cache, piece in zip(caches, split_pages(data, caches, len(pages)), strict=True):
+            if gather:
+                torch.index_select(cache, 0, pages, out=piece)
+            else:
+                cache.index_copy_(0, pages.long(), piece)
 
     def attention(
         self,
@@ -318,6 +321,13 @@ class Ops:
             best.int(),
             logprobs.gather(1, best),
         )
+
+
+def split_pages(data: Tensor, caches: Sequence[Tensor], pages: int) -> list[Tensor]:
+    """The part of `copy_pages`' flat data that belongs to each cache."""
+    shapes = [torch.Size([pages, *cache.shape[1:]]) for cache in caches]
+    pieces = data.split_with_sizes([shape.numel() for shape in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def _dense(matrix: Matrix, index: int | slice = slice(None)) -> Tensor:

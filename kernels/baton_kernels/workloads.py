@@ -217,9 +217,10 @@ class _Step:
 
     def page_copies(self) -> Iterator[Workload]:
         cache = self._cache(1, self.sizes.latent, self.ops.dtype).values.view(torch.uint8)
-        operands = cache, self.tokens.page_table.flatten(), torch.zeros_like(cache)
-        for name, op in ("gather", self.ops.gather_pages), ("scatter", self.ops.scatter_pages):
-            yield self._workload(f"{name} pages", partial(op, *operands), 0, 2 * cache.nbytes)
+        operands = [cache], self.tokens.page_table.flatten(), torch.zeros_like(cache).view(-1)
+        for name in "gather", "scatter":
+            run = partial(self.ops.copy_pages, *operands, gather=name == "gather")
+            yield self._workload(f"{name} pages", run, 0, 2 * cache.nbytes)
 
     def sampling(self) -> Iterator[Workload]:
         logits = 3 * self._random(self.count, self.sizes.vocab)

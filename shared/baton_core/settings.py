@@ -18,6 +18,7 @@ from baton_core.network import (
 
 GATEWAY_PORT = 8000
 DEFAULT_DRAFT_STEPS = 3
+DEFAULT_CHUNK_SIZE = 2048
 
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -217,10 +218,14 @@ class EngineSettings(_Section):
     max_queued_requests: Annotated[int, Field(ge=0)] = _setting(
         256, "Most requests that a decode worker holds beyond those. The next gets a 429."
     )
-    chunked_prefill_size: int = _setting(2048, "Most prompt tokens in a step; -1 for no limit.")
+    chunked_prefill_size: int | None = _setting(
+        None,
+        "Most prompt tokens in a step, divided among the data-parallel replicas; -1 for no limit. "
+        f"Default: {DEFAULT_CHUNK_SIZE} for each replica.",
+    )
     disable_radix_cache: bool = _setting(False, "Turn the prefix cache off.")
     deterministic: bool = _setting(
-        False, "Refuse to start unless logits are independent of batching, as on the CPU kernels."
+        False, "Give a request the same logits in any batch. The CPU kernels always do."
     )
     cpu_threads: Count | None = _setting(
         None, "Kernel threads for each rank. Default: the cores, shared among a worker's ranks."
@@ -234,8 +239,8 @@ class EngineSettings(_Section):
 
     @field_validator("chunked_prefill_size")
     @classmethod
-    def _positive_or_off(cls, size: int) -> int:
-        if size < 1 and size != -1:
+    def _positive_or_off(cls, size: int | None) -> int | None:
+        if size is not None and size < 1 and size != -1:
             raise ValueError("must be positive, or -1 for no limit")
         return size
 
@@ -243,7 +248,14 @@ class EngineSettings(_Section):
 class DeviceSettings(_Section):
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto takes GPUs if there are any.")
     base_gpu_id: Annotated[int, Field(ge=0)] = _setting(0, "The GPU of the first rank.")
-    cuda_graph_max_bs: Count = _setting(128, "Largest batch of a replica that runs as a graph.")
+    cuda_graph_max_bs: Count | None = _setting(
+        None,
+        "Largest batch of a replica that runs as a graph. Default: every batch that it admits.",
+    )
+    kv_transfer: Literal["auto", "host"] = _setting(
+        "auto",
+        "auto hands the KV cache from GPU to GPU by NCCL; host sends it through host memory.",
+    )
     disable_cuda_graph: bool = _setting(False, "Launch every kernel from Python.")
     disable_overlap_schedule: bool = _setting(False, "Finish each step before planning the next.")
 
@@ -259,6 +271,11 @@ class ParallelSettings(_Section):
     attn_cp_size: Count | None = _setting(None, "Ranks that split the tokens of a prompt.")
     enable_nsa_prefill_context_parallel: bool = _setting(
         False, "Split prompts over --attn-cp-size ranks, or over all of them."
+    )
+    collectives: Literal["auto", "exact", "fast"] = _setting(
+        "auto",
+        "exact gives the same bits in every layout; fast uses row-parallel layers and an "
+        "all-reduce. auto is fast on GPUs, and exact on CPUs or with --deterministic.",
     )
     nnodes: Count = _setting(1, "Machines that each worker is spread over.")
     node_rank: Annotated[int, Field(ge=0)] = _setting(0, "Which of those machines this is.")
@@ -282,6 +299,22 @@ class ParallelSettings(_Section):
         if self.nnodes > 1 and self.dist_init_addr is None:
             raise ValueError("--nnodes above 1 needs --dist-init-addr")
         return self
+
+
+class ExpertSettings(_Section):
+    ep_num_redundant_experts: Annotated[int, Field(ge=0)] = _setting(
+        0, "Extra copies of the busiest experts in each layer, spread over a worker's ranks."
+    )
+    init_expert_location: str | None = _setting(
+        None, "A JSON file of the experts' token counts, from which to start balanced."
+    )
+    expert_distribution_recorder_mode: Literal["stat"] | None = _setting(
+        None, "stat counts the tokens of each expert."
+    )
+
+    @property
+    def counts_experts(self) -> bool:
+        return self.expert_distribution_recorder_mode is not None
 
 
 class SpeculationSettings(_Section):
@@ -334,6 +367,7 @@ class SpeculationSettings(_Section):
 
 class Settings(
     SpeculationSettings,
+    ExpertSettings,
     ParallelSettings,
     DeviceSettings,
     EngineSettings,
@@ -358,6 +392,15 @@ class Settings(
                 value = "" if name in _SECRETS else f" {first['input']}"
                 message = f"{flag(name)}{value}: {message}"
             raise StartupError(message) from None
+
+    @model_validator(mode="after")
+    def _check_deterministic(self) -> Self:
+        if self.deterministic and self.collectives == "fast":
+            raise ValueError(
+                "--deterministic needs --collectives exact: an all-reduce sums in an order that "
+                "depends on the batch"
+            )
+        return self
 
     @property
     def roles(self) -> list[Role]:

@@ -113,8 +113,8 @@ def test_pages_cross_between_layouts_one_head_at_a_time(sender, receiver):
         for head in range(source.shape[1]):
             heads = slice(head, head + 1)
             wire = torch.empty(source[:2, heads].shape, dtype=torch.uint8)
-            sender.gather_pages(source[:, heads], source_pages, wire)
-            receiver.scatter_pages(target[:, heads], target_pages, wire)
+            sender.copy_pages([source[:, heads]], source_pages, wire.view(-1), gather=True)
+            receiver.copy_pages([target[:, heads]], target_pages, wire.view(-1), gather=False)
     for target, original in zip(targets, as_bytes(written(Ops(torch.float32))), strict=True):
         assert original[source_pages].any()
         assert torch.equal(target[target_pages], original[source_pages])

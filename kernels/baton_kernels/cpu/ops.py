@@ -1,7 +1,7 @@
 """`Ops` on the C++ extension, which checks every argument and allocates the results."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -12,7 +12,7 @@ from baton_kernels.cpu._native import Context, instruction_sets
 from baton_kernels.cpu.arena import Arena, shared_arena
 from baton_kernels.cpu.recording import record
 from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
-from baton_kernels.reference import Ops
+from baton_kernels.reference import Ops, split_pages
 
 INSTRUCTION_SETS = instruction_sets()  # those that this processor can run, fastest first
 
@@ -126,11 +126,12 @@ class CpuOps(Ops):
     ) -> None:
         self._context.write_cache(cache, slots, x, norm, rotation)
 
-    def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor) -> None:
-        self._context.gather_pages(source, pages, out)
-
-    def scatter_pages(self, target: Tensor, pages: Tensor, data: Tensor) -> None:
-        self._context.scatter_pages(target, pages, data)
+    def copy_pages(
+        self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
+    ) -> None:
+        copy = self._context.gather_pages if gather else self._context.scatter_pages
+        for cache, piece in zip(caches, split_pages(data, caches, len(pages)), strict=True):
+            copy(cache, pages, piece)
 
     def attention(
         self,

@@ -1,5 +1,6 @@
 """The ops on a GPU: Triton kernels, and cuBLAS for unquantised dense products."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -110,11 +111,10 @@ class TritonOps(Ops):
     ) -> None:
         vectors.write_cache(self.target, cache, slots, x, norm, rotation)
 
-    def gather_pages(self, source: Tensor, pages: Tensor, out: Tensor) -> None:
-        copy_pages(self.target, source, pages, out, gather=True)
-
-    def scatter_pages(self, target: Tensor, pages: Tensor, data: Tensor) -> None:
-        copy_pages(self.target, target, pages, data, gather=False)
+    def copy_pages(
+        self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
+    ) -> None:
+        copy_pages(self.target, caches, pages, data, gather=gather)
 
     def attention(
         self,

@@ -1,11 +1,14 @@
 """Copies between scattered cache pages and the contiguous buffers of the hand-off."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import Pointer, Scalar
 from baton_kernels.gpu.target import Target, cdiv
+from baton_kernels.reference import split_pages
 
 _CHUNK_BYTES = 8192  # four 16-byte loads in flight for each thread
 
@@ -32,13 +35,16 @@ def copy_pages_kernel(
 
 
 def copy_pages(
-    target: Target, cache: Tensor, pages: Tensor, packed: Tensor, *, gather: bool
+    target: Target, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
 ) -> None:
+    for cache, piece in zip(caches, split_pages(data, caches, len(pages)), strict=True):
+        _copy(target, cache, pages, piece, gather=gather)
+
+
+def _copy(target: Target, cache: Tensor, pages: Tensor, packed: Tensor, *, gather: bool) -> None:
     page = cache[0]  # a range of heads is one run of bytes within its page
     if not page.is_contiguous():
         raise ValueError("a cache may be sliced only along its heads")
-    if packed.shape != (len(pages), *page.shape) or not packed.is_contiguous():
-        raise ValueError(f"the buffer must be contiguous, of shape {[len(pages), *page.shape]}")
     target.launch(
         copy_pages_kernel,
         (len(pages), cdiv(page.numel(), _CHUNK_BYTES)),

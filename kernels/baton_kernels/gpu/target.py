@@ -19,6 +19,7 @@ class Target:
     arch: int  # a key of `PROCESSORS`
     processors: int  # streaming multiprocessors
     trial_tiles: Tiles = field(default_factory=dict)  # in place of the file's
+    deterministic: bool = False  # if so, nothing that rounds may depend on a token's batch
 
     @classmethod
     def of(cls, device: torch.device) -> Self:

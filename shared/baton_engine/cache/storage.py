@@ -22,6 +22,8 @@ class KVCache:
         self.page_size = page_size
         self.page_bytes = [page_bytes(own, page_size) for own in self.groups.values()]
         self.ops = ops
+        # Called with a layer's prefix, once the kernels that write its KV are launched.
+        self.on_layer_written: Callable[[str], object] = lambda prefix: None
         self._tensors: dict[str, Paged] = {}
         for group, own in self.groups.items():
             for _, buffers in groupby(own, key=lambda buffer: buffer.layer):
@@ -50,12 +52,12 @@ class KVCache:
         """
         size = len(pages) * page_bytes(shard, self.page_size)
         data = torch.empty(size, dtype=torch.uint8, device=self.ops.device)
-        self._copy(self.ops.gather_pages, pages, shard, data)
+        self._copy(pages, shard, data, gather=True)
         return data
 
     def write_pages(self, pages: list[int], shard: KVShard, data: Tensor) -> None:
         """Write what `read_pages` gave for the same shard, here or on another rank."""
-        self._copy(self.ops.scatter_pages, pages, shard, data)
+        self._copy(pages, shard, data, gather=False)
 
     def _entries(self, group: CacheGroup) -> int:
         return self.page_size // group.tokens_per_entry
@@ -67,18 +69,9 @@ class KVCache:
         for buffer, paged in zip(buffers, tensors, strict=True):
             self._tensors[buffer.name] = paged
 
-    def _copy(
-        self,
-        op: Callable[[Tensor, Tensor, Tensor], None],
-        pages: list[int],
-        shard: KVShard,
-        data: Tensor,
-    ) -> None:
+    def _copy(self, pages: list[int], shard: KVShard, data: Tensor, *, gather: bool) -> None:
         index = upload(torch.tensor(pages, dtype=torch.int32), self.ops.device)
-        parts = list(self._byte_views(shard))
-        pieces = data.split([len(pages) * part[0].numel() for part in parts])
-        for part, piece in zip(parts, pieces, strict=True):
-            op(part, index, piece.view(len(pages), *part.shape[1:]))
+        self.ops.copy_pages(list(self._byte_views(shard)), index, data, gather=gather)
 
     def _byte_views(self, shard: KVShard) -> Iterator[Tensor]:
         for buffer, heads in shard.items():

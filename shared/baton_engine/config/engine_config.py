@@ -10,15 +10,17 @@ import torch
 
 from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
-from baton_core.settings import Settings
+from baton_core.settings import DEFAULT_CHUNK_SIZE, Settings
+from baton_engine.balance.placement import ExpertSlots, place_experts
 from baton_engine.cache.groups import CacheGroup
+from baton_engine.config.activations import step_bytes
 from baton_engine.distributed.devices import CPU
-from baton_engine.distributed.topology import Topology
+from baton_engine.distributed.topology import Group, Topology
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.decoder import BuildOptions, Decoder
 from baton_engine.models.registry import family_of, read_config
 from baton_engine.speculation import Proposer, proposer_for
-from baton_engine.step.graphs import batch_sizes
+from baton_engine.step.graphs import graph_sizes
 from baton_engine.weights.digest import Digest
 from baton_engine.weights.loader import Inventory, Loader
 from baton_engine.weights.sources import Checkpoint, PublishedLayout, Source
@@ -45,6 +47,8 @@ class EngineConfig:
     layout: Layout
     model: DecoderConfig
     device: torch.device
+    chunk_size: int  # the most prompt tokens in a replica's step
+    expert_slots: ExpertSlots
     graph_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
     overlaps: bool  # whether a step is planned and launched while the one before runs
 
@@ -57,7 +61,6 @@ class EngineConfig:
         _check_flags(settings, model)
         decodes_on_gpu = role == "decode" and device.type == "cuda"
         graphs = decodes_on_gpu and not settings.disable_cuda_graph
-        largest = min(settings.cuda_graph_max_bs, _max_running(settings, layout))
         overlaps = decodes_on_gpu and not proposer_for(settings).runs_on_host
         return cls(
             settings,
@@ -65,7 +68,11 @@ class EngineConfig:
             layout,
             model,
             device,
-            graph_batch_sizes=batch_sizes(largest) if graphs else (),
+            chunk_size=_chunk_size(settings, layout),
+            expert_slots=place_experts(settings, model, layout),
+            graph_batch_sizes=(
+                graph_sizes(settings, _max_running(settings, layout)) if graphs else ()
+            ),
             overlaps=overlaps and not settings.disable_overlap_schedule,
         )
 
@@ -87,10 +94,16 @@ class EngineConfig:
         return proposer_for(self.settings)
 
     @property
-    def chunk_size(self) -> int:
-        """The most prompt tokens in a replica's step."""
-        size = self.settings.chunked_prefill_size
-        return size if size > 0 else sys.maxsize
+    def activation_bytes(self) -> int:
+        """The most that a step allocates on a GPU, beside the weights and the KV cache."""
+        return step_bytes(self.model, self.layout, self.dtype, self.largest_step, self.max_running)
+
+    @property
+    def largest_step(self) -> int:
+        """The most tokens in a replica's step: a chunk, and every running request's drafts."""
+        prompts = min(self.chunk_size, self.context_limit * self.max_running)
+        decoding = self.max_running if self.role == "decode" else 0
+        return prompts + decoding * (self.settings.draft_length + 1)
 
     @property
     def step_tokens(self) -> int:
@@ -118,6 +131,10 @@ class EngineConfig:
             return self.context_limit
         return pages * self.settings.page_size - self.draft_steps
 
+    def topology(self, rank: int, connect: Callable[[range], Group] | None = None) -> Topology:
+        """`connect` joins this rank to the given ranks; without it, the groups are unconnected."""
+        return Topology.build(self.layout, rank, connect)
+
     def published_layout(self) -> PublishedLayout:
         unquantised = family_of(self.model).unquantised
         return PublishedLayout(self.model.stored_dtype, self.model.weight_format, unquantised)
@@ -135,7 +152,7 @@ class EngineConfig:
 
     def inventory(self, outline: Source, ops: Ops, rank: int = 0) -> Inventory:
         """What a rank would hold, found by building its model from meta tensors."""
-        load = Loader(outline, ops, Topology.build(self.layout, rank))
+        load = Loader(outline, ops, self.topology(rank))
         self._build(load, positions=0)
         return load.inventory
 
@@ -189,6 +206,13 @@ def _check_flags(settings: Settings, model: DecoderConfig) -> None:
             f"--context-length {settings.context_length} is above the model's limit of "
             f"{model.context_limit}{model.rope_parameters.limit_note}"
         )
+
+
+def _chunk_size(settings: Settings, layout: Layout) -> int:
+    size = settings.chunked_prefill_size
+    if size is None:
+        return DEFAULT_CHUNK_SIZE
+    return max(size // layout.dp_size, 1) if size > 0 else sys.maxsize
 
 
 def _max_running(settings: Settings, layout: Layout) -> int:

@@ -115,6 +115,11 @@ class ProcessGroup(Group):
             self._backend(x).alltoall_base(out, x, received, sent).wait()
         return out
 
+    def all_reduce_(self, x: Tensor) -> Tensor:
+        with _blaming_peer():
+            self._backend(x).allreduce([x]).wait()
+        return x
+
     # Given a deadline, NCCL's wait blocks this thread as gloo's does, and not only its stream.
 
     def send(self, x: Tensor, peer: int, deadline: timedelta) -> None:

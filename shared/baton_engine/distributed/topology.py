@@ -31,6 +31,10 @@ class Group:
         """Send the next `sent[r]` rows of x to rank r; return the rows received, in rank order."""
         raise NotImplementedError
 
+    def all_reduce_(self, x: Tensor) -> Tensor:
+        """Sum contiguous x over the ranks, in place and in no stated order."""
+        raise NotImplementedError
+
     def shard_rows(self, x: Tensor) -> Tensor:
         """This rank's rows, round-robin."""
         return x if self.size == 1 else x[self.rank :: self.size].contiguous()

@@ -27,6 +27,9 @@ class BatchSize:
     tokens: list[int]  # in each replica
     segments: int  # in this replica
     longest: int  # no token sees more positions than this
+    is_padded: bool = (
+        False  # if so, a CUDA graph may capture it, and no shape may depend on a value
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,6 +81,19 @@ class DecoderConfig(BaseModel):
         return 0
 
     @property
+    def expert_count(self) -> int:
+        """The routed experts of each layer that has any."""
+        return 0
+
+    @property
+    def expert_groups(self) -> int:
+        """A token chooses its experts within a few of these equal, consecutive groups."""
+        return 1
+
+    def has_experts(self, layer: int) -> bool:
+        return self.expert_count > 0
+
+    @property
     def sparse_topk(self) -> int:
         """How many positions sparse attention selects for a token; 0 for dense attention."""
         return 0

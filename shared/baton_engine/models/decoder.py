@@ -45,6 +45,7 @@ class DecoderLayer:
         hidden = config.hidden_size
         eps = config.rms_norm_eps
         self.ops = load.ops
+        self.prefix = load.prefix
         self.input_layernorm = RMSNorm(load / "input_layernorm", hidden, eps)
         self.self_attn = self_attn
         self.post_attention_layernorm = RMSNorm(load / "post_attention_layernorm", hidden, eps)
@@ -53,6 +54,7 @@ class DecoderLayer:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         x = self._add(x, self.self_attn(self.input_layernorm(x), batch))
+        batch.cache.on_layer_written(self.prefix)
         return self._add(x, self.mlp(self.post_attention_layernorm(x), batch))
 
     def write_kv(self, x: Tensor, batch: Batch) -> None:
@@ -80,6 +82,8 @@ class Decoder:
         self.draft_layer = draft_layer
         self.embedding_scale = embedding_scale
         self.logit_scale = logit_scale
+        # By layer, if they are counted: the tokens that each of this rank's expert slots has had.
+        self.expert_counts: dict[int, Tensor] = {}
 
         vocab = config.vocab_size
         hidden = config.hidden_size

@@ -4,8 +4,6 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from baton_core.layout import Layout
-from baton_engine.models.config import check_divides
 from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer
 from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
 from baton_engine.models.family import ModelFamily
@@ -23,9 +21,9 @@ class GraniteConfig(LlamaConfig):
     logits_scaling: float = 1
     quantization_config: None = None
 
-    def check_layout(self, layout: Layout) -> None:
-        super().check_layout(layout)
-        check_divides(self.num_local_experts, "experts", layout.ranks)
+    @property
+    def expert_count(self) -> int:
+        return self.num_local_experts
 
 
 def _experts(load: Loader, config: GraniteConfig) -> Experts:

@@ -36,7 +36,7 @@ def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConf
     device = select_device(settings, local_ranks, rank % local_ranks)
     config = EngineConfig.read(locate(settings.model_path, weights=False), settings, role, device)
     threads = settings.cpu_threads or max(_cores() // local_ranks, 1)
-    ops = select_ops(config.dtype, device, threads)
+    ops = select_ops(config.dtype, device, threads, deterministic=settings.deterministic)
     if settings.deterministic and not ops.batch_invariant:
         raise StartupError(f"--deterministic cannot be honoured by the {ops.name} ops")
     local_budget(config, config.inventory(config.published_layout(), ops)).pages()
@@ -77,7 +77,7 @@ def _sharing(
     config: EngineConfig, checkpoint: Checkpoint, ops: Ops, rank: int, size: int
 ) -> AbstractContextManager[None]:
     if path := weight_file(config.layout, rank):
-        contents = f"{checkpoint.files.stamp()} {config.page_meaning()}"
+        contents = f"{checkpoint.files.stamp()} {config.page_meaning()} {config.expert_slots}"
         return ops.sharing_weights(path, size, contents)
     return nullcontext()
 

@@ -68,7 +68,7 @@ def connect(store: Store, config: EngineConfig, rank: int) -> Topology:
             group.add_nccl()
         return group
 
-    return Topology.build(config.layout, rank, join)
+    return config.topology(rank, join)
 
 
 def _follow(role: Role, index: int, meeting_point: str) -> NoReturn:

@@ -1,6 +1,5 @@
 """One rank: its shard of the model and the KV cache, and its part in each step."""
 
-import logging
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -15,13 +14,10 @@ from baton_engine.distributed.topology import Topology
 from baton_engine.handoff.receiver import KVReceiver
 from baton_engine.handoff.sender import KVSender
 from baton_engine.models.decoder import Decoder
+from baton_engine.ranks.startup import start_runner
 from baton_engine.scheduling.plan import GrammarMasks, Masks, RankReport, ReplicaPlan, StepPlan
-from baton_engine.step.graphs import GraphCapturer, GraphRunner
-from baton_engine.step.passes import Passes
-from baton_engine.step.requests import RequestTable
-from baton_engine.step.runner import ModelRunner, Step
-
-log = logging.getLogger(__name__)
+from baton_engine.step.graphs import GraphCapturer
+from baton_engine.step.runner import Step
 
 Command = StepPlan | GrammarMasks
 
@@ -56,7 +52,8 @@ class Rank:
         self.model = model
         self.cache = cache
         self.context_length = config.context_length(cache.pages, cache.groups)
-        self.runner = self._build_runner(capturer or GraphCapturer(config.device))
+        capturer = capturer or GraphCapturer(config.device)
+        self.runner = start_runner(config, topology, model, cache, capturer)
         side = KVSender if config.role == "prefill" else KVReceiver
         patience = timedelta(seconds=config.settings.watchdog_timeout)
         self.handoff = side(cache, topology.rank, host, patience)
@@ -103,23 +100,6 @@ class Rank:
             self._inflight = kept
             return [self._finish(inflight) for inflight in finishing]
 
-    def _build_runner(self, capturer: GraphCapturer) -> ModelRunner:
-        config = self.config
-        drafts = config.settings.draft_length
-        positions = self.context_length + drafts
-        requests = RequestTable(
-            self.cache, self.topology, config.max_running, positions, config.draft_steps
-        )
-        passes = Passes(self.model, requests, config.proposer(self.model, requests, drafts))
-        graphs = [  # largest first, so that the others fit in the memory that it leaves
-            GraphRunner(passes, size, drafts + 1, positions, capturer)
-            for size in reversed(config.graph_batch_sizes)
-        ]
-        if graphs and self.topology.rank == _LEADER:
-            overlap = "on" if config.overlaps else "off"
-            log.info("captured graphs up to batch %d; overlap is %s", graphs[0].size, overlap)
-        return ModelRunner(passes, graphs[::-1], config.model.vocab_size)
-
     def _forward(self, plan: StepPlan) -> None:
         own = plan.replicas[self._replica]
         for link in plan.open_links:
@@ -145,7 +125,11 @@ class Rank:
     def _finish(self, inflight: _Inflight) -> RankReport:
         outputs = inflight.step.finish() if inflight.step else []
         links = self.handoff.link_reports()
-        return RankReport(outputs, inflight.received, links, self.handoff.kv_bytes)
+        report = RankReport(outputs, inflight.received, links, self.handoff.kv_bytes)
+        if inflight.plan.reports_expert_counts:
+            counts = self.model.expert_counts
+            report.expert_counts = {layer: counts[layer].tolist() for layer in counts}
+        return report
 
 
 def _frees_much_memory(plan: ReplicaPlan) -> bool:

@@ -108,6 +108,7 @@ class StepPlan(Struct, tag=True):
     awaits_pages: bool = False  # some have been sent to this worker, and are not yet in place
     awaits_masks: bool = False  # stop before sampling, until `GrammarMasks` come
     overlaps: bool = False  # leave this step running while the next is planned and launched
+    reports_expert_counts: bool = False
 
     def __bool__(self) -> bool:
         return bool(any(self.replicas) or self.open_links or self.close_links or self.awaits_pages)
@@ -155,3 +156,5 @@ class RankReport(Struct):
     received: dict[int, int] = field(default_factory=dict)  # transfer → pages in place
     links: dict[str, LinkReport] = field(default_factory=dict)
     kv_bytes: int = 0  # sent or received since the start
+    # If the plan asks: by layer, the tokens of each of this rank's expert slots since the start.
+    expert_counts: dict[int, list[int]] = field(default_factory=dict)

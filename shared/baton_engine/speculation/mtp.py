@@ -26,12 +26,13 @@ class MtpProposer(Proposer):
         A draft is sampled with the noise that the model will use at its position, so the two agree
         wherever their distributions do, at any temperature.
         """
+        shape = step.shape
         positions = step.forward.positions[step.last_rows]
         sampling = self.requests.sampling(requests)
         drafts: list[Tensor] = []
         for index in range(self.drafts):
             if drafts:  # the row at position p pairs state p with token p + 1
-                size = BatchSize(step.shape.samples, len(requests), step.shape.longest + index)
+                size = BatchSize(shape.samples, len(requests), shape.longest + index, shape.padded)
                 batch = self.requests.batch(positions + (index - 1), requests, size)
                 states = self.model.draft(drafts[-1], states, batch)
             rows = sampling.at(positions + (index + 1))

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 
+from baton_core.settings import Settings
 from baton_engine.distributed.devices import upload
 from baton_engine.scheduling.plan import Segment, StepPlan
 from baton_engine.step.inputs import Forward, StepInputs, StepShape
@@ -83,6 +84,11 @@ class GraphCapturer:
             return outputs
 
         return replay
+
+
+def graph_sizes(settings: Settings, max_running: int) -> tuple[int, ...]:
+    """The batch sizes to capture, for a replica that runs that many requests."""
+    return batch_sizes(min(settings.cuda_graph_max_bs or max_running, max_running))
 
 
 def batch_sizes(largest: int) -> tuple[int, ...]:

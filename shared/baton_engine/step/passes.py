@@ -79,7 +79,7 @@ class Passes:
             columns = (1 + inputs.offsets).clamp(max=carry.shape[1] - 1)
             tokens = torch.where(is_carried, carry[inputs.requests, columns], tokens)
             starts = torch.where(is_carried, carry[inputs.requests, 0], starts)
-        size = BatchSize(shape.tokens, shape.segments, shape.longest)
+        size = BatchSize(shape.tokens, shape.segments, shape.longest, shape.padded)
         batch = self.requests.batch(starts + inputs.offsets, inputs.requests, size)
         if shape.padded:
             for group, slots in batch.slots.items():

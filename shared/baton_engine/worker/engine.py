@@ -64,7 +64,7 @@ class Engine:
         wake = self._has_work.set
         self.schedulers = [self._new_scheduler(replica) for replica in range(self.layout.dp_size)]
         self.grammars = GrammarRunner(self.schedulers, wake)
-        chunk_pages = self.settings.chunked_prefill_size // self.settings.page_size
+        chunk_pages = min(config.chunk_size, self.context_length) // self.settings.page_size
         self.connector = KVConnector(
             self.schedulers, self.layout, leader.cache.page_bytes, chunk_pages, wake
         )

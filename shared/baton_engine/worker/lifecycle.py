@@ -17,7 +17,6 @@ from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.process_groups import PeerLostError, Store
-from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.ranks.machines import Machines, outlast_leader
 from baton_engine.ranks.processes import (
@@ -106,7 +105,7 @@ async def _lead(
 
 def _load(config: EngineConfig, ops: Ops, store: Store | None) -> Engine:
     checkpoint = open_checkpoint(config)
-    topology = connect(store, config, 0) if store else Topology.build(config.layout, 0)
+    topology = connect(store, config, 0) if store else config.topology(0)
     leader = load_rank(config, checkpoint, ops, topology, config.settings.peer_host)
     return Engine(leader, config.fingerprint(checkpoint.digest()))
 

@@ -1,5 +1,6 @@
 """The part of a worker's status that is fixed at start-up."""
 
+import sys
 from dataclasses import asdict
 
 from baton_engine.config.engine_config import Fingerprint
@@ -24,7 +25,7 @@ def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
         page_size=settings.page_size,
         key_lookahead=1 if settings.uses_draft_layer else 0,
         prefix_cache=not settings.disable_radix_cache,
-        chunk_size=settings.chunked_prefill_size,
+        chunk_size=-1 if config.chunk_size == sys.maxsize else config.chunk_size,
         index_topk=config.model.sparse_topk,
         min_handoff_tokens=settings.min_handoff_tokens,
         max_running=settings.max_running_requests,

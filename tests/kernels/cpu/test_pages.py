@@ -12,7 +12,7 @@ def test_pages_move_as_in_the_reference(reference, count, heads):
     results = []
     for ops in (CpuOps(torch.float32, threads=2), reference):
         buffer, landed = torch.zeros_like(source[:count, heads]), target.clone()
-        ops.gather_pages(source[:, heads], from_pages, buffer)
-        ops.scatter_pages(landed[:, heads], to_pages, buffer)
+        ops.copy_pages([source[:, heads]], from_pages, buffer.view(-1), gather=True)
+        ops.copy_pages([landed[:, heads]], to_pages, buffer.view(-1), gather=False)
         results.append((buffer, landed))
     torch.testing.assert_close(*results)

@@ -149,5 +149,7 @@ def test_a_page_more_than_2_to_the_31_values_into_the_cache(bf16, reference):
     assert_close(bf16.latent_attention(*queries, *far, tokens(last), None, 0.05), expected, 3)
 
     packed = torch.empty(1, 1, page_size, 512, dtype=torch.uint8)
-    bf16.gather_pages(far[0].values.view(torch.uint8), tokens(last).page_table[0], packed)
+    bf16.copy_pages(
+        [far[0].values.view(torch.uint8)], tokens(last).page_table[0], packed.view(-1), gather=True
+    )
     assert torch.equal(packed[:, :, :5], near[0].values.view(torch.uint8)[:, :, :5])

@@ -4,8 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from baton_core.layout import Layout
-from baton_engine.models.config import DecoderConfig, Unlisted, check_divides
+from baton_engine.models.config import DecoderConfig, Unlisted
 
 
 class V3Config(DecoderConfig):
@@ -51,12 +50,16 @@ class V3Config(DecoderConfig):
     def draft_layers(self) -> int:
         return self.num_nextn_predict_layers
 
-    def is_dense(self, layer: int) -> bool:
-        return layer < self.first_k_dense_replace
+    @property
+    def expert_count(self) -> int:
+        return self.n_routed_experts
 
-    def check_layout(self, layout: Layout) -> None:
-        super().check_layout(layout)
-        check_divides(self.n_routed_experts, "experts", layout.ranks)
+    @property
+    def expert_groups(self) -> int:
+        return self.n_group
+
+    def has_experts(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace
 
 
 class V32Config(V3Config):
@@ -76,7 +79,7 @@ class V32Config(V3Config):
     def sparse_topk(self) -> int:
         return self.index_topk
 
-    def is_dense(self, layer: int) -> bool:
+    def has_experts(self, layer: int) -> bool:
         if self.mlp_layer_types and layer < len(self.mlp_layer_types):
-            return self.mlp_layer_types[layer] == "dense"
-        return super().is_dense(layer)
+            return self.mlp_layer_types[layer] == "sparse"
+        return super().has_experts(layer)

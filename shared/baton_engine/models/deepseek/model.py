@@ -92,7 +92,7 @@ def build(load: Loader, config: V3Config, options: BuildOptions) -> Decoder:
         own = load / "model.layers" / index
         self_attn = LatentAttention(own / "self_attn", config, rope, options)
         mlp: Sublayer
-        if config.is_dense(index):
+        if not config.has_experts(index):
             mlp = MLP(own / "mlp", config.hidden_size, config.intermediate_size)
         else:
             mlp = MixtureOfExperts(own / "mlp", config)

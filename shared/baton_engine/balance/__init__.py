@@ -1,0 +1,1 @@
+"""Expert load balancing: counting each expert's tokens, and placing the experts on ranks."""
