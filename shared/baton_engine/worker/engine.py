@@ -18,12 +18,8 @@ from baton_engine.connector.connector import KVConnector
 from baton_engine.ranks.rank import Command, Rank
 from baton_engine.scheduling.kv_manager import KVCacheManager
 from baton_engine.scheduling.plan import LinkSpec, RankReport, StepPlan
-from baton_engine.scheduling.scheduler import (
-    ScheduledBatch,
-    Scheduler,
-    SchedulerConfig,
-    SchedulerStats,
-)
+from baton_engine.scheduling.policy import may_overlap, scheduler_config
+from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler, SchedulerStats
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.worker.grammars import GrammarRunner
 from baton_engine.worker.pacing import Pacer
@@ -147,14 +143,8 @@ class Engine:
             key_lookahead=self.description.key_lookahead,
             on_change=partial(self.journal.record, replica),
         )
-        scheduler_config = SchedulerConfig(
-            chunk_size=config.chunk_size,
-            max_running=config.max_running,
-            prefix_cache=self.description.prefix_cache,
-            draft_steps=config.draft_steps,
-            proposer_needs_tokens=config.proposer.runs_on_host,
-        )
-        return Scheduler(kv, scheduler_config, self._stats)
+        policy = scheduler_config(config, prefix_cache=self.description.prefix_cache)
+        return Scheduler(kv, policy, self._stats)
 
     async def _next_step(self) -> _ScheduledStep:
         self._has_work.clear()
@@ -171,7 +161,7 @@ class Engine:
         batches = [scheduler.schedule() for scheduler in self.schedulers]
         plan = StepPlan([batch.plan for batch in batches])
         plan.awaits_masks = any(batch.constrained for batch in batches)
-        plan.overlaps = self._leader.config.overlaps and plan.has_no_partial_prompt
+        plan.overlaps = may_overlap(self._leader.config, plan)
         self.connector.add_to(plan, batches)
         return _ScheduledStep(plan, batches, time.monotonic())
 

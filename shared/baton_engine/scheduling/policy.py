@@ -1,0 +1,20 @@
+"""What a worker's configuration means for its schedulers."""
+
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.scheduling.plan import StepPlan
+from baton_engine.scheduling.scheduler import SchedulerConfig
+
+
+def scheduler_config(config: EngineConfig, *, prefix_cache: bool) -> SchedulerConfig:
+    return SchedulerConfig(
+        chunk_size=config.chunk_size,
+        max_running=config.max_running,
+        prefix_cache=prefix_cache,
+        draft_steps=config.draft_steps,
+        proposer_needs_tokens=config.proposer.runs_on_host,
+    )
+
+
+def may_overlap(config: EngineConfig, plan: StepPlan) -> bool:
+    """Whether the next step is planned and launched while this one runs."""
+    return config.overlaps and plan.has_no_partial_prompt
