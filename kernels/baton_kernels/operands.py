@@ -1,6 +1,8 @@
 """What ops take besides plain tensors."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,6 +81,9 @@ class TokenMap:
     sequences: Tensor  # [tokens] int32, rows of page_table, in any order
     page_table: Tensor  # [rows, pages] int32
     sequence_count: int | None = None  # no fewer than the runs of equal values in `sequences`
+    # What a back end has derived from `sequences`. The layers of a pass share it, so that only the
+    # first does that work. A map with other sequences needs its own.
+    derived: dict[Hashable, Any] = field(default_factory=dict, compare=False)
 
     @property
     def max_sequences(self) -> int:

@@ -1,7 +1,8 @@
 """The input of a forward pass: a flat list of tokens, whatever mix of requests they came from."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -47,6 +48,8 @@ class Batch:
     # For this rank's shard of them.
     own_positions: Tensor
     own_requests: Tensor
+    # `TokenMap.derived`, for all layers. A copy made by `replace` starts without it.
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -79,7 +82,8 @@ class Batch:
         """Where this rank's tokens find that buffer's entries."""
         width = -(-self.size.longest // self.cache.page_size)
         table = self.page_tables[buffer.group][:, :width]
-        return TokenMap(self.own_positions, self.own_requests, table, self.size.segments)
+        segments = self.size.segments
+        return TokenMap(self.own_positions, self.own_requests, table, segments, self.derived)
 
     def rotate_(self, x: Tensor, rotary: Rotary) -> None:
         """x is [own tokens, heads, width]."""
