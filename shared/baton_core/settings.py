@@ -19,12 +19,14 @@ from baton_core.network import (
 GATEWAY_PORT = 8000
 DEFAULT_DRAFT_STEPS = 3
 DEFAULT_CHUNK_SIZE = 2048
+TRIVIAL_PLACEMENT = "trivial"
 
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _SECRETS = ("api_key", "mesh_secret")
+_EXPERTS_STAY = "experts do not move while a worker serves"
 
 
 def flag(name: str) -> str:
@@ -305,16 +307,40 @@ class ExpertSettings(_Section):
     ep_num_redundant_experts: Annotated[int, Field(ge=0)] = _setting(
         0, "Extra copies of the busiest experts in each layer, spread over a worker's ranks."
     )
-    init_expert_location: str | None = _setting(
-        None, "A JSON file of the experts' token counts, from which to start balanced."
+    init_expert_location: str = _setting(
+        TRIVIAL_PLACEMENT,
+        "The experts' token counts, from which to start balanced, or their placement: a JSON file, "
+        "or the JSON itself.",
     )
-    expert_distribution_recorder_mode: Literal["stat"] | None = _setting(
-        None, "stat counts the tokens of each expert."
+    expert_distribution_recorder_mode: Literal["stat", "stat_approx"] | None = _setting(
+        None, "Count the tokens of each expert. Both modes count exactly."
+    )
+    expert_distribution_recorder_dir: Path | None = _setting(
+        None, "A folder in which the gateway also saves each dump of the counts."
+    )
+    enable_expert_distribution_metrics: bool = _setting(
+        False, "The same as --expert-distribution-recorder-mode stat."
+    )
+    enable_eplb: bool = _setting(
+        False, "Count the tokens of each expert. Experts do not move while a worker serves."
+    )
+    eplb_algorithm: str | None = _setting(None, "No effect: there is one placement algorithm.")
+    eplb_rebalance_num_iterations: int | None = _setting(None, f"No effect: {_EXPERTS_STAY}.")
+    eplb_rebalance_layers_per_chunk: int | None = _setting(None, f"No effect: {_EXPERTS_STAY}.")
+    eplb_min_rebalancing_utilization_threshold: float | None = _setting(
+        None, f"No effect: {_EXPERTS_STAY}."
+    )
+    expert_distribution_recorder_buffer_size: int | None = _setting(
+        None, "No effect: a record sums all of its steps."
+    )
+    ep_dispatch_algorithm: Literal["static", "dynamic"] | None = _setting(
+        None, "No effect: a token's position chooses among an expert's copies."
     )
 
     @property
     def counts_experts(self) -> bool:
-        return self.expert_distribution_recorder_mode is not None
+        has_mode = self.expert_distribution_recorder_mode is not None
+        return has_mode or self.enable_eplb or self.enable_expert_distribution_metrics
 
 
 class SpeculationSettings(_Section):
@@ -409,6 +435,12 @@ class Settings(
         decode: list[Role] = ["decode"] * self.decode_workers
         return prefill + decode
 
+    @property
+    def widths(self) -> set[int]:
+        """The numbers of ranks that the mesh's workers have."""
+        own_sizes = {"prefill": self.prefill_tp_size, "decode": self.decode_tp_size}
+        return {own_sizes[role] or self.tp_size for role in self.roles}
+
     def layout(self, role: Role) -> Layout:
         """Context parallelism goes to the role that prefills; DP attention goes everywhere else."""
         own_size = self.prefill_tp_size if role == "prefill" else self.decode_tp_size
@@ -431,22 +463,37 @@ class Settings(
         return Layout(ranks, dp_size, cp_size)
 
     def notices(self, *, on_gpu: bool) -> list[str]:
-        """A line for each flag that was given and does nothing."""
+        """A line for each flag that was given and does nothing, or less than in SGLang."""
         reasons = {
             "trust_remote_code": "code in a checkpoint never runs",
             "model_loader_extra_config": "weights are memory-mapped",
             "enable_metrics": "the gateway always serves /metrics",
+            "eplb_algorithm": "there is one placement algorithm",
+            "eplb_rebalance_num_iterations": _EXPERTS_STAY,
+            "eplb_rebalance_layers_per_chunk": _EXPERTS_STAY,
+            "eplb_min_rebalancing_utilization_threshold": _EXPERTS_STAY,
+            "expert_distribution_recorder_buffer_size": "a record sums all of its steps",
+            "ep_dispatch_algorithm": "a token's position chooses among an expert's copies",
         }
+        if self.widths == {1}:
+            placing = ("ep_num_redundant_experts", "init_expert_location")
+            reasons |= dict.fromkeys(placing, "a worker's one rank holds every expert")
         if on_gpu:
             reasons["cpu_threads"] = "the ranks run on GPUs"
         else:
             gpu_only = DeviceSettings.model_fields.keys() - {"device"}
             reasons |= dict.fromkeys(sorted(gpu_only), "the ranks run on CPUs")
-        return [
+        lines = [
             f"{flag(name)} has no effect: {reason}"
             for name, reason in reasons.items()
             if name in self.model_fields_set
         ]
+        if self.enable_eplb:
+            lines.append(
+                f"--enable-eplb only counts tokens: {_EXPERTS_STAY}. To balance them, save the "
+                "reply of /dump_expert_distribution_record and restart with --init-expert-location"
+            )
+        return lines
 
     def changed(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

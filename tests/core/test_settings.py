@@ -66,3 +66,18 @@ def test_flags_win_over_variables_and_reach_a_child_unchanged(monkeypatch):
     for name, value in settings.as_environment().items():
         monkeypatch.setenv(name, value)
     assert Settings.load() == settings
+
+
+def test_sglangs_balancing_flags_turn_counting_on_and_say_that_experts_do_not_move():
+    settings = Settings.load(tp_size=2, enable_eplb=True, eplb_rebalance_num_iterations=1000)
+    rebalancing, eplb = settings.notices(on_gpu=True)
+    assert rebalancing.startswith("--eplb-rebalance-num-iterations has no effect")
+    assert "experts do not move" in eplb and "--init-expert-location" in eplb
+    assert settings.counts_experts and not Settings.load().counts_experts
+    assert Settings.load(enable_expert_distribution_metrics=True).counts_experts
+
+
+def test_redundant_experts_get_a_notice_only_if_every_worker_has_one_rank():
+    [notice] = Settings.load(ep_num_redundant_experts=2).notices(on_gpu=True)
+    assert notice.startswith("--ep-num-redundant-experts has no effect")
+    assert not Settings.load(ep_num_redundant_experts=2, decode_tp_size=2).notices(on_gpu=True)
