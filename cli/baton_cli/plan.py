@@ -77,13 +77,15 @@ def _device_bytes(device: str) -> int:
 def _plan_worker(
     folder: Path, settings: Settings, role: Role, memory: int, prompt_tokens: int
 ) -> WorkerPlan:
+    import torch
+
     from baton_engine.config.engine_config import EngineConfig
     from baton_engine.config.memory import MemoryBudget
     from baton_kernels import Ops
 
-    config = EngineConfig.read(folder, settings, role)
+    config = EngineConfig.read(folder, settings, role, torch.device("cuda"))
     inventory = config.inventory(config.published_layout(), Ops(config.dtype))
-    budget = MemoryBudget(config, inventory, memory, dedicated=True)
+    budget = MemoryBudget(config, inventory, memory, dedicated=True).fitted()
     try:
         pages = budget.pages()
         problem = None

@@ -19,7 +19,7 @@ from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.memory import GIB, local_budget
 from baton_engine.distributed.devices import select_device, using
-from baton_engine.distributed.topology import Topology
+from baton_engine.distributed.topology import Group, Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
@@ -39,7 +39,7 @@ def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConf
     ops = select_ops(config.dtype, device, threads, deterministic=settings.deterministic)
     if settings.deterministic and not ops.batch_invariant:
         raise StartupError(f"--deterministic cannot be honoured by the {ops.name} ops")
-    local_budget(config, config.inventory(config.published_layout(), ops)).pages()
+    local_budget(config, config.inventory(config.published_layout(), ops)).fitted().pages()
     return config, ops
 
 
@@ -55,7 +55,16 @@ def load_rank(
 ) -> Rank:
     """Returns when every rank of the worker has loaded."""
     inventory = config.inventory(checkpoint.outline(), ops, topology.rank)
-    pages = local_budget(config, inventory).pages()
+    budget = local_budget(config, inventory).fitted()
+    budget = budget.with_chunk_size(_least(budget.config.chunk_size, topology.world))
+    pages = _least(budget.pages(), topology.world)
+    if topology.rank == 0 and budget.config.chunk_size < config.chunk_size:
+        log.info(
+            "a prompt whose hand-off fails is computed in chunks of %d tokens, since larger ones "
+            "would take memory from the KV cache",
+            budget.config.chunk_size,
+        )
+    config = budget.config
     if topology.rank == 0:
         for warning in (*config.model.warnings, *checkpoint.warnings):
             log.warning("%s", warning)
@@ -67,10 +76,13 @@ def load_rank(
         ):
             model = config.load(checkpoint, ops, topology, progress, on_read)
         release_heap()
-        if topology.world.size > 1:
-            pages = int(topology.world.all_gather(torch.tensor([pages])).min())
         cache = KVCache(inventory.cache, pages, config.settings.page_size, ops)
         return Rank(config, topology, model, cache, host)
+
+
+def _least(number: int, world: Group) -> int:
+    """Among the ranks, whose shards and devices may differ."""
+    return int(world.all_gather(torch.tensor([number])).min()) if world.size > 1 else number
 
 
 def _sharing(

@@ -1,0 +1,107 @@
+"""What a rank needs of its GPU beside the weights and the KV cache."""
+
+from dataclasses import astuple, dataclass
+from typing import Self
+
+import torch
+
+from baton_engine.config.activations import step_bytes
+from baton_engine.config.engine_config import EngineConfig
+from baton_engine.connector.connector import SEND_BUDGET_BYTES
+from baton_engine.distributed.topology import Group
+from baton_engine.handoff.receiver import INBOX_BYTES
+
+_MIB = 2**20
+# These are others' measurements, rounded up. docs/deploying.md gives their sources.
+_CONTEXT_BYTES = 1536 * _MIB  # with room for loaded kernels, cuBLAS and the RoPE table
+_COMMUNICATOR_BYTES = 1024 * _MIB
+_ALL_TO_ALL_PEER_BYTES = 480 * _MIB  # 32 channels to each peer on NVLink
+_NETWORK_BYTES = 512 * _MIB  # one buffer for all peers on other nodes
+_PAIR_BYTES = 128 * _MIB  # a hand-off's communicator has 8 channels
+_NVLINK_PEERS = 7
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """In bytes."""
+
+    activations: int = 0
+    graphs: int = 0
+    transfer_buffers: int = 0
+    runtime: int = 0  # the CUDA context, NCCL's communicators, and the tables of running requests
+
+    @classmethod
+    def of(cls, config: EngineConfig, page_bytes: int) -> Self:
+        """`page_bytes` are those of one page in every cache group."""
+        return cls(
+            activations=config.activation_bytes,
+            graphs=_graph_bytes(config),
+            transfer_buffers=_transfer_buffer_bytes(config, page_bytes),
+            runtime=_CONTEXT_BYTES + _nccl_bytes(config) + _request_table_bytes(config),
+        )
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def _graph_bytes(config: EngineConfig) -> int:
+    """The graphs share a pool that eager steps cannot use, and each keeps its outputs."""
+    if not config.graph_batch_sizes:
+        return 0
+    model = config.model
+    width = config.settings.draft_length + 1
+    tokens = max(config.graph_batch_sizes) * width  # each has a row of logits
+    pool = step_bytes(model, config.layout, config.dtype, tokens, tokens)
+    logits = model.vocab_size * torch.float32.itemsize
+    states = model.hidden_size * config.dtype.itemsize
+    return pool + sum(config.graph_batch_sizes) * width * (logits + states)
+
+
+def _transfer_buffer_bytes(config: EngineConfig, page_bytes: int) -> int:
+    if config.role == "decode":
+        return INBOX_BYTES if config.settings.prefill_workers else 0
+    chunk_pages = min(config.chunk_size, config.context_limit) // config.settings.page_size
+    return max(SEND_BUDGET_BYTES, 2 * chunk_pages * page_bytes)
+
+
+def _nccl_bytes(config: EngineConfig) -> int:
+    nodes = config.settings.nnodes
+    local_peers = min(config.layout.ranks // nodes - 1, _NVLINK_PEERS)
+    return (
+        _communicators(config) * _COMMUNICATOR_BYTES
+        + local_peers * _ALL_TO_ALL_PEER_BYTES
+        + (_NETWORK_BYTES if nodes > 1 else 0)
+        + _pairs(config) * _PAIR_BYTES
+    )
+
+
+def _communicators(config: EngineConfig) -> int:
+    """How many groups a rank joins within its worker."""
+    joined = []
+
+    def connect(members: range) -> Group:
+        joined.append(members)
+        return Group(0, len(members))
+
+    config.topology(0, connect)
+    return len(joined)
+
+
+def _pairs(config: EngineConfig) -> int:
+    """The most ranks of the other role that a rank exchanges pages with by NCCL."""
+    settings = config.settings
+    if settings.kv_transfer == "host":
+        return 0
+    if config.role == "decode":
+        peers = settings.prefill_workers * (settings.prefill_tp_size or settings.tp_size)
+    else:
+        peers = settings.decode_workers * (settings.decode_tp_size or settings.tp_size)
+    return min(peers, settings.max_pairs)
+
+
+def _request_table_bytes(config: EngineConfig) -> int:
+    """Each running request has a page table, and token counts if it has a penalty."""
+    pages = -(-config.positions // config.settings.page_size)
+    counts = config.model.vocab_size if config.role == "decode" else 0
+    return config.max_running * (pages + counts) * torch.int32.itemsize
