@@ -1,6 +1,32 @@
 """The ops that models are written in: PyTorch references, and kernels that compute the same."""
 
-from baton_kernels.operands import Matrix, Norm, Paged, PagedShape, Rotation, SamplingRows, TokenMap
+from baton_kernels.activations import Activations, Quantised, take_rows, unquantised
+from baton_kernels.operands import (
+    CacheWrite,
+    ExpertShard,
+    Matrix,
+    Norm,
+    Paged,
+    PagedShape,
+    Rotation,
+    SamplingRows,
+    TokenMap,
+)
 from baton_kernels.reference import Ops
 
-__all__ = ["Matrix", "Norm", "Ops", "Paged", "PagedShape", "Rotation", "SamplingRows", "TokenMap"]
+__all__ = [
+    "Activations",
+    "CacheWrite",
+    "ExpertShard",
+    "Matrix",
+    "Norm",
+    "Ops",
+    "Paged",
+    "PagedShape",
+    "Quantised",
+    "Rotation",
+    "SamplingRows",
+    "TokenMap",
+    "take_rows",
+    "unquantised",
+]

@@ -69,6 +69,25 @@ class Rotation:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheWrite:
+    """The arguments of `Ops.write_cache`, but for the slots."""
+
+    cache: Paged
+    x: Tensor
+    norm: Norm | None = None
+    rotation: Rotation | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertShard:
+    """Which of a layer's experts a stack of matrices holds."""
+
+    first: int
+    total: int  # experts in the layer
+    pairs: int | None = None  # how many of the choices fall on the stack, if the host knows
+
+
+@dataclass(frozen=True, slots=True)
 class TokenMap:
     """Where each query token stands. It sees its own sequence up to and including its position.
 

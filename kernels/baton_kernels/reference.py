@@ -13,7 +13,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton_kernels import fp8, noise
-from baton_kernels.operands import Matrix, Norm, Paged, PagedShape, Rotation, SamplingRows, TokenMap
+from baton_kernels.activations import Activations, unquantised
+from baton_kernels.operands import (
+    CacheWrite,
+    ExpertShard,
+    Matrix,
+    Norm,
+    Paged,
+    PagedShape,
+    Rotation,
+    SamplingRows,
+    TokenMap,
+)
 
 _QUERY_BLOCK = 64  # bounds the score matrices, so that memory grows linearly with a prompt
 
@@ -24,6 +35,7 @@ class Ops:
     name = "PyTorch reference"
     batch_invariant = False  # whether a token's result ignores its batch and the thread count
     replays = False  # whether `record` saves any time
+    sums_exactly = False  # whether float64 sums of `experts` are the same however they are split
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
@@ -66,16 +78,26 @@ class Ops:
         """Rows [T, in] of an unquantised matrix, by int32 index."""
         return table.data[tokens].to(self.activation_dtype)
 
-    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+    def input_for(self, x: Activations, weight: Matrix) -> Activations:
+        """x in the form in which this back end multiplies it by that matrix, and in no other."""
+        return unquantised(x)
+
+    def linear(self, x: Activations, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
         """[T, in] → [T, out], as `dtype` or else as x."""
+        x = unquantised(x)
         return (x.float() @ _dense(weight).T).to(dtype or x.dtype)
 
     def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
         """[T, heads, in] → [T, heads, out], each head by its own matrix of the stack."""
         return torch.einsum("thi,hoi->tho", x.float(), _dense(weight)).to(x.dtype)
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+    def merge_heads(self, x: Tensor, weight: Matrix, *, for_fp8: bool = False) -> Activations:
+        """`linear_per_head` as [T, heads·out]. `for_fp8` says that only FP8 weights read it."""
+        return self.linear_per_head(x, weight).flatten(1)
+
+    def swiglu(self, x: Activations, gate: Matrix, up: Matrix) -> Tensor:
         """silu(gate·x) ⊙ up·x: [T, in] → [T, out]."""
+        x = unquantised(x)
         return _swiglu(x.float(), _dense(gate), _dense(up)).to(x.dtype)
 
     # Sums, norms and positions
@@ -91,6 +113,36 @@ class Ops:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """x is [T, width]; the weight is float32."""
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def add_norm(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        factor: float,
+        weight: Tensor,
+        eps: float,
+        *,
+        for_fp8: bool = False,
+    ) -> tuple[Tensor, Activations]:
+        """x + factor·update, and its RMS norm. `for_fp8` says that FP8 weights read the norm."""
+        total = x if update is None else self.add(x, update, factor)
+        return total, self.rms_norm(total, weight, eps)
+
+    def sum_rows(
+        self, rows: Tensor, places: Tensor | None, dtype: torch.dtype, addend: Tensor | None = None
+    ) -> Tensor:
+        """Σⱼ rows[placesⱼ] as `dtype`, plus the addend. Places are int32 [T, count]; −1 is none.
+
+        Without places, the rows are [T, count, width] already.
+        """
+        if places is None:
+            total = rows.sum(1)
+        else:
+            total = rows.new_zeros(len(places), rows.shape[1])
+            for column in places.T:
+                tokens = torch.where(column >= 0)[0]
+                total.index_add_(0, tokens, rows[column[tokens]])
+        return total.to(dtype) if addend is None else self.add(total.to(dtype), addend)
 
     def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
         """RoPE, in place, on the first R values of each head of x [T, heads, width].
@@ -149,6 +201,11 @@ class Ops:
             cache.values[where] = x.to(cache.values.dtype)
         else:
             cache.values[where], cache.scales[where] = fp8.quantise(x)
+
+    def write_caches(self, slots: Tensor, writes: Sequence[CacheWrite]) -> None:
+        """`write_cache` for buffers that have the same slots and the same number of heads."""
+        for write in writes:
+            self.write_cache(write.cache, slots, write.x, norm=write.norm, rotation=write.rotation)
 
     def copy_pages(
         self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
@@ -268,19 +325,23 @@ class Ops:
 
     def experts(
         self,
-        x: Tensor,
+        x: Activations,
         chosen: Tensor,
         weights: Tensor,
         gate: Matrix,
         up: Matrix,
         down: Matrix,
         dtype: torch.dtype | None = None,
+        shard: ExpertShard | None = None,
     ) -> Tensor:
         """Σⱼ weightsⱼ · downₑ(swigluₑ(x)) with e = chosenⱼ: [T, hidden], as `dtype` or else as x.
 
-        `chosen` is int32 [T, count], and −1 adds nothing. The float32 terms are summed in
-        float64, so the total does not depend on how the experts are divided among ranks.
+        `chosen` is int32 [T, count], and names no expert twice in a row. −1 adds nothing, and nor
+        does an expert outside the shard. The float32 terms are summed in float64, so the total
+        does not depend on how the experts are divided among ranks.
         """
+        x = unquantised(x)
+        chosen = within_shard(chosen, shard, gate)
         total = torch.zeros_like(x, dtype=torch.float64, memory_format=torch.contiguous_format)
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, slots = torch.where(chosen == expert)
@@ -328,6 +389,14 @@ def split_pages(data: Tensor, caches: Sequence[Tensor], pages: int) -> list[Tens
     shapes = [torch.Size([pages, *cache.shape[1:]]) for cache in caches]
     pieces = data.split_with_sizes([shape.numel() for shape in shapes])
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def within_shard(chosen: Tensor, shard: ExpertShard | None, stack: Matrix) -> Tensor:
+    """The choices as indices into the stack, with −1 for those that it does not hold."""
+    if shard is None:
+        return chosen
+    indices = chosen - shard.first
+    return indices.where((indices >= 0) & (indices < stack.shape[0]), -1)
 
 
 def _dense(matrix: Matrix, index: int | slice = slice(None)) -> Tensor:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton_kernels import Ops, Paged
+from baton_kernels import CacheWrite, Ops, Quantised, unquantised
 from baton_kernels.workloads import Sizes, Workload, workloads
 
 # A GPU rounds activations to FP8, which moves a product by a few hundredths. A fault moves it by 1.
@@ -50,10 +50,18 @@ def distance(results: list[Tensor], expected: list[Tensor]) -> float:
 def results_of(workload: Workload) -> list[Tensor]:
     assert isinstance(workload.run, partial)
     result = workload.run()
-    if result is not None:
-        return list(result) if isinstance(result, tuple) else [result]
-    operands = workload.run.args  # it works in place
-    return [operands[0].values] if isinstance(operands[0], Paged) else list(operands)
+    return _tensors(workload.run.args if result is None else result)  # None: it works in place
+
+
+def _tensors(value: object) -> list[Tensor]:
+    match value:
+        case Tensor() | Quantised():
+            return [unquantised(value)]
+        case CacheWrite():
+            return [value.cache.values]
+        case list() | tuple():
+            return [tensor for each in value for tensor in _tensors(each)]
+    return []
 
 
 def _distance(ours: Tensor, reference: Tensor) -> Tensor:

@@ -7,7 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton_kernels import Matrix, Norm, Ops, Paged, Rotation, SamplingRows, TokenMap, fp8
+from baton_kernels import (
+    CacheWrite,
+    ExpertShard,
+    Matrix,
+    Norm,
+    Ops,
+    Paged,
+    Rotation,
+    SamplingRows,
+    TokenMap,
+    fp8,
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +123,7 @@ class _Step:
         s = self.sizes
         x = self._activations(s.heads, s.latent)
         weight = self._matrix(s.heads, s.head_width, s.latent)
-        run = partial(self.ops.linear_per_head, x, weight)
+        run = partial(self.ops.merge_heads, x, weight, for_fp8=True)
         moved = x.nbytes + weight.nbytes + x.nbytes // s.latent * s.head_width
         return self._workload("FP8 linear per head", run, x.numel() * s.head_width, moved)
 
@@ -125,15 +136,17 @@ class _Step:
         return self._workload("FP8 SwiGLU", run, 2 * x.numel() * width, moved, True)
 
     def experts(self, *, quantised: bool) -> Workload:
+        """One rank's share, when the tokens of all the ranks spread evenly over the experts."""
         s = self.sizes
-        x = self._activations(self.sizes.hidden)
+        x = self._random(self.count * s.ranks, s.hidden).to(self.ops.activation_dtype)
         held = s.experts // s.ranks
         pairs = self.count * s.experts_per_token
         gate, up = (self._matrix(held, s.expert_width, s.hidden, quantised=quantised) for _ in "gu")
         down = self._matrix(held, s.hidden, s.expert_width, quantised=quantised)
-        weights = self._random(self.count, s.experts_per_token)
-        chosen = (torch.arange(pairs, device=x.device) % held).int().view(weights.shape)
-        run = partial(self.ops.experts, x, chosen, weights, gate, up, down)
+        weights = self._random(len(x), s.experts_per_token)
+        chosen = (torch.arange(weights.numel(), device=x.device) % s.experts).int()
+        operands = self.ops.input_for(x, gate), chosen.view(weights.shape), weights, gate, up, down
+        run = partial(self.ops.experts, *operands, None, ExpertShard(0, s.experts))
         moved = 2 * x.nbytes + 3 * gate.nbytes // held * min(held, pairs)
         name = "FP8 experts" if quantised else "experts"
         return self._workload(name, run, 3 * pairs * s.hidden * s.expert_width, moved, quantised)
@@ -187,24 +200,28 @@ class _Step:
         positions = self.tokens.positions
         x = self._activations(s.hidden)
         table = self._random(s.context, s.rope)
-        run: Callable[[], object] = partial(ops.rms_norm, x, self._random(s.hidden), 1e-6)
-        yield self._workload("RMS norm", run, 0, 2 * x.nbytes)
+        operands = x, x.clone(), 1, self._random(s.hidden), 1e-6
+        run: Callable[[], object] = partial(ops.add_norm, *operands, for_fp8=True)
+        yield self._workload("residual sum and RMS norm", run, 0, 4 * x.nbytes + x.numel())
         x = self._activations(s.heads, s.head_width + s.rope)[..., s.head_width :]
         run = partial(ops.rotate_, x, positions, table, interleaved=True)
         yield self._workload("RoPE", run, 0, 2 * x.nbytes)
 
         rms = Norm(self._random(s.latent), None, 1e-6)
         layer = Norm(self._random(s.head_width), self._random(s.head_width), 1e-6)
-        for name, width, dtype, norm, rotation in (
-            ("latents", s.latent, ops.dtype, rms, None),
-            ("FP8 latents", s.latent, fp8.DTYPE, rms, None),
-            ("rope keys", s.rope, ops.dtype, None, Rotation(positions, table, True)),
-            ("index keys", s.head_width, fp8.DTYPE, layer, Rotation(positions, table, False)),
-        ):
-            x = self._activations(1, width)
-            cache = self._cache(1, width, dtype)
-            run = partial(ops.write_cache, cache, positions, x, norm=norm, rotation=rotation)
-            yield self._workload(f"write {name}", run, 0, x.nbytes + x.numel() * dtype.itemsize)
+        for name, latent_dtype in ("write KV", ops.dtype), ("write FP8 KV", fp8.DTYPE):
+            writes = [
+                CacheWrite(
+                    self._cache(1, width, dtype), self._activations(1, width), norm, rotation
+                )
+                for width, dtype, norm, rotation in (
+                    (s.latent, latent_dtype, rms, None),
+                    (s.rope, ops.dtype, None, Rotation(positions, table, True)),
+                    (s.head_width, fp8.DTYPE, layer, Rotation(positions, table, False)),
+                )
+            ]
+            moved = sum(w.x.nbytes + w.x.numel() * w.cache.values.itemsize for w in writes)
+            yield self._workload(name, partial(ops.write_caches, positions, writes), 0, moved)
 
     def routers(self) -> Iterator[Workload]:
         count = self.sizes.experts_per_token

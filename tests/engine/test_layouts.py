@@ -3,9 +3,11 @@
 import pytest
 
 from baton_core.generation import Sampling
-from tests.support.checkpoints import random_prompt
+from baton_engine.models.experts import ExpertExchange
+from tests.support.checkpoints import OTHER_SHAPE, random_prompt, write_v32
 from tests.support.drafts import draft_error, record_drafts
 from tests.support.oracle import TOLERANCE, oracle
+from tests.support.threads import ThreadGroup
 from tests.support.workers import generation, workers
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
@@ -17,6 +19,29 @@ CP_DEPLOYMENT = {
     "page_size": 64,
     **EAGLE,
 }
+TWO_NODES = {"nnodes": 2, "dist_init_addr": "127.0.0.1:1"}  # threads do not meet there
+
+
+@pytest.fixture(scope="module")
+def wide_v32(tmp_path_factory):
+    shape = {"num_attention_heads": 16, "n_routed_experts": 32, "n_group": 8}
+    depth = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    return write_v32(tmp_path_factory.mktemp("wide_v32"), **OTHER_SHAPE | shape | depth)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the watched methods that were called."""
+    called = set()
+
+    def watch(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: called.add(name) or method(*args))
+
+    watch(ThreadGroup, "all_reduce_")
+    watch(ExpertExchange, "dispatch")
+    watch(ExpertExchange, "broadcast")
+    return called
 
 
 async def check_batch(model, lengths, **flags):
@@ -35,6 +60,7 @@ async def check_batch(model, lengths, **flags):
         oracle(model).check(request.prompt, reply)
         if "speculative_algorithm" in flags:
             assert draft_error(oracle(model), chains, request, reply) < TOLERANCE
+    return [(reply.tokens, reply.logprobs, reply.prompt_logprobs) for reply in replies]
 
 
 @pytest.mark.parametrize("prefill_workers", [1, 0])
@@ -42,6 +68,37 @@ async def check_batch(model, lengths, **flags):
 async def test_both_deployments_at_width_8(deployment, prefill_workers, other_v32):
     """Prompts of 3 and 5 tokens leave most context-parallel ranks with none of their tokens."""
     await check_batch(other_v32, [3, 5, 14, 131], prefill_workers=prefill_workers, **deployment)
+
+
+async def test_sixteen_replicas_on_two_nodes_give_the_bits_of_one_rank(
+    wide_v32, calls, monkeypatch
+):
+    alone = await check_batch(wide_v32, [3, 45], prefill_workers=0, **EAGLE)
+    monkeypatch.setattr("baton_engine.models.experts.layer.SLICE_TOKENS", 20)
+    flags = DP_DEPLOYMENT | TWO_NODES | {"tp_size": 16, "dp_size": 16, "prefill_workers": 0}
+    assert await check_batch(wide_v32, [3, 45], ep_num_redundant_experts=16, **flags) == alone
+    assert calls == {"dispatch", "broadcast"}
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("wide_v32", {"tp_size": 16, **TWO_NODES, **EAGLE}),
+        ("other_v32", {"tp_size": 8, **EAGLE}),
+        ("granite", {"tp_size": 4, "ep_num_redundant_experts": 4}),
+        ("llama", {"tp_size": 2}),
+    ],
+)
+async def test_row_parallel_layers_need_no_expert_exchange(model, flags, calls, request):
+    folder = request.getfixturevalue(model)
+    await check_batch(folder, [2, 30], prefill_workers=0, collectives="fast", **flags)
+    assert calls == {"all_reduce_"}
+
+
+async def test_row_parallel_layers_within_replicas(other_v32, calls):
+    flags = {"tp_size": 8, "dp_size": 2, "enable_dp_attention": True, "attn_cp_size": 2}
+    await check_batch(other_v32, [1, 70], prefill_workers=0, collectives="fast", **flags, **EAGLE)
+    assert calls == {"all_reduce_", "dispatch", "broadcast"}
 
 
 async def test_replicas_that_split_both_tokens_and_heads(other_v32):
@@ -86,5 +143,5 @@ async def test_each_rank_holds_only_its_shard(other_v32):
     async with workers(other_v32, prefill_workers=0, tp_size=4) as pair:
         for rank in pair.decode.ranks:
             layer = rank.model.layers[-1]
-            assert layer.mlp.experts.local_experts == 24 // 4
+            assert layer.mlp.experts.matrices[0].shape[0] == 24 // 4
             assert layer.self_attn.v_b_proj.shape[0] == 8 // 4

@@ -86,6 +86,8 @@ async def test_fp8_weights_give_the_answers_of_their_dequantised_twin(fp8_v32, t
 
     await check_lengths(fp8_v32, [5, 60], judge=oracle(tmp_path))
     await check_lengths(fp8_v32, [60], judge=oracle(tmp_path), tp_size=4)
+    # Row-parallel shards begin and end inside the blocks of scales.
+    await check_lengths(fp8_v32, [60], judge=oracle(tmp_path), tp_size=4, collectives="fast")
 
 
 async def test_a_sharded_checkpoint_that_transformers_saved(v32, tmp_path):

@@ -40,6 +40,9 @@ class ThreadGroup(Group):
 
         return self._share(x.split(sent), take)
 
+    def all_reduce_(self, x):
+        return x.copy_(self.all_gather(x).sum(0))
+
     def _share(self, offer, take):
         self._offers[self.rank] = offer
         self._barrier.wait()

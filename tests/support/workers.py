@@ -17,7 +17,6 @@ from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_core.wire import delta_from_wire, request_to_wire
 from baton_decode import service as decode_service
-from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.scheduling.plan import StepPlan
 from baton_engine.worker.engine import Engine
@@ -66,7 +65,7 @@ class Worker:
         checkpoint = open_checkpoint(config)
 
         def load(index):
-            topology = Topology.build(config.layout, index, self._groups.connect(index))
+            topology = config.topology(index, self._groups.connect(index))
             own_ops = ops or preflight(settings, role)[1]
             return load_rank(config, checkpoint, own_ops, topology, LOOPBACK)
 

@@ -8,11 +8,20 @@ import torch
 from torch import Tensor
 
 from baton_kernels import fp8
+from baton_kernels.activations import Activations, unquantised
 from baton_kernels.cpu._native import Context, instruction_sets
 from baton_kernels.cpu.arena import Arena, shared_arena
 from baton_kernels.cpu.recording import record
-from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
-from baton_kernels.reference import Ops, split_pages
+from baton_kernels.operands import (
+    ExpertShard,
+    Matrix,
+    Norm,
+    Paged,
+    Rotation,
+    SamplingRows,
+    TokenMap,
+)
+from baton_kernels.reference import Ops, split_pages, within_shard
 
 INSTRUCTION_SETS = instruction_sets()  # those that this processor can run, fastest first
 
@@ -25,6 +34,7 @@ class CpuOps(Ops):
 
     batch_invariant = True
     replays = True
+    sums_exactly = True
 
     def __init__(self, dtype: torch.dtype, threads: int = 1, isa: str | None = None) -> None:
         if dtype not in (torch.bfloat16, torch.float32):
@@ -89,15 +99,15 @@ class CpuOps(Ops):
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return self._context.embed(table, tokens)
 
-    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
-        out = self._context.linear(x, weight)
+    def linear(self, x: Activations, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        out = self._context.linear(unquantised(x), weight)
         return out if dtype in (None, torch.float32) else out.to(dtype)
 
     def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
         return self._context.linear_per_head(x, weight)
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        return self._context.swiglu(x, gate, up)
+    def swiglu(self, x: Activations, gate: Matrix, up: Matrix) -> Tensor:
+        return self._context.swiglu(unquantised(x), gate, up)
 
     # Sums, norms and positions
 
@@ -185,14 +195,17 @@ class CpuOps(Ops):
 
     def experts(
         self,
-        x: Tensor,
+        x: Activations,
         chosen: Tensor,
         weights: Tensor,
         gate: Matrix,
         up: Matrix,
         down: Matrix,
         dtype: torch.dtype | None = None,
+        shard: ExpertShard | None = None,
     ) -> Tensor:
+        x = unquantised(x)
+        chosen = within_shard(chosen, shard, gate)
         if dtype is None or dtype == torch.float32:
             return self._context.experts(x, chosen, weights, gate, up, down, False)
         return self._context.experts(x, chosen, weights, gate, up, down, True).to(dtype)

@@ -6,48 +6,74 @@ many tiles as any routing could need, so the host never learns the routing. Noth
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_kernels.gpu.numerics import Pointer, Scalar, store
+from baton_kernels.activations import Activations
+from baton_kernels.gpu.numerics import Block, Pointer, Scalar
 from baton_kernels.gpu.products import (
     Operand,
+    Output,
     product_constants,
-    product_tile,
     program_tile,
+    store_tile,
     tile_product,
 )
 from baton_kernels.gpu.target import Target, cdiv, padded
+from baton_kernels.gpu.tiles import Tile
 
 _SORT_CHUNK = 2048
 
 
-class Routing(NamedTuple):
-    order: Tensor  # [pairs]: indices into the flattened `chosen`, by expert, without the −1s
+class SortedPairs(NamedTuple):
+    """The pairs that fall on this rank's experts, by expert."""
+
+    tokens: Tensor  # [at least as many as those]: the token of each
+    places: Tensor  # [T, count]: where each choice stands in that order, or −1
     counts: Tensor  # [experts]
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit
+def _load_choices(
+    chosen: Pointer, pairs: Block, count: Scalar, stride: Scalar, CHOICES: tl.constexpr
+) -> Block:
+    return tl.load(chosen + pairs // CHOICES * stride + pairs % CHOICES, pairs < count, -1)
+
+
+@triton.jit(do_not_specialize=["count", "stride", "first_expert"])
 def sort_pairs_kernel(
-    chosen: Pointer, order: Pointer, counts: Pointer, pairs: Scalar, CHUNK: tl.constexpr
+    chosen: Pointer,
+    tokens: Pointer,
+    places: Pointer,
+    counts: Pointer,
+    count: Scalar,
+    stride: Scalar,
+    first_expert: Scalar,
+    CHOICES: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """A counting sort, with one program for each expert."""
     expert = tl.program_id(0)
     lanes = tl.arange(0, CHUNK)
     earlier = tl.zeros((CHUNK,), tl.int32)
-    for first in range(0, pairs, CHUNK):
-        choice = tl.load(chosen + first + lanes, first + lanes < pairs, -1)
+    for first in range(0, count, CHUNK):
+        pairs = first + lanes
+        choice = _load_choices(chosen, pairs, count, stride, CHOICES) - first_expert
         earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
-    order += tl.sum(earlier)
+        is_foreign = (choice < 0) | (choice >= tl.num_programs(0))
+        tl.store(places + pairs, -1, is_foreign & (pairs < count) & (expert == 0))
+    start = tl.sum(earlier)
 
-    count = 0
-    for first in range(0, pairs, CHUNK):
-        own = tl.load(chosen + first + lanes, first + lanes < pairs, -1) == expert
-        tl.store(order + count + tl.cumsum(own.to(tl.int32)) - 1, first + lanes, own)
-        count += tl.sum(own.to(tl.int32))
-    tl.store(counts + expert, count)
+    end = start
+    for first in range(0, count, CHUNK):
+        pairs = first + lanes
+        own = _load_choices(chosen, pairs, count, stride, CHOICES) == first_expert + expert
+        place = end + tl.cumsum(own.to(tl.int32)) - 1
+        tl.store(tokens + place, pairs // CHOICES, own)
+        tl.store(places + pairs, place, own)
+        end += tl.sum(own.to(tl.int32))
+    tl.store(counts + expert, end - start)
 
 
 @triton.jit
@@ -55,10 +81,9 @@ def experts_kernel(
     x: Operand,
     weight: Operand,
     up: Operand,
-    out: Pointer,  # [pairs, OUTPUTS]
-    order: Pointer,
+    out: Output,  # [pairs, OUTPUTS]
+    tokens: Pointer,  # or None if x has a row for each pair
     counts: Pointer,
-    PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -80,53 +105,57 @@ def experts_kernel(
         return
     ranks = (row_tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
     routed = ranks < tl.load(counts + expert)
-    pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, routed, 0)
+    pairs = tl.sum(tl.where(earlier, sizes, 0)) + ranks
 
-    rows = pairs // PAIRS_PER_ROW
+    rows = tl.where(routed, pairs, 0) if tokens is None else tl.load(tokens + pairs, routed, 0)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     total = tile_product(
         x, 0, rows, weight, up, expert, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
     )
-    places = pairs.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
-    store(out + places, total, routed[:, None] & (columns < OUTPUTS)[None, :])
+    store_tile(out, pairs, routed, 0, 1, column_tile, total, OUTPUTS)
 
 
-def sort_pairs(target: Target, chosen: Tensor, experts: int) -> Routing:
-    pairs = chosen.numel()
-    order = chosen.new_empty(pairs)
-    counts = chosen.new_empty(experts)
-    target.launch(sort_pairs_kernel, (experts,), chosen, order, counts, pairs, CHUNK=_SORT_CHUNK)
-    return Routing(order, counts)
+def sort_pairs(target: Target, chosen: Tensor, experts: range, most_pairs: int) -> SortedPairs:
+    pairs = SortedPairs(
+        chosen.new_empty(most_pairs), chosen.new_empty(chosen.shape), chosen.new_empty(len(experts))
+    )
+    target.launch(
+        sort_pairs_kernel,
+        (len(experts),),
+        chosen,
+        *pairs,
+        chosen.numel(),
+        chosen.stride(0),
+        experts.start,
+        CHOICES=chosen.shape[1],
+        CHUNK=_SORT_CHUNK,
+    )
+    return pairs
 
 
 def expert_product(
     target: Target,
     x: Operand,
-    routing: Routing,
+    pairs: SortedPairs,
     weight: Operand,
     up: Operand | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """[pairs, outputs], from a row of x per token or per pair. Unrouted pairs stay unwritten."""
-    pairs = len(routing.order)
+    out: Activations,
+    tile: Tile,
+) -> None:
+    """Writes a row for each pair. A gated product reads x by token, and any other by pair."""
+    most_pairs = len(pairs.tokens)
     experts, outputs, _ = weight.data.shape
-    tile = product_tile(
-        target, cdiv(pairs, experts), x.data.dtype, quantised=weight.quantised, gated=up is not None
-    )
-    most_tiles = min(pairs, pairs // tile.rows + experts)
-    out = routing.order.new_empty(pairs, outputs, dtype=dtype)
+    most_tiles = min(most_pairs, most_pairs // tile.rows + experts)
     target.launch(
         experts_kernel,
         (most_tiles * cdiv(outputs, tile.columns),),
         x,
         weight,
         up,
-        out,
-        routing.order,
-        routing.counts,
-        PAIRS_PER_ROW=pairs // max(x.data.shape[1], 1),
+        Output.of(out),
+        None if up is None else pairs.tokens,
+        pairs.counts,
         EXPERTS=experts,
         PADDED_EXPERTS=padded(experts),
         **product_constants(weight, up, tile),
     )
-    return out

@@ -55,6 +55,12 @@ def narrow(x: Block, dtype: tl.constexpr) -> Block:
 
 
 @triton.jit
+def rounded(x: Block, dtype: tl.constexpr) -> Block:
+    """float32 as it would read back after being stored as `dtype`."""
+    return narrow(x, dtype).to(tl.float32)
+
+
+@triton.jit
 def _drop_bits(bits: Block, count: tl.constexpr) -> Block:
     return (bits + (bits >> count & 1) + ((1 << count - 1) - 1)) >> count
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from baton_kernels.activations import Activations, Quantised, unquantised
 from baton_kernels.gpu import (
     attention,
-    experts,
     indexer,
     latent_attention,
     products,
@@ -17,10 +17,22 @@ from baton_kernels.gpu import (
     sampling,
     vectors,
 )
+from baton_kernels.gpu.cache_writes import write_caches
+from baton_kernels.gpu.experts import SortedPairs, expert_product, sort_pairs
 from baton_kernels.gpu.pages import copy_pages
 from baton_kernels.gpu.products import Operand
-from baton_kernels.gpu.target import Target
-from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
+from baton_kernels.gpu.sums import sum_rows
+from baton_kernels.gpu.target import Target, cdiv
+from baton_kernels.operands import (
+    CacheWrite,
+    ExpertShard,
+    Matrix,
+    Norm,
+    Paged,
+    Rotation,
+    SamplingRows,
+    TokenMap,
+)
 from baton_kernels.reference import Ops
 
 
@@ -41,6 +53,7 @@ class TritonOps(Ops):
         super().__init__(dtype, device)
         self.activation_dtype = dtype
         self.target = target or Target.of(self.device)
+        self.batch_invariant = self.target.deterministic
 
     # Weights
 
@@ -53,26 +66,30 @@ class TritonOps(Ops):
             scales = torch.empty(scales.mT.shape, device=device).mT.copy_(scales)
         return Matrix(tuple(weight.shape), data, scales)
 
-    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or x.dtype
-        if weight.scales is None:
-            if dtype == x.dtype:
-                return x @ weight.data.T
-            if x.is_cpu:  # which has no `out_dtype`
-                return super().linear(x, weight, dtype)
-            return torch.mm(x, weight.data.T, out_dtype=torch.float32).to(dtype)
+    def input_for(self, x: Activations, weight: Matrix) -> Activations:
+        if weight.scales is None or not self._multiplies_in_fp8:
+            return unquantised(x)
+        if isinstance(x, Tensor):
+            return vectors.quantise(self.target, x)
+        return Quantised(x.values, x.scales)
+
+    def linear(self, x: Activations, weight: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        if self._uses_cublas(weight):
+            return self._cublas_linear(unquantised(x), weight, dtype)
         outputs, depth = weight.shape
-        splits = products.depth_splits(self.target, len(x), outputs, depth, x.dtype)
-        inputs = self._activations(x, weight, splits)
+        splits = products.depth_splits(self.target, len(x), outputs, depth, self.dtype)
+        inputs = Operand.of_input(self.input_for(x, weight), splits)
         weights = _operand(weight, splits)
         if splits == 1:
             return products.product(self.target, inputs, weights, None, dtype)[:, 0]
         terms = products.product(self.target, inputs, weights, None, torch.float32)
-        return products.sum_terms(self.target, terms, dtype)
+        return sum_rows(self.target, terms, None, dtype)
 
     def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
+        """The model is not trained to have these inputs quantised."""
         by_head = x.transpose(0, 1)
-        if weight.scales is not None:  # the model is not trained to have these inputs quantised
+        if not self._uses_cublas(weight):
             return products.product(
                 self.target, Operand.of(by_head), _operand(weight), None, x.dtype
             )
@@ -80,20 +97,59 @@ class TritonOps(Ops):
         torch.bmm(by_head, weight.data.mT, out=out.transpose(0, 1))
         return out
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        inputs = self._activations(x, gate)
-        return products.product(self.target, inputs, _operand(gate), _operand(up), x.dtype)[:, 0]
+    def merge_heads(self, x: Tensor, weight: Matrix, *, for_fp8: bool = False) -> Activations:
+        weights = _operand(weight)
+        tile = products.quantising_tile(self.target, len(x), weights, self.dtype)
+        if not (tile and for_fp8 and self._multiplies_in_fp8):
+            return super().merge_heads(x, weight)
+        heads, outputs, _ = weight.shape
+        out = vectors.empty_quantised(x, len(x), heads * outputs)
+        products.launch_product(
+            self.target, Operand.of(x.transpose(0, 1)), weights, None, out, tile
+        )
+        return out
 
-    def _activations(self, x: Tensor, weight: Matrix, splits: int = 1) -> Operand:
-        if weight.scales is None or x.dtype == torch.float32:
-            return Operand.of(x, splits=splits)
-        values, scales = vectors.quantise(self.target, x)
-        return Operand.of(values, scales, splits=splits)
+    def swiglu(self, x: Activations, gate: Matrix, up: Matrix) -> Tensor:
+        inputs = Operand.of_input(self.input_for(x, gate))
+        return products.product(self.target, inputs, _operand(gate), _operand(up), self.dtype)[:, 0]
 
-    # Norms and positions
+    @property
+    def _multiplies_in_fp8(self) -> bool:
+        return self.dtype != torch.float32
+
+    def _uses_cublas(self, weight: Matrix) -> bool:
+        """It chooses its algorithm, and so its rounding, by the number of rows."""
+        return weight.scales is None and not self.target.deterministic
+
+    def _cublas_linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:
+        if dtype == x.dtype:
+            return x @ weight.data.T
+        if x.is_cpu:  # which has no `out_dtype`
+            return super().linear(x, weight, dtype)
+        return torch.mm(x, weight.data.T, out_dtype=torch.float32).to(dtype)
+
+    # Sums, norms and positions
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return vectors.rms_norm(self.target, x, weight, eps)
+        return unquantised(self.add_norm(x, None, 1, weight, eps)[1])
+
+    def add_norm(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        factor: float,
+        weight: Tensor,
+        eps: float,
+        *,
+        for_fp8: bool = False,
+    ) -> tuple[Tensor, Activations]:
+        quantises = for_fp8 and self._multiplies_in_fp8
+        return vectors.add_norm(self.target, x, update, factor, weight, eps, quantises=quantises)
+
+    def sum_rows(
+        self, rows: Tensor, places: Tensor | None, dtype: torch.dtype, addend: Tensor | None = None
+    ) -> Tensor:
+        return sum_rows(self.target, rows, places, dtype, addend=addend)
 
     def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
         vectors.rotate_(self.target, x, Rotation(positions, table, interleaved))
@@ -109,7 +165,10 @@ class TritonOps(Ops):
         norm: Norm | None = None,
         rotation: Rotation | None = None,
     ) -> None:
-        vectors.write_cache(self.target, cache, slots, x, norm, rotation)
+        self.write_caches(slots, [CacheWrite(cache, x, norm, rotation)])
+
+    def write_caches(self, slots: Tensor, writes: Sequence[CacheWrite]) -> None:
+        write_caches(self.target, slots, writes)
 
     def copy_pages(
         self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
@@ -184,26 +243,54 @@ class TritonOps(Ops):
 
     def experts(
         self,
-        x: Tensor,
+        x: Activations,
         chosen: Tensor,
         weights: Tensor,
         gate: Matrix,
         up: Matrix,
         down: Matrix,
         dtype: torch.dtype | None = None,
+        shard: ExpertShard | None = None,
     ) -> Tensor:
-        """Each expert's output has x's type. They are summed in float32, in `chosen` order."""
-        target = self.target
-        chosen = chosen.contiguous()
-        weights = weights.contiguous()
-        routing = experts.sort_pairs(target, chosen, gate.shape[0])
-        inner = experts.expert_product(
-            target, self._activations(x, gate), routing, _operand(gate), _operand(up), x.dtype
-        )
-        terms = experts.expert_product(
-            target, self._activations(inner, down), routing, _operand(down), None, x.dtype
-        ).view(*chosen.shape, x.shape[1])
-        return products.sum_terms(target, terms, dtype or x.dtype, chosen, weights)
+        """Each expert's output is rounded. They are summed in float32, in `chosen` order."""
+        held = gate.shape[0]
+        shard = shard or ExpertShard(0, held)
+        if shard.pairs is None:
+            most_pairs = len(chosen) * min(chosen.shape[1], held)
+            rows_each = cdiv(chosen.numel(), shard.total)
+        else:
+            most_pairs = shard.pairs
+            rows_each = cdiv(shard.pairs, held)
+        own = range(shard.first, shard.first + held)
+        pairs = sort_pairs(self.target, chosen, own, most_pairs)
+        inner = self._expert_product(x, pairs, rows_each, gate, up, reader=down)
+        terms = unquantised(self._expert_product(inner, pairs, rows_each, down))
+        return sum_rows(self.target, terms, pairs.places, dtype or self.dtype, weights=weights)
+
+    def _expert_product(
+        self,
+        x: Activations,
+        pairs: SortedPairs,
+        rows_each: int,
+        weight: Matrix,
+        up: Matrix | None = None,
+        reader: Matrix | None = None,
+    ) -> Activations:
+        """`reader` is the matrix that will multiply the result."""
+        weights = _operand(weight)
+        shape = len(pairs.tokens), weight.shape[1]
+        tile = products.quantising_tile(self.target, rows_each, weights, self.dtype)
+        out: Activations
+        if tile and reader and reader.scales is not None and self._multiplies_in_fp8:
+            out = vectors.empty_quantised(pairs.tokens, *shape)
+        else:
+            out = pairs.tokens.new_empty(shape, dtype=self.dtype)
+            tile = products.product_tile(
+                self.target, rows_each, self.dtype, quantised=weights.quantised, gated=bool(up)
+            )
+        inputs = Operand.of_input(self.input_for(x, weight))
+        expert_product(self.target, inputs, pairs, weights, up and _operand(up), out, tile)
+        return out
 
     # Sampling
 

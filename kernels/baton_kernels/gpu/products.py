@@ -13,12 +13,22 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels import fp8
-from baton_kernels.gpu.numerics import Block, Pointer, Scalar, dot, narrow, store
-from baton_kernels.gpu.target import Target, cdiv, padded
+from baton_kernels.activations import Activations
+from baton_kernels.gpu.numerics import (
+    FP8_BLOCK,
+    Block,
+    Scalar,
+    dot,
+    narrow,
+    rounded,
+    scale_for_fp8,
+    store,
+)
+from baton_kernels.gpu.target import Target, cdiv
 from baton_kernels.gpu.tiles import Tile
 
 _BAND = tl.constexpr(8)  # row tiles that sweep the weights together, and so share them in L2
-_SUM_VALUES = 1024
+_QUANTISING_ROWS = 32
 
 
 class Operand(NamedTuple):
@@ -37,9 +47,29 @@ class Operand(NamedTuple):
             scales = None if scales is None else scales.unflatten(1, (splits, -1)).transpose(0, 1)
         return cls(data, scales, data.stride()[:2], None if scales is None else scales.stride())
 
+    @classmethod
+    def of_input(cls, x: Activations, splits: int = 1) -> Self:
+        if isinstance(x, Tensor):
+            return cls.of(x, splits=splits)
+        return cls.of(x.values, x.scales, splits=splits)
+
     @property
     def quantised(self) -> bool:
         return self.scales is not None
+
+
+class Output(NamedTuple):
+    """Where a product goes, as one argument of a kernel."""
+
+    data: Any
+    scales: Any  # for FP8, or None
+    scale_stride: Any  # of a block
+
+    @classmethod
+    def of(cls, out: Activations) -> Self:
+        if isinstance(out, Tensor):
+            return cls(out, None, None)
+        return cls(out.values, out.scales, out.scales.stride(1))
 
 
 @triton.jit
@@ -118,6 +148,29 @@ def tile_product(
 
 
 @triton.jit
+def store_tile(
+    out: Output,
+    rows: Block,
+    present: Block,
+    group: Scalar,
+    groups: Scalar,
+    column_tile: Scalar,
+    total: Block,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    """Into [rows, groups, OUTPUTS]. An FP8 output needs tiles that are one block wide."""
+    columns = column_tile * total.shape[1] + tl.arange(0, total.shape[1])
+    if out.scales is not None:
+        total, scales = scale_for_fp8(rounded(total, tl.bfloat16))
+        block = group * (OUTPUTS // FP8_BLOCK) + column_tile
+        tl.store(out.scales + block * out.scale_stride + rows[:, None], scales, present[:, None])
+    starts = out.data + (rows.to(tl.int64) * groups + group) * OUTPUTS
+    store(
+        starts[:, None] + columns[None, :], total, present[:, None] & (columns < OUTPUTS)[None, :]
+    )
+
+
+@triton.jit
 def program_tile(column_tiles: tl.constexpr) -> tuple[Scalar, Scalar]:
     """This program's row tile and column tile."""
     program = tl.program_id(0)
@@ -133,7 +186,7 @@ def product_kernel(
     x: Operand,
     weight: Operand,
     up: Operand,
-    out: Pointer,  # [tokens, groups, OUTPUTS]
+    out: Output,  # [tokens, groups, OUTPUTS]
     tokens: Scalar,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -152,39 +205,15 @@ def product_kernel(
     total = tile_product(
         x, group, rows % tokens, weight, up, group, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
     )
-    starts = out + (rows.to(tl.int64) * groups + group) * OUTPUTS
-    present = (rows < tokens)[:, None] & (columns < OUTPUTS)[None, :]
-    store(starts[:, None] + columns[None, :], total, present)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def sum_terms_kernel(
-    terms: Pointer,  # [tokens, COUNT, WIDTH]
-    chosen: Pointer,
-    weights: Pointer,
-    out: Pointer,
-    tokens: Scalar,
-    COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    present = (rows < tokens) & (columns < WIDTH)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for slot in tl.static_range(COUNT):
-        term = rows * COUNT + slot
-        used = True if chosen is None else tl.load(chosen + term, rows < tokens, -1) >= 0
-        values = tl.load(terms + term * WIDTH + columns, present & used, 0.0).to(tl.float32)
-        total += values if weights is None else values * tl.load(weights + term, used, 0.0)
-    store(out + rows * WIDTH + columns, total, present)
+    store_tile(out, rows, rows < tokens, group, groups, column_tile, total, OUTPUTS)
 
 
 def product_tile(
     target: Target, rows: int, dtype: torch.dtype, *, quantised: bool, gated: bool
 ) -> Tile:
     """Few rows are bound by reading the weights, so they get many narrow tiles."""
+    if target.deterministic:  # another shape may use other instructions, which round otherwise
+        return target.tile("product, some rows", dtype)
     if rows <= 16 and not quantised:
         return target.tile("product, few rows, unquantised", dtype)
     if rows <= 16:
@@ -192,6 +221,14 @@ def product_tile(
     if rows <= 128:
         return target.tile("product, some rows", dtype)
     return target.tile("gated product" if gated else "product", dtype)
+
+
+def quantising_tile(target: Target, rows: int, weight: Operand, dtype: torch.dtype) -> Tile | None:
+    """One that can store its result in FP8, if there are so few rows that a launch matters."""
+    is_whole_blocks = weight.quantised and weight.data.shape[1] % fp8.BLOCK == 0
+    if rows > _QUANTISING_ROWS or not is_whole_blocks or target.deterministic:
+        return None
+    return target.tile("product, few rows", dtype)._replace(columns=fp8.BLOCK, warps=8, stages=4)
 
 
 def product_constants(weight: Operand, up: Operand | None, tile: Tile) -> dict[str, int]:
@@ -206,7 +243,8 @@ def depth_splits(target: Target, tokens: int, outputs: int, depth: int, dtype: t
     if depth % fp8.BLOCK:
         return 1
     tile = product_tile(target, tokens, dtype, quantised=True, gated=False)
-    programs = cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns)
+    row_tiles = 1 if target.deterministic else cdiv(tokens, tile.rows)
+    programs = row_tiles * cdiv(outputs, tile.columns)
     return gcd(target.splits(programs, most=depth // (4 * fp8.BLOCK)), depth // fp8.BLOCK)
 
 
@@ -215,41 +253,18 @@ def product(
 ) -> Tensor:
     """Each group of x by its own weight, or its own gate and up: [tokens, groups, outputs]."""
     groups, tokens, _ = x.data.shape
-    outputs = weight.data.shape[1]
     tile = product_tile(
         target, tokens, x.data.dtype, quantised=weight.quantised, gated=up is not None
     )
-    out: Tensor = x.data.new_empty(tokens, groups, outputs, dtype=dtype)
-    grid = cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns), groups
-    target.launch(
-        product_kernel, grid, x, weight, up, out, tokens, **product_constants(weight, up, tile)
-    )
+    out: Tensor = x.data.new_empty(tokens, groups, weight.data.shape[1], dtype=dtype)
+    launch_product(target, x, weight, up, out, tile)
     return out
 
 
-def sum_terms(
-    target: Target,
-    terms: Tensor,
-    dtype: torch.dtype,
-    chosen: Tensor | None = None,
-    weights: Tensor | None = None,
-) -> Tensor:
-    """Σⱼ weightsⱼ·termsⱼ over the middle axis, in order. Terms with `chosen` −1 are not read."""
-    tokens, count, width = terms.shape
-    out = terms.new_empty(tokens, width, dtype=dtype)
-    columns = min(padded(width), _SUM_VALUES)
-    rows = _SUM_VALUES // columns
-    target.launch(
-        sum_terms_kernel,
-        (cdiv(tokens, rows), cdiv(width, columns)),
-        terms,
-        chosen,
-        weights,
-        out,
-        tokens,
-        COUNT=count,
-        WIDTH=width,
-        ROWS=rows,
-        COLUMNS=columns,
-    )
-    return out
+def launch_product(
+    target: Target, x: Operand, weight: Operand, up: Operand | None, out: Activations, tile: Tile
+) -> None:
+    groups, tokens, _ = x.data.shape
+    grid = cdiv(tokens, tile.rows) * cdiv(weight.data.shape[1], tile.columns), groups
+    constants = product_constants(weight, up, tile)
+    target.launch(product_kernel, grid, x, weight, up, Output.of(out), tokens, **constants)

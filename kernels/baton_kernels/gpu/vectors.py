@@ -1,8 +1,9 @@
-"""Ops on one vector at a time: norms, RoPE, FP8 quantisation, and the cache write that fuses them.
+"""Ops on one vector at a time: the residual sum, norms, RoPE and FP8 quantisation.
 
 Each reads its input once and writes its output once. A program takes as many rows as fill a tile.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,25 +12,26 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels import fp8
+from baton_kernels.activations import Activations, Quantised
 from baton_kernels.gpu.numerics import (
     FP8_BLOCK,
     Block,
     Pointer,
     Scalar,
     load_rows,
+    rounded,
     scale_for_fp8,
     store_rows,
 )
 from baton_kernels.gpu.target import Target, cdiv, padded
-from baton_kernels.operands import Norm, Paged, Rotation
+from baton_kernels.operands import Rotation
 
 _TILE_VALUES = 2048
+_SCALE_ALIGNMENT = 16  # Triton would compile a second variant for other strides
 
 
 @triton.jit
-def _normalised(
-    x: Block, weight: Pointer, bias: Pointer, eps: Scalar, WIDTH: tl.constexpr
-) -> Block:
+def normalised(x: Block, weight: Pointer, bias: Pointer, eps: Scalar, WIDTH: tl.constexpr) -> Block:
     columns = tl.arange(0, x.shape[1])[None, :]
     real = columns < WIDTH
     if bias is not None:
@@ -41,7 +43,7 @@ def _normalised(
 
 
 @triton.jit
-def _rotated(
+def rotated(
     x: Block, table: Pointer, positions: Block, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> Block:
     HALF: tl.constexpr = ROTARY // 2
@@ -62,7 +64,7 @@ def _rotated(
 
 
 @triton.jit
-def _program_rows(count: Scalar, ROWS: tl.constexpr) -> tuple[Block, Block]:
+def program_rows(count: Scalar, ROWS: tl.constexpr) -> tuple[Block, Block]:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, rows < count
 
@@ -70,18 +72,36 @@ def _program_rows(count: Scalar, ROWS: tl.constexpr) -> tuple[Block, Block]:
 @triton.jit(do_not_specialize=["count"])
 def norm_kernel(
     x: Pointer,
+    update: Pointer,
+    total: Pointer,
     out: Pointer,
+    quantised: Pointer,
+    scales: Pointer,
     weight: Pointer,
+    factor: Scalar,
     eps: Scalar,
     count: Scalar,
     row_stride: Scalar,
+    update_stride: Scalar,
+    scale_stride: Scalar,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _program_rows(count, ROWS)
+    rows, present = program_rows(count, ROWS)
     values = load_rows(x + rows * row_stride, present, WIDTH, PADDED).to(tl.float32)
-    store_rows(out + rows * WIDTH, _normalised(values, weight, None, eps, WIDTH), present, WIDTH)
+    if update is not None:
+        addends = load_rows(update + rows * update_stride, present, WIDTH, PADDED).to(tl.float32)
+        values = rounded(values + factor * addends, out.dtype.element_ty)
+        store_rows(total + rows * WIDTH, values, present, WIDTH)
+    values = rounded(normalised(values, weight, None, eps, WIDTH), out.dtype.element_ty)
+    store_rows(out + rows * WIDTH, values, present, WIDTH)
+    if quantised is not None:
+        values, block_scales = scale_for_fp8(values)
+        store_rows(quantised + rows * WIDTH, values, present, WIDTH)
+        blocks = tl.arange(0, block_scales.shape[1])[None, :]
+        real = present[:, None] & (blocks * FP8_BLOCK < WIDTH)
+        tl.store(scales + blocks * scale_stride + rows[:, None], block_scales, real)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -98,54 +118,12 @@ def rope_kernel(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _program_rows(count, ROWS)
+    rows, present = program_rows(count, ROWS)
     tokens = rows // HEADS
     starts = x + tokens * token_stride + rows % HEADS * head_stride
     values = load_rows(starts, present, WIDTH, PADDED).to(tl.float32)
-    values = _rotated(values, table, tl.load(positions + tokens, present, 0), WIDTH, INTERLEAVED)
+    values = rotated(values, table, tl.load(positions + tokens, present, 0), WIDTH, INTERLEAVED)
     store_rows(starts, values, present, WIDTH)
-
-
-@triton.jit(do_not_specialize=["count"])
-def write_cache_kernel(
-    x: Pointer,
-    cache: Pointer,
-    cache_scales: Pointer,
-    slots: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    eps: Scalar,
-    positions: Pointer,
-    table: Pointer,
-    count: Scalar,
-    token_stride: Scalar,
-    head_stride: Scalar,
-    HEADS: tl.constexpr,
-    PAGE: tl.constexpr,
-    ROTARY: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    rows, present = _program_rows(count, ROWS)
-    tokens = rows // HEADS
-    heads = rows % HEADS
-    values = load_rows(x + tokens * token_stride + heads * head_stride, present, WIDTH, PADDED)
-    values = values.to(tl.float32)
-    if weight is not None:
-        values = _normalised(values, weight, bias, eps, WIDTH)
-    if table is not None:
-        position = tl.load(positions + tokens, present, 0)
-        values = _rotated(values, table, position, ROTARY, INTERLEAVED)
-
-    slot = tl.load(slots + tokens, present, 0)
-    places = ((slot // PAGE).to(tl.int64) * HEADS + heads) * PAGE + slot % PAGE
-    if cache_scales is not None:
-        BLOCKS: tl.constexpr = (WIDTH + FP8_BLOCK - 1) // FP8_BLOCK
-        values, scales = scale_for_fp8(values)
-        store_rows(cache_scales + places * BLOCKS, scales, present, BLOCKS)
-    store_rows(cache + places * WIDTH, values, present, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -159,7 +137,7 @@ def quantise_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, present = _program_rows(count, ROWS)
+    rows, present = program_rows(count, ROWS)
     block = tl.program_id(1)
     first = block * FP8_BLOCK
     values = load_rows(x + rows * row_stride + first, present, WIDTH - first, FP8_BLOCK)
@@ -168,16 +146,45 @@ def quantise_kernel(
     store_rows(out_scales + block * scale_stride + rows, scales, present, 1)
 
 
-def rms_norm(target: Target, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_norm(
+    target: Target,
+    x: Tensor,
+    update: Tensor | None,
+    factor: float,
+    weight: Tensor,
+    eps: float,
+    *,
+    quantises: bool,
+) -> tuple[Tensor, Activations]:
+    """Each result is rounded before the next is made from it, as if by separate launches."""
+    total = x if update is None else x.new_empty(x.shape)
     out = x.new_empty(x.shape)
-    grid, tiling = _tiling(*x.shape)
-    target.launch(norm_kernel, grid, x, out, weight, eps, len(x), x.stride(0), **tiling)
-    return out
+    quantised = empty_quantised(out, *out.shape) if quantises else None
+    grid, tiling = row_tiling(*x.shape)
+    target.launch(
+        norm_kernel,
+        grid,
+        x,
+        update,
+        total,
+        out,
+        quantised.values if quantised is not None else None,
+        quantised.scales if quantised is not None else None,
+        weight,
+        float(factor),
+        eps,
+        len(x),
+        x.stride(0),
+        update.stride(0) if update is not None else None,
+        quantised.scales.stride(1) if quantised is not None else None,
+        **tiling,
+    )
+    return total, out if quantised is None else replace(quantised, original=out)
 
 
 def rotate_(target: Target, x: Tensor, rotation: Rotation) -> None:
     tokens, heads, _ = x.shape
-    grid, tiling = _tiling(tokens * heads, rotation.table.shape[1])
+    grid, tiling = row_tiling(tokens * heads, rotation.table.shape[1])
     target.launch(
         rope_kernel,
         grid,
@@ -193,62 +200,34 @@ def rotate_(target: Target, x: Tensor, rotation: Rotation) -> None:
     )
 
 
-def write_cache(
-    target: Target,
-    cache: Paged,
-    slots: Tensor,
-    x: Tensor,
-    norm: Norm | None,
-    rotation: Rotation | None,
-) -> None:
-    tokens, heads, width = x.shape
-    grid, tiling = _tiling(tokens * heads, width)
-    target.launch(
-        write_cache_kernel,
-        grid,
-        x,
-        cache.values,
-        cache.scales,
-        slots.contiguous(),
-        norm.weight if norm else None,
-        norm.bias if norm else None,
-        norm.eps if norm else None,
-        rotation.positions.contiguous() if rotation else None,
-        rotation.table if rotation else None,
-        tokens * heads,
-        x.stride(0),
-        x.stride(1),
-        HEADS=heads,
-        PAGE=cache.page_size,
-        ROTARY=rotation and rotation.table.shape[1],
-        INTERLEAVED=rotation and rotation.interleaved,
-        **tiling,
-    )
-
-
-def quantise(target: Target, x: Tensor) -> tuple[Tensor, Tensor]:
-    """`fp8.quantise` of x [rows, width]. The scales of one block are adjacent in memory."""
+def quantise(target: Target, x: Tensor) -> Quantised:
+    """`fp8.quantise` of x [rows, width]."""
     count, width = x.shape
     rows = _TILE_VALUES // fp8.BLOCK
-    blocks = fp8.blocks(width)
-    values = x.new_empty(x.shape, dtype=fp8.DTYPE)
-    scales = x.new_empty(blocks, cdiv(count, rows) * rows, dtype=torch.float32)
+    out = empty_quantised(x, count, width)
     target.launch(
         quantise_kernel,
-        (cdiv(count, rows), blocks),
+        (cdiv(count, rows), fp8.blocks(width)),
         x,
-        values,
-        scales,
+        out.values,
+        out.scales,
         count,
         x.stride(0),
-        scales.stride(0),
+        out.scales.stride(1),
         WIDTH=width,
         ROWS=rows,
     )
-    return values, scales.T[:count]
+    return out
 
 
-def _tiling(count: int, width: int) -> tuple[tuple[int], dict[str, Any]]:
+def empty_quantised(like: Tensor, count: int, width: int) -> Quantised:
+    """The scales of one block are adjacent in memory, as one step of a product reads them."""
+    aligned = cdiv(count, _SCALE_ALIGNMENT) * _SCALE_ALIGNMENT
+    scales = like.new_empty(fp8.blocks(width), aligned, dtype=torch.float32)
+    return Quantised(like.new_empty(count, width, dtype=fp8.DTYPE), scales.T[:count])
+
+
+def row_tiling(count: int, width: int) -> tuple[tuple[int], dict[str, Any]]:
     columns = padded(width)
     rows = cdiv(_TILE_VALUES, columns)
     warps = min(rows * columns // 512, 16)  # 16 values a thread: two 16-byte loads of bf16

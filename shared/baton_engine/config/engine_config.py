@@ -18,6 +18,7 @@ from baton_engine.distributed.devices import CPU
 from baton_engine.distributed.topology import Group, Topology
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.decoder import BuildOptions, Decoder
+from baton_engine.models.experts import ExpertExchange, ExpertOptions
 from baton_engine.models.registry import family_of, read_config
 from baton_engine.speculation import Proposer, proposer_for
 from baton_engine.step.graphs import graph_sizes
@@ -49,6 +50,7 @@ class EngineConfig:
     device: torch.device
     chunk_size: int  # the most prompt tokens in a replica's step
     expert_slots: ExpertSlots
+    all_reduces: bool  # whether the collectives are the fast ones, and not the exact ones
     graph_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
     overlaps: bool  # whether a step is planned and launched while the one before runs
 
@@ -70,6 +72,7 @@ class EngineConfig:
             device,
             chunk_size=_chunk_size(settings, layout),
             expert_slots=place_experts(settings, model, layout),
+            all_reduces=_all_reduces(settings, device),
             graph_batch_sizes=(
                 graph_sizes(settings, _max_running(settings, layout)) if graphs else ()
             ),
@@ -96,14 +99,17 @@ class EngineConfig:
     @property
     def activation_bytes(self) -> int:
         """The most that a step allocates on a GPU, beside the weights and the KV cache."""
-        return step_bytes(self.model, self.layout, self.dtype, self.largest_step, self.max_running)
+        return step_bytes(self.model, self.layout, self.dtype, self.largest_step, self.logit_rows)
+
+    @property
+    def logit_rows(self) -> int:
+        """The most in a replica's step. Prefill never samples."""
+        return self.max_running * (self.settings.draft_length + 1) if self.role == "decode" else 0
 
     @property
     def largest_step(self) -> int:
         """The most tokens in a replica's step: a chunk, and every running request's drafts."""
-        prompts = min(self.chunk_size, self.context_limit * self.max_running)
-        decoding = self.max_running if self.role == "decode" else 0
-        return prompts + decoding * (self.settings.draft_length + 1)
+        return min(self.chunk_size, self.context_limit * self.max_running) + self.logit_rows
 
     @property
     def step_tokens(self) -> int:
@@ -133,7 +139,8 @@ class EngineConfig:
 
     def topology(self, rank: int, connect: Callable[[range], Group] | None = None) -> Topology:
         """`connect` joins this rank to the given ranks; without it, the groups are unconnected."""
-        return Topology.build(self.layout, rank, connect)
+        nodes = min(self.settings.nnodes, self.layout.ranks)
+        return Topology.build(self.layout, rank, connect, nodes=nodes, all_reduces=self.all_reduces)
 
     def published_layout(self) -> PublishedLayout:
         unquantised = family_of(self.model).unquantised
@@ -146,14 +153,15 @@ class EngineConfig:
         topology: Topology,
         on_load: Callable[[int], object],
         on_read: Callable[[str], object] = lambda name: None,
+        exchange: type[ExpertExchange] = ExpertExchange,
     ) -> Decoder:
         load = Loader(source, ops, topology, on_load=on_load, on_read=on_read)
-        return self._build(load, self.positions)
+        return self._build(load, self.positions, exchange)
 
     def inventory(self, outline: Source, ops: Ops, rank: int = 0) -> Inventory:
         """What a rank would hold, found by building its model from meta tensors."""
         load = Loader(outline, ops, self.topology(rank))
-        self._build(load, positions=0)
+        self._build(load, 0, ExpertExchange)
         return load.inventory
 
     def check(self, checkpoint: Checkpoint) -> list[str]:
@@ -176,9 +184,10 @@ class EngineConfig:
             "draft layer": "on" if self.settings.uses_draft_layer else "off",
         } | {f"config {name}": str(value) for name, value in config.items()}
 
-    def _build(self, load: Loader, positions: int) -> Decoder:
+    def _build(self, load: Loader, positions: int, exchange: type[ExpertExchange]) -> Decoder:
         options = BuildOptions(
             positions=positions,
+            experts=ExpertOptions(self.expert_slots, self.settings.counts_experts, exchange),
             fp8_cache=self.settings.kv_cache_dtype == "fp8_e4m3",
             draft_layer=self.settings.uses_draft_layer,
         )
@@ -206,6 +215,12 @@ def _check_flags(settings: Settings, model: DecoderConfig) -> None:
             f"--context-length {settings.context_length} is above the model's limit of "
             f"{model.context_limit}{model.rope_parameters.limit_note}"
         )
+
+
+def _all_reduces(settings: Settings, device: torch.device) -> bool:
+    if settings.collectives == "auto":
+        return device.type == "cuda" and not settings.deterministic
+    return settings.collectives == "fast"
 
 
 def _chunk_size(settings: Settings, layout: Layout) -> int:

@@ -13,9 +13,9 @@ from baton_core.layout import Layout
 
 
 class Group:
-    """Ranks that exchange tensors. A subclass supplies the two collectives; the rest follows.
+    """Ranks that exchange tensors. A subclass supplies the three collectives; the rest follows.
 
-    Collectives only move data and never sum it, so no result depends on the number of ranks.
+    All but `all_reduce_` only move data, so their results cannot depend on the number of ranks.
     Unconnected, a group still knows its shards, which is all that memory planning needs.
     """
 
@@ -34,6 +34,14 @@ class Group:
     def all_reduce_(self, x: Tensor) -> Tensor:
         """Sum contiguous x over the ranks, in place and in no stated order."""
         raise NotImplementedError
+
+    def concatenate(self, x: Tensor, counts: list[int]) -> Tensor:
+        """Every rank's rows in turn, given how many each has."""
+        if not any(counts):
+            return x
+        if len(set(counts)) == 1:
+            return self.all_gather(x).flatten(0, 1)
+        return self.all_to_all(torch.cat([x] * self.size), [len(x)] * self.size, counts)
 
     def shard_rows(self, x: Tensor) -> Tensor:
         """This rank's rows, round-robin."""
@@ -78,12 +86,23 @@ class Topology:
     replica: Group  # the ranks that serve the same requests; they split the vocabulary
     context: Group  # within a replica, the ranks that split the tokens
     heads: Group  # within a replica, the ranks that split the heads and the dense layers
+    node: Group  # the worker's ranks on this node
+    across_nodes: Group  # the rank in this one's place on each node
+    all_reduces: bool  # whether row-parallel layers sum over `heads`, which rounds by the layout
 
     @classmethod
     def build(
-        cls, layout: Layout, rank: int, connect: Callable[[range], Group] | None = None
+        cls,
+        layout: Layout,
+        rank: int,
+        connect: Callable[[range], Group] | None = None,
+        *,
+        nodes: int = 1,
+        all_reduces: bool = False,
     ) -> Self:
         """`connect` joins this rank to the given ranks; without it, the groups are unconnected."""
+        node_size = layout.ranks // nodes
+        place = rank % node_size
 
         @cache
         def group(members: range) -> Group:
@@ -97,6 +116,9 @@ class Topology:
             replica=group(layout.replica_ranks(layout.replica_of(rank))),
             context=group(layout.context_ranks(rank)),
             heads=group(layout.head_ranks(rank)),
+            node=group(range(rank - place, rank - place + node_size)),
+            across_nodes=group(range(place, layout.ranks, node_size)),
+            all_reduces=all_reduces,
         )
 
     @property
@@ -105,3 +127,9 @@ class Topology:
 
     def heads_of(self, heads: int) -> range:
         return self.layout.heads_of(self.rank, heads)
+
+    def sum_terms(self, term: Tensor) -> Tensor:
+        """The result of a row-parallel layer, from this rank's `term` of it."""
+        if self.all_reduces and self.heads.size > 1 and len(term):
+            return self.heads.all_reduce_(term.contiguous())
+        return term

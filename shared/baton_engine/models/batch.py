@@ -4,13 +4,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from baton_engine.cache.description import Buffer
 from baton_engine.cache.groups import CacheGroup
 from baton_engine.cache.storage import KVCache
 from baton_engine.distributed.topology import Group, Topology
-from baton_kernels import Norm, Paged, Rotation, TokenMap
+from baton_kernels import CacheWrite, Norm, Rotation, TokenMap
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,16 @@ class Rotary:
 
     table: Tensor
     interleaved: bool
+
+
+@dataclass(frozen=True, slots=True)
+class KVWrite:
+    """What goes into a buffer: x [own tokens, heads, width], normalised and then rotated."""
+
+    buffer: Buffer
+    x: Tensor
+    norm: Norm | None = None
+    rotary: Rotary | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,15 +100,22 @@ class Batch:
         """x is [own tokens, heads, width]."""
         self.cache.ops.rotate_(x, self.own_positions, rotary.table, interleaved=rotary.interleaved)
 
-    def write_kv(
-        self, buffer: Buffer, x: Tensor, *, norm: Norm | None = None, rotary: Rotary | None = None
-    ) -> Paged:
-        """Normalise, rotate and cache x and the other ranks' shards of it. Returns the buffer."""
-        paged = self.cache[buffer]
-        slots = self.slots[buffer.group]
-        rotation = Rotation(self.positions, rotary.table, rotary.interleaved) if rotary else None
-        self.cache.ops.write_cache(paged, slots, self.gather(x), norm=norm, rotation=rotation)
-        return paged
+    def own_padding(self) -> Tensor:
+        """Which of this rank's tokens only pad the batch, and so write to the spare page."""
+        group, slots = next(iter(self.slots.items()))
+        return self.shard(slots >= self.cache.spare_slot(group))
+
+    def write_kv(self, *writes: KVWrite) -> None:
+        """Cache these tokens, and the other ranks' shards. The buffers share a group and heads."""
+        inputs = [write.x for write in writes]
+        if self.context.size > 1:  # side by side, so that one collective carries them all
+            widths = [x.shape[2] for x in inputs]
+            inputs = list(self.gather(torch.cat(inputs, dim=2)).split_with_sizes(widths, dim=2))
+        cache_writes = [
+            CacheWrite(self.cache[write.buffer], x, write.norm, self._rotation(write.rotary))
+            for write, x in zip(writes, inputs, strict=True)
+        ]
+        self.cache.ops.write_caches(self.slots[writes[0].buffer.group], cache_writes)
 
     def shard(self, x: Tensor) -> Tensor:
         """A row for each of this rank's tokens, from a row for every token."""
@@ -106,3 +124,6 @@ class Batch:
     def gather(self, x: Tensor) -> Tensor:
         """The inverse of `shard`."""
         return self.context.gather_rows(x, len(self.positions))
+
+    def _rotation(self, rotary: Rotary | None) -> Rotation | None:
+        return Rotation(self.positions, rotary.table, rotary.interleaved) if rotary else None

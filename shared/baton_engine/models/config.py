@@ -1,6 +1,7 @@
 """What every architecture's config.json has, in the spellings of transformers 4 and 5."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
@@ -17,6 +18,17 @@ _NO_WINDOW = "config.json's sliding_window has no effect: this architecture atte
 T = TypeVar("T")
 # A key that is no part of the fingerprint: it has one value, or the stored tensors show it.
 Unlisted = Annotated[T, Field(exclude=True)]
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """The routed experts of each layer that has any."""
+
+    count: int = 0
+    per_token: int = 0
+    width: int = 0
+    groups: int = 1  # equal and consecutive
+    groups_per_token: int = 1
 
 
 class DecoderConfig(BaseModel):
@@ -77,18 +89,28 @@ class DecoderConfig(BaseModel):
         return self.quantization_config.format if self.quantization_config else UNQUANTISED
 
     @property
+    def has_fp8_weights(self) -> bool:
+        return self.quantization_config is not None
+
+    @property
     def draft_layers(self) -> int:
         return 0
 
     @property
+    def expert_shape(self) -> ExpertShape:
+        return ExpertShape()
+
+    @property
     def expert_count(self) -> int:
-        """The routed experts of each layer that has any."""
-        return 0
+        return self.expert_shape.count
 
     @property
     def expert_groups(self) -> int:
-        """A token chooses its experts within a few of these equal, consecutive groups."""
-        return 1
+        return self.expert_shape.groups
+
+    def attention_values(self, head_shards: int) -> int:
+        """The most values that attention holds at once on a rank, for each token."""
+        raise NotImplementedError
 
     def has_experts(self, layer: int) -> bool:
         return self.expert_count > 0

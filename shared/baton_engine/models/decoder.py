@@ -9,18 +9,20 @@ from torch import Tensor
 
 from baton_engine.models.batch import Batch
 from baton_engine.models.config import DecoderConfig
-from baton_engine.models.layers import Linear, RMSNorm
+from baton_engine.models.experts import ExpertOptions
+from baton_engine.models.layers import Linear, Residual, RMSNorm
 from baton_engine.weights.loader import Loader
+from baton_kernels import Activations, unquantised
 
-Sublayer = Callable[[Tensor, Batch], Tensor]  # [own tokens, hidden] → the same
+Sublayer = Callable[[Activations, Batch], Tensor]  # [own tokens, hidden] → the same
 # (embeddings of the next tokens, the states before them, batch) → states one token further on
 DraftLayer = Callable[[Tensor, Tensor, Batch], Tensor]
 
 
 class Attention(Protocol):
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, x: Activations, batch: Batch) -> Tensor: ...
 
-    def write_kv(self, x: Tensor, batch: Batch) -> object:
+    def write_kv(self, x: Activations, batch: Batch) -> object:
         """Only the first part of a call: cache what later tokens need of these."""
 
 
@@ -29,6 +31,7 @@ class BuildOptions:
     """The settings that change how a model is built."""
 
     positions: int  # how many to prepare rotations for
+    experts: ExpertOptions
     fp8_cache: bool = False
     draft_layer: bool = False
 
@@ -44,24 +47,28 @@ class DecoderLayer:
     ) -> None:
         hidden = config.hidden_size
         eps = config.rms_norm_eps
-        self.ops = load.ops
+        for_fp8 = config.has_fp8_weights
         self.prefix = load.prefix
-        self.input_layernorm = RMSNorm(load / "input_layernorm", hidden, eps)
+        self.input_layernorm = RMSNorm(load / "input_layernorm", hidden, eps, for_fp8=for_fp8)
         self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(load / "post_attention_layernorm", hidden, eps)
+        self.post_attention_layernorm = RMSNorm(
+            load / "post_attention_layernorm", hidden, eps, for_fp8=for_fp8
+        )
         self.mlp = mlp
         self.residual_scale = residual_scale
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self._add(x, self.self_attn(self.input_layernorm(x), batch))
+    def __call__(self, residual: Residual, batch: Batch) -> Residual:
+        stream, x = self.input_layernorm.sum_and_norm(residual)
+        residual = Residual(stream, self.self_attn(x, batch), self.residual_scale)
         batch.cache.on_layer_written(self.prefix)
-        return self._add(x, self.mlp(self.post_attention_layernorm(x), batch))
+        stream, x = self.post_attention_layernorm.sum_and_norm(residual)
+        return Residual(stream, self.mlp(x, batch), self.residual_scale)
 
-    def write_kv(self, x: Tensor, batch: Batch) -> None:
-        self.self_attn.write_kv(self.input_layernorm(x), batch)
-
-    def _add(self, residual: Tensor, update: Tensor) -> Tensor:
-        return self.ops.add(residual, update, self.residual_scale)
+    def write_kv(self, residual: Residual, batch: Batch) -> Tensor:
+        """Returns the layer's input, summed."""
+        stream, x = self.input_layernorm.sum_and_norm(residual)
+        self.self_attn.write_kv(x, batch)
+        return stream
 
 
 class Decoder:
@@ -83,7 +90,7 @@ class Decoder:
         self.embedding_scale = embedding_scale
         self.logit_scale = logit_scale
         # By layer, if they are counted: the tokens that each of this rank's expert slots has had.
-        self.expert_counts: dict[int, Tensor] = {}
+        self.expert_counts = load.inventory.expert_counts
 
         vocab = config.vocab_size
         hidden = config.hidden_size
@@ -101,10 +108,10 @@ class Decoder:
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """[T] → the normalised final states [T, hidden]."""
-        hidden = self._embed(batch.shard(tokens))
+        hidden = Residual(self._embed(batch.shard(tokens)))
         for layer in self.layers:
             hidden = layer(hidden, batch)
-        return batch.gather(self.norm(hidden))
+        return batch.gather(unquantised(self.norm(hidden)))
 
     def write_kv(self, tokens: Tensor, batch: Batch) -> Tensor:
         """A call whose last layer computes only what its KV cache needs.
@@ -112,19 +119,18 @@ class Decoder:
         Returns this rank's shard of that layer's input.
         """
         *layers, last_layer = self.layers
-        hidden = self._embed(batch.shard(tokens))
+        hidden = Residual(self._embed(batch.shard(tokens)))
         for layer in layers:
             hidden = layer(hidden, batch)
-        last_layer.write_kv(hidden, batch)
-        return hidden
+        return last_layer.write_kv(hidden, batch)
 
     def finish_rows(self, hidden: Tensor, batch: Batch, rows: Tensor, sampled: Batch) -> Tensor:
         """Finish `write_kv` for those rows alone; `sampled` is the batch of their tokens."""
         if not any(sampled.routed):
             return hidden[:0]
         hidden = batch.gather(hidden)[rows]
-        hidden = self.layers[-1](sampled.shard(hidden), sampled)
-        return sampled.gather(self.norm(hidden))
+        residual = self.layers[-1](Residual(sampled.shard(hidden)), sampled)
+        return sampled.gather(unquantised(self.norm(residual)))
 
     def draft(self, next_tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """From each state and the token after it, a state that predicts the token after that."""

@@ -4,12 +4,15 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from baton_engine.models.config import ExpertShape
 from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer
-from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
+from baton_engine.models.experts import ExpertOptions, Experts
+from baton_engine.models.experts.weights import FUSED_DOWN, FUSED_GATE_UP, fused_experts
 from baton_engine.models.family import ModelFamily
 from baton_engine.models.layers import Linear
 from baton_engine.models.llama import GroupedQueryAttention, LlamaConfig
 from baton_engine.weights.loader import Loader
+from baton_kernels import Activations
 
 
 class GraniteConfig(LlamaConfig):
@@ -22,26 +25,24 @@ class GraniteConfig(LlamaConfig):
     quantization_config: None = None
 
     @property
-    def expert_count(self) -> int:
-        return self.num_local_experts
+    def expert_shape(self) -> ExpertShape:
+        return ExpertShape(self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
 
 
-def _experts(load: Loader, config: GraniteConfig) -> Experts:
+def _experts(load: Loader, config: GraniteConfig, options: ExpertOptions, layer: int) -> Experts:
     count = config.num_local_experts
-    hidden = config.hidden_size
-    width = config.intermediate_size
+    shape = count, config.hidden_size, config.intermediate_size
     if FUSED_GATE_UP in load:
-        router = Linear(load, "router", hidden, count)
-        weights = fused_experts(load, FUSED_GATE_UP, FUSED_DOWN, count, hidden, width)
+        router_name, *names = "router", FUSED_GATE_UP, FUSED_DOWN
     else:
-        router = Linear(load, "router.layer", hidden, count)
-        weights = fused_experts(load, "input_linear", "output_linear", count, hidden, width)
-    ops = load.ops  # the closure must not keep the loader, and with it the checkpoint's files
+        router_name, *names = "router.layer", "input_linear", "output_linear"
+    router = Linear(load, router_name, config.hidden_size, count)
+    ops = load.ops  # the router must not keep the loader, and with it the checkpoint's files
 
-    def route(x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(x: Activations) -> tuple[Tensor, Tensor]:
         return ops.route_softmax(router(x, torch.float32), config.num_experts_per_tok)
 
-    return Experts(load, route, *weights)
+    return Experts(load, options, layer, route, lambda own: fused_experts(load, own, shape, *names))
 
 
 def build(load: Loader, config: GraniteConfig, options: BuildOptions) -> Decoder:
@@ -51,7 +52,7 @@ def build(load: Loader, config: GraniteConfig, options: BuildOptions) -> Decoder
     def layer(index: int) -> DecoderLayer:
         own = load / "model.layers" / index
         self_attn = GroupedQueryAttention(own / "self_attn", config, rope, scale, index)
-        experts = _experts(own / "block_sparse_moe", config)
+        experts = _experts(own / "block_sparse_moe", config, options.experts, index)
         return DecoderLayer(own, config, self_attn, experts, config.residual_multiplier)
 
     return Decoder(

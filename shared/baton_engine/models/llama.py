@@ -5,13 +5,13 @@ from torch import Tensor
 
 from baton_core.layout import Layout
 from baton_engine.cache.groups import CacheGroup
-from baton_engine.models.batch import Batch, Rotary
+from baton_engine.models.batch import Batch, KVWrite, Rotary
 from baton_engine.models.config import DecoderConfig, check_divides
 from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer
 from baton_engine.models.family import ModelFamily
-from baton_engine.models.layers import MLP, Linear, head_rows
+from baton_engine.models.layers import MLP, MergedLinear, RowParallelLinear, head_rows
 from baton_engine.weights.loader import Loader
-from baton_kernels import Paged
+from baton_kernels import Activations
 
 
 class LlamaConfig(DecoderConfig):
@@ -29,6 +29,12 @@ class LlamaConfig(DecoderConfig):
     def window_of(self, layer: int) -> int | None:
         return None
 
+    def attention_values(self, head_shards: int) -> int:
+        """Queries, keys, values and results, and the gathered results of all the shards."""
+        heads = self.num_attention_heads
+        own = 3 * heads // head_shards + 2 * max(self.kv_heads // head_shards, 1)
+        return (own + (3 * heads if head_shards > 1 else 0)) * self.head_width
+
     def check_layout(self, layout: Layout) -> None:
         super().check_layout(layout)
         if layout.head_shards % self.kv_heads:
@@ -40,7 +46,6 @@ class GroupedQueryAttention:
         self, load: Loader, config: LlamaConfig, rope: Tensor, scale: float, layer: int
     ) -> None:
         self.ops = load.ops
-        self.group = load.topology.heads
         self.scale = scale
         self.rotary = Rotary(rope, interleaved=False)
         self.width = config.head_width
@@ -53,14 +58,12 @@ class GroupedQueryAttention:
             "v_proj": config.kv_heads,
         }
         own = {name: load.topology.heads_of(count) for name, count in heads.items()}
-        self.own_heads = [len(shard) for shard in own.values()]
         projections = [
             load.weight(name, (count * self.width, hidden), head_rows(own[name], self.width))
             for name, count in heads.items()
         ]
-        self.qkv_proj = load.pack(*projections)
-        self.all_values = config.num_attention_heads * self.width
-        self.o_proj = Linear(load, "o_proj", self.all_values, hidden, self.group)
+        self.qkv_proj = MergedLinear(load, *projections)
+        self.o_proj = RowParallelLinear(load, "o_proj", heads["q_proj"] * self.width, hidden)
 
         cache_group = CacheGroup(self.window)
         self.keys = load.buffer("keys", config.kv_heads, self.width, load.ops.dtype, cache_group)
@@ -68,20 +71,20 @@ class GroupedQueryAttention:
             "values", config.kv_heads, self.width, load.ops.dtype, cache_group
         )
 
-    def write_kv(self, x: Tensor, batch: Batch) -> tuple[Tensor, Paged, Paged]:
-        """The queries of x, and the caches, which now hold its keys and values."""
-        qkv = self.ops.linear(x, self.qkv_proj).view(len(x), sum(self.own_heads), self.width)
-        q, k, v = qkv.split_with_sizes(self.own_heads, dim=1)  # each [T, heads, width]
-        keys = batch.write_kv(self.keys, k, rotary=self.rotary)
-        values = batch.write_kv(self.values, v)
-        return q, keys, values
+    def write_kv(self, x: Activations, batch: Batch) -> Tensor:
+        """Returns the queries of x."""
+        q, k, v = (each.unflatten(1, (-1, self.width)) for each in self.qkv_proj(x))
+        batch.write_kv(KVWrite(self.keys, k, rotary=self.rotary), KVWrite(self.values, v))
+        return q
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, keys, values = self.write_kv(x, batch)
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        q = self.write_kv(x, batch)  # [T, heads, width]
         batch.rotate_(q, self.rotary)
+        keys = batch.cache[self.keys]
+        values = batch.cache[self.values]
         tokens = batch.token_map(self.keys)
         out = self.ops.attention(q, keys, values, tokens, self.scale, self.window)
-        return self.o_proj(self.group.gather_columns(out.flatten(1), self.all_values))
+        return self.o_proj(out.flatten(1))
 
 
 def build(load: Loader, config: LlamaConfig, options: BuildOptions) -> Decoder:

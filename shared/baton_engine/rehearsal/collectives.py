@@ -1,6 +1,7 @@
 """Collectives that move nothing and are written down, and the proof that the ranks' records fit."""
 
 from collections import deque
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,11 +20,12 @@ class TracedGroup(Group):
         self._members = members
 
     def all_gather(self, x: Tensor) -> Tensor:
-        each = (1,) * self.size
-        self._note(
-            x, Collective("all-gather", self._members, self.rank, x.dtype, x.shape, each, each)
-        )
+        self._note_equal("all-gather", x)
         return x.new_empty(self.size, *x.shape)
+
+    def all_reduce_(self, x: Tensor) -> Tensor:
+        self._note_equal("all-reduce", x)
+        return x
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         if sum(sent) != len(x):
@@ -33,6 +35,10 @@ class TracedGroup(Group):
             x, Collective("all-to-all", self._members, self.rank, x.dtype, x.shape[1:], *counts)
         )
         return x.new_empty(sum(received), *x.shape[1:])
+
+    def _note_equal(self, kind: Literal["all-gather", "all-reduce"], x: Tensor) -> None:
+        each = (len(x),) * self.size
+        self._note(x, Collective(kind, self._members, self.rank, x.dtype, x.shape[1:], each, each))
 
     def _note(self, x: Tensor, collective: Collective) -> None:
         self._device.require([x], f"an {collective.kind}")

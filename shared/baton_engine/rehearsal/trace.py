@@ -15,7 +15,7 @@ class RehearsalError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    kind: Literal["all-gather", "all-to-all"]
+    kind: Literal["all-gather", "all-reduce", "all-to-all"]
     members: range
     rank: int  # within the members
     dtype: torch.dtype
@@ -27,7 +27,14 @@ class Collective:
     def nbytes(self) -> int:
         """Leaving or arriving, whichever is more. A rank's rows for itself do not travel."""
         rows = max(sum(counts) - counts[self.rank] for counts in (self.sent, self.received))
-        return rows * torch.Size(self.row_shape).numel() * self.dtype.itemsize
+        nbytes = rows * torch.Size(self.row_shape).numel() * self.dtype.itemsize
+        # A ring moves one member's part of the tensor twice, and not the whole once.
+        return 2 * nbytes // len(self.members) if self.kind == "all-reduce" else nbytes
+
+    def rows_leaving_node(self, node_size: int) -> int:
+        node = self.members[self.rank] // node_size
+        counts = zip(self.members, self.sent, strict=True)
+        return sum(rows for member, rows in counts if member // node_size != node)
 
     def pairs_with(self, other: "Collective") -> bool:
         return (

@@ -11,10 +11,10 @@ from baton_core.network import LOOPBACK
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.memory import MemoryBudget
-from baton_engine.distributed.topology import Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
+from baton_engine.rehearsal.routing import Routing, exchange_with
 from baton_engine.rehearsal.steps import SyntheticStep
 from baton_engine.rehearsal.trace import RehearsalError, Trace
 from baton_engine.scheduling.plan import StepPlan
@@ -47,10 +47,16 @@ class Rehearsal:
 
 
 def rehearse(
-    config: EngineConfig, steps: Sequence[SyntheticStep], device_bytes: int, arch: int = 90
+    config: EngineConfig,
+    steps: Sequence[SyntheticStep],
+    device_bytes: int,
+    arch: int = 90,
+    routing: Routing = "even",
 ) -> list[Rehearsal]:
     """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs."""
-    ranks = [MetaRank(config, rank, device_bytes, arch) for rank in range(config.layout.ranks)]
+    ranks = [
+        MetaRank(config, rank, device_bytes, arch, routing) for rank in range(config.layout.ranks)
+    ]
     _agree("starting", [rank.start_up for rank in ranks])
     traces = {}
     for step in steps:
@@ -64,19 +70,29 @@ def rehearse(
 
 
 class MetaRank:
-    def __init__(self, config: EngineConfig, rank: int, device_bytes: int, arch: int) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        rank: int,
+        device_bytes: int,
+        arch: int,
+        routing: Routing = "even",
+    ) -> None:
         config = replace(config, device=META)
         self._device = device = MetaDevice(arch)
         self._device_bytes = device_bytes
-        ops = TritonOps(config.dtype, META, device.target)
+        ops = TritonOps(
+            config.dtype, META, replace(device.target, deterministic=config.settings.deterministic)
+        )
         outline = config.published_layout()
         self._inventory = config.inventory(outline, ops, rank)
         pages = MemoryBudget(config, self._inventory, device_bytes, dedicated=True).pages()
-        topology = Topology.build(
-            config.layout, rank, lambda members: TracedGroup(device, members, rank)
-        )
+        topology = config.topology(rank, lambda members: TracedGroup(device, members, rank))
+        exchange = exchange_with(config.model.expert_shape, routing)
         with device:
-            model = config.load(_OnHost(outline), ops, topology, lambda nbytes: None)
+            model = config.load(
+                _OnHost(outline), ops, topology, lambda nbytes: None, exchange=exchange
+            )
             self.cache = KVCache(self._inventory.cache, pages, config.settings.page_size, ops)
             self._loaded_bytes = device.allocated
             with device.tracing() as self.start_up:

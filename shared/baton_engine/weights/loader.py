@@ -1,13 +1,13 @@
 """What a layer is built with: it reads the layer's weights and records its KV buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from baton_core.errors import StartupError
 from baton_engine.cache.description import Buffer, KVShard
 from baton_engine.cache.groups import FULL, CacheGroup
 from baton_engine.distributed.topology import Topology
@@ -25,6 +25,7 @@ class Inventory:
     cache: KVShard = field(default_factory=dict)
     tensors: set[str] = field(default_factory=set)  # by their stored names
     copies: set[str] = field(default_factory=set)  # tensors that may only repeat one of those
+    expert_counts: dict[int, Tensor] = field(default_factory=dict)  # by layer, for its own slots
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Loader:
     def weight(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Weight:
         return self.stack([name], shape, rows).map(lambda stack: stack[0])
 
+    def selected_rows(self, name: str, shape: tuple[int, ...], rows: Sequence[int]) -> Weight:
+        """Any rows, in any order. Consecutive ones are read together."""
+        runs = [list(run) for _, run in groupby(enumerate(rows), lambda each: each[1] - each[0])]
+        return _concatenate([self.weight(name, shape, range(r[0][1], r[-1][1] + 1)) for r in runs])
+
     def stack(self, names: list[str], shape: tuple[int, ...], rows: range | None = None) -> Weight:
         # transformers stores a tensor of all the experts without the usual suffix.
         names = [self.prefix + (name if name in self else f"{name}.weight") for name in names]
@@ -72,8 +78,8 @@ class Loader:
         return own_names[read_first], own_names[read_second]
 
     def pack(self, *weights: Weight) -> Matrix:
-        """One matrix, from the rows of each weight in turn."""
-        weight = weights[0] if len(weights) == 1 else self._concatenate(weights)
+        """One matrix, from the rows of each weight in turn. All must have the same `kind`."""
+        weight = _concatenate(weights)
         matrix = weight.format.pack(weight, self.ops)
         self._count(matrix.nbytes)
         return matrix
@@ -86,11 +92,11 @@ class Loader:
         self.inventory.cache[buffer] = self.topology.heads_of(heads)
         return buffer
 
-    def _concatenate(self, weights: tuple[Weight, ...]) -> Weight:
-        if len({(weight.format, weight.parts[0].dtype) for weight in weights}) > 1:
-            raise StartupError(f"the projections of {self.prefix[:-1]} differ in type")
-        parts = zip(*(weight.parts for weight in weights), strict=True)
-        return Weight(weights[0].format, tuple(map(_concatenate_rows, parts)))
+    def counter(self, layer: int, slots: int, own: range) -> Tensor:
+        """A count of tokens for each of a layer's expert slots. Those of `own` are reported."""
+        counts = torch.zeros(slots, dtype=torch.int64, device=self.ops.device)
+        self.inventory.expert_counts[layer] = counts[own.start : own.stop]
+        return counts
 
     def _read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
         self.inventory.tensors.update(names)
@@ -101,6 +107,13 @@ class Loader:
     def _count(self, nbytes: int) -> None:
         self.inventory.weight_bytes += nbytes
         self.on_load(nbytes)
+
+
+def _concatenate(weights: Sequence[Weight]) -> Weight:
+    if len(weights) == 1:
+        return weights[0]
+    parts = zip(*(weight.parts for weight in weights), strict=True)
+    return Weight(weights[0].format, tuple(map(_concatenate_rows, parts)))
 
 
 def _concatenate_rows(parts: tuple[Tensor, ...]) -> Tensor:

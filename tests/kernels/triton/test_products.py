@@ -1,11 +1,15 @@
 import pytest
 import torch
 
-from baton_kernels import Matrix, fp8
+from baton_engine.models.experts.tokens import RoutedTokens
+from baton_kernels import ExpertShard, Matrix, Quantised, fp8, unquantised
+from baton_kernels.gpu import TritonOps
 from baton_kernels.gpu.experts import sort_pairs
 from baton_kernels.gpu.products import depth_splits
+from baton_kernels.gpu.variants import RecordingTarget
 from tests.kernels.triton.operands import assert_close, strided, through_fp8
 
+TOKEN_FIELDS = (256, torch.bfloat16), (8, torch.int32), (8, torch.float32)
 either_weight = pytest.mark.parametrize("quantised", [False, True], ids=["plain", "fp8"])
 
 
@@ -101,10 +105,10 @@ def test_experts_in_float32(exact, reference, tokens, experts, quantised):
 
 
 @either_weight
-@pytest.mark.parametrize(("tokens", "experts"), [(3, 7), (40, 5), (180, 4)])
-def test_experts_in_bf16(bf16, reference, tokens, experts, quantised):
+@pytest.mark.parametrize(("tokens", "experts", "width"), [(3, 7, 128), (40, 5, 40), (180, 4, 40)])
+def test_experts_in_bf16(bf16, reference, tokens, experts, width, quantised):
     """Rounding to FP8 is a step function, so each expert's input is taken from `swiglu`."""
-    x, chosen, weights, packed, plain = routed(bf16, quantised, tokens, experts, 136, 40)
+    x, chosen, weights, packed, plain = routed(bf16, quantised, tokens, experts, 136, width)
     expected, magnitude = torch.zeros(2, *x.shape)
     for expert in range(experts):
         gate, up, down = (
@@ -122,9 +126,61 @@ def test_experts_in_bf16(bf16, reference, tokens, experts, quantised):
     assert excess.max() <= expected.std() * (2**-8 if quantised and x.is_cuda else 2e-5)
 
 
+@pytest.mark.parametrize("knows_pairs", [False, True])
+def test_a_shard_of_the_experts_takes_fp8_rows_as_they_come_off_the_wire(bf16, knows_pairs):
+    """Few rows and whole blocks, so the first product quantises its own result."""
+    x, chosen, weights, packed, _ = routed(bf16, True, 9, 4, 128, 256)
+    expected = bf16.experts(x, chosen, weights, *packed)
+    is_foreign = chosen < 0
+    slots = (chosen + 8).where(~is_foreign, torch.randint_like(chosen, 2) * 12)
+    tokens = RoutedTokens(bf16.input_for(x, packed[0]), slots, weights)
+    arrived = tokens.unpack(tokens.packed())
+    shard = ExpertShard(8, 16, int((~is_foreign).sum()) if knows_pairs else None)
+    actual = bf16.experts(arrived.x, arrived.slots, arrived.weights, *packed, None, shard)
+    assert arrived.x.values.dtype == fp8.DTYPE
+    assert torch.equal(actual, expected)
+
+
+def test_tiles_and_buffers_follow_the_ranks_own_pairs():
+    recorder = RecordingTarget.for_arch(90)
+    ops = TritonOps(torch.bfloat16, "meta", recorder)
+    stack = ops.pack(ops.empty((32, 256, 256), fp8.DTYPE), ops.empty((32, 256, 2), torch.float32))
+    tokens = [ops.empty((1024, width), dtype) for width, dtype in TOKEN_FIELDS]
+
+    def rows_in_a_tile(shard):
+        ops.experts(*tokens, stack, stack, stack, None, shard)
+        return [each for each in recorder.launches if "ROWS" in each.constants][-2].constants[
+            "ROWS"
+        ]
+
+    assert rows_in_a_tile(None) == 128
+    assert rows_in_a_tile(ExpertShard(0, 256)) == 64
+    assert rows_in_a_tile(ExpertShard(0, 256, pairs=100)) == 16
+
+
+@pytest.mark.parametrize("tokens", [0, 19])
+def test_merged_heads_come_quantised_for_an_fp8_matrix(bf16, tokens):
+    x, (packed, _) = strided(tokens, 3, 136, dtype=bf16.dtype), matrices(bf16, True, 3, 128, 136)
+    merged = bf16.merge_heads(x, packed, for_fp8=True)
+    assert isinstance(merged, Quantised)
+    assert torch.equal(unquantised(merged), through_fp8(bf16.merge_heads(x, packed)).float())
+
+
+def test_sums_of_rows_skip_absent_places_and_add_the_addend(ops, reference):
+    rows, addend = torch.randn(2, 12, 1100).to(ops.dtype)
+    places = torch.randint(-1, 11, (3, 12)).int().T
+    rows[11] = torch.nan  # where −1 would wrap to
+    expected = reference.sum_rows(rows.float(), places, torch.float32, addend.float())
+    assert_close(ops.sum_rows(rows, places, ops.dtype, addend), expected)
+    by_rank = rows[:10].view(2, 5, -1).transpose(0, 1)
+    assert_close(ops.sum_rows(by_rank, None, ops.dtype), by_rank.float().sum(1))
+
+
 def test_sorting_pairs_across_chunks(exact):
-    chosen = torch.randint(-1, 3, (5000,)).int()
-    order, counts = sort_pairs(exact.target, chosen, 3)
-    assert counts.tolist() == [int((chosen == expert).sum()) for expert in range(3)]
-    expected = chosen.argsort(stable=True)[(chosen < 0).sum() :]
-    assert order[: len(expected)].tolist() == expected.tolist()
+    chosen = torch.randint(-1, 6, (2500, 3)).int()[:, :2]
+    tokens, places, counts = sort_pairs(exact.target, chosen, range(2, 5), 5000)
+    assert counts.tolist() == [int((chosen == expert).sum()) for expert in range(2, 5)]
+    order = torch.cat([torch.where(chosen.flatten() == expert)[0] for expert in range(2, 5)])
+    assert torch.equal(tokens[: len(order)], order // 2)
+    assert torch.equal(places.flatten()[order], torch.arange(len(order)))
+    assert int((places == -1).sum()) == 5000 - len(order)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from baton_kernels import Norm, Paged, Rotation, fp8
+from baton_kernels import CacheWrite, Norm, Paged, Rotation, fp8
 from tests.kernels.triton.operands import assert_close, strided
 
 
@@ -22,6 +22,39 @@ def test_rms_norm(ops, reference, shape):
     x = strided(*shape, dtype=ops.dtype).add_(0.5)
     weight = torch.randn(shape[1])
     assert_close(ops.rms_norm(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (21, 300), (3, 7168)])
+def test_the_fused_norm_gives_the_bits_of_separate_launches(bf16, shape):
+    x, update = (strided(*shape, dtype=bf16.dtype) for _ in range(2))
+    weight = torch.randn(shape[1])
+    total, normed = bf16.add_norm(x, update, 0.5, weight, 0.1, for_fp8=True)
+    assert torch.equal(total, (x.float() + 0.5 * update.float()).bfloat16())
+    assert torch.equal(normed.original, bf16.rms_norm(total, weight, 0.1))
+    values, scales = fp8.quantise(normed.original)
+    assert torch.equal(normed.values.float(), values.float())
+    assert torch.equal(normed.scales, scales)
+
+
+def test_several_caches_are_written_in_one_launch_as_in_several(bf16):
+    slots, parts = torch.randperm(30)[:9].int(), strided(9, 2, 200, dtype=bf16.dtype)
+    kinds = [
+        (parts[..., :136], fp8.DTYPE, Norm(torch.randn(136), None, 0.1), None),
+        (parts[..., 136:160], bf16.dtype, None, rotation(9, 24, True)),
+        (parts[..., 160:], fp8.DTYPE, Norm(*torch.randn(2, 40), 0.1), rotation(9, 8, False)),
+    ]
+    writes = [
+        CacheWrite(empty_cache(2, 5, x.shape[2], dtype), x, *rest) for x, dtype, *rest in kinds
+    ]
+    bf16.write_caches(slots, writes)
+    for write in writes:
+        alone = empty_cache(2, 5, write.x.shape[2], write.cache.values.dtype)
+        bf16.write_cache(alone, slots, write.x, norm=write.norm, rotation=write.rotation)
+        stored, expected = (
+            fp8.dequantise(each.values, each.scales) for each in (write.cache, alone)
+        )
+        assert expected.any()
+        assert torch.equal(stored, expected)
 
 
 def test_layer_norm_of_a_width_that_is_padded(ops):

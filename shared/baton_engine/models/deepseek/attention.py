@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from baton_engine.models.batch import Batch, Rotary
+from baton_engine.models.batch import Batch, KVWrite, Rotary
 from baton_engine.models.decoder import BuildOptions
 from baton_engine.models.deepseek.config import V3Config, V32Config
 from baton_engine.models.deepseek.indexer import Indexer
-from baton_engine.models.layers import Linear, RMSNorm, head_rows
+from baton_engine.models.layers import MergedLinear, Residual, RMSNorm, RowParallelLinear, head_rows
 from baton_engine.weights.loader import Loader
-from baton_kernels import Norm, Paged, fp8
+from baton_kernels import Activations, Norm, fp8
 
 _NORM_EPS = 1e-6  # as in transformers, `rms_norm_eps` does not reach the two low-rank norms
 
@@ -32,16 +32,21 @@ class LatentAttention:
         own = load.topology.heads_of(heads)
 
         self.ops = load.ops
-        self.group = load.topology.heads
         self.rotary = Rotary(rope, interleaved=True)
         self.scale = qk_dim**-0.5 * config.rope_parameters.softmax_gain
 
-        self.qkv_a_proj = load.pack(
+        kv_a_proj = load.weight("kv_a_proj_with_mqa", (kv_rank + rope_dim, hidden))
+        projections = [
             load.weight("q_a_proj", (q_rank, hidden)),
-            load.weight("kv_a_proj_with_mqa", (kv_rank + rope_dim, hidden)),
+            kv_a_proj.map(lambda w: w[:kv_rank]),
+            kv_a_proj.map(lambda w: w[kv_rank:]),
+        ]
+        if isinstance(config, V32Config):
+            projections.append(load.weight("indexer.wk", (config.index_head_dim, hidden)))
+        self.qkv_a_proj = MergedLinear(load, *projections)
+        self.q_a_layernorm = RMSNorm(
+            load / "q_a_layernorm", q_rank, _NORM_EPS, for_fp8=config.has_fp8_weights
         )
-        self.qkv_a_widths = [q_rank, kv_rank, rope_dim]
-        self.q_a_layernorm = RMSNorm(load / "q_a_layernorm", q_rank, _NORM_EPS)
         self.kv_a_layernorm = Norm(load.vector("kv_a_layernorm.weight", kv_rank), None, _NORM_EPS)
 
         q_b_proj = load.weight("q_b_proj", (heads * qk_dim, q_rank), head_rows(own, qk_dim))
@@ -55,8 +60,7 @@ class LatentAttention:
         v_b_proj = kv_b_proj.map(lambda w: w[:, nope_dim:])
         self.k_b_proj = load.pack(k_b_proj.transposed(load.ops.dtype))  # Ukᵀ
         self.v_b_proj = load.pack(v_b_proj)  # Uv
-        self.all_values = heads * config.v_head_dim
-        self.o_proj = Linear(load, "o_proj", self.all_values, hidden, self.group)
+        self.o_proj = RowParallelLinear(load, "o_proj", heads * config.v_head_dim, hidden)
 
         latent_dtype = fp8.DTYPE if options.fp8_cache else load.ops.dtype
         self.latents = load.buffer("latents", 1, kv_rank, latent_dtype)
@@ -65,28 +69,30 @@ class LatentAttention:
         if isinstance(config, V32Config):
             self.indexer = Indexer(load / "indexer", config, rope, options)
 
-    def write_kv(self, x: Tensor, batch: Batch) -> tuple[Tensor, Paged, Paged]:
-        """The compressed queries of x, and the caches, which now hold its latents and keys."""
-        qkv_a = self.ops.linear(x, self.qkv_a_proj)
-        q_a, latent, k_rope = qkv_a.split_with_sizes(self.qkv_a_widths, dim=1)
-        latents = batch.write_kv(self.latents, latent[:, None], norm=self.kv_a_layernorm)
-        rope_keys = batch.write_kv(self.rope_keys, k_rope[:, None], rotary=self.rotary)
+    def write_kv(self, x: Activations, batch: Batch) -> Tensor:
+        """Returns the compressed queries of x."""
+        q_a, latent, k_rope, *index_keys = self.qkv_a_proj(x)
+        writes = [
+            KVWrite(self.latents, latent[:, None], norm=self.kv_a_layernorm),
+            KVWrite(self.rope_keys, k_rope[:, None], rotary=self.rotary),
+        ]
         if self.indexer:
-            self.indexer.write_kv(x, batch)
-        return q_a, latents, rope_keys
+            writes.append(self.indexer.key_write(*index_keys))
+        batch.write_kv(*writes)
+        return q_a
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
         ops = self.ops
-        q_a, latents, rope_keys = self.write_kv(x, batch)
-        q_a = self.q_a_layernorm(q_a)  # [T, q_rank]
+        q_a = self.q_a_layernorm(Residual(self.write_kv(x, batch)))  # [T, q_rank]
         q = ops.linear(q_a, self.q_b_proj).view(len(x), *self.q_shape)
         q_nope, q_rope = q.split_with_sizes(self.q_widths, dim=2)  # each [T, heads, its width]
         batch.rotate_(q_rope, self.rotary)
         selected = self.indexer(x, q_a, batch) if self.indexer else None
-        q_latent = ops.linear_per_head(q_nope, self.k_b_proj)  # [T, heads, kv_rank]
+        latents = batch.cache[self.latents]
+        rope_keys = batch.cache[self.rope_keys]
         tokens = batch.token_map(self.latents)
+        q_latent = ops.linear_per_head(q_nope, self.k_b_proj)  # [T, heads, kv_rank]
         mixed = ops.latent_attention(
             q_latent, q_rope, latents, rope_keys, tokens, selected, self.scale
         )
-        out = ops.linear_per_head(mixed, self.v_b_proj)  # [T, heads, v_head_dim]
-        return self.o_proj(self.group.gather_columns(out.flatten(1), self.all_values))
+        return self.o_proj(ops.merge_heads(mixed, self.v_b_proj, for_fp8=self.o_proj.takes_fp8))

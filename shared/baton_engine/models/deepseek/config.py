@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from baton_engine.models.config import DecoderConfig, Unlisted
+from baton_engine.models.config import DecoderConfig, ExpertShape, Unlisted
 
 
 class V3Config(DecoderConfig):
@@ -51,12 +51,21 @@ class V3Config(DecoderConfig):
         return self.num_nextn_predict_layers
 
     @property
-    def expert_count(self) -> int:
-        return self.n_routed_experts
+    def expert_shape(self) -> ExpertShape:
+        return ExpertShape(
+            self.n_routed_experts,
+            self.num_experts_per_tok,
+            self.moe_intermediate_size,
+            self.n_group,
+            self.topk_group,
+        )
 
-    @property
-    def expert_groups(self) -> int:
-        return self.n_group
+    def attention_values(self, head_shards: int) -> int:
+        compressed = 3 * (self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim)
+        query = self.qk_nope_head_dim + self.qk_rope_head_dim
+        each_head = query + 2 * self.kv_lora_rank + 2 * self.v_head_dim
+        gathered = 3 * self.num_attention_heads * self.v_head_dim if head_shards > 1 else 0
+        return compressed + self.num_attention_heads // head_shards * each_head + gathered
 
     def has_experts(self, layer: int) -> bool:
         return layer >= self.first_k_dense_replace
@@ -78,6 +87,10 @@ class V32Config(V3Config):
     @property
     def sparse_topk(self) -> int:
         return self.index_topk
+
+    def attention_values(self, head_shards: int) -> int:
+        indexer = self.index_n_heads * self.index_head_dim + 2 * self.index_topk
+        return super().attention_values(head_shards) + indexer
 
     def has_experts(self, layer: int) -> bool:
         if self.mlp_layer_types and layer < len(self.mlp_layer_types):

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from baton_engine.models.batch import Batch, Rotary
+from baton_engine.models.batch import Batch, KVWrite, Rotary
 from baton_engine.models.decoder import BuildOptions
 from baton_engine.models.deepseek.config import V32Config
 from baton_engine.models.layers import Linear
 from baton_engine.weights.loader import Loader
-from baton_kernels import Norm, fp8
+from baton_kernels import Activations, Norm, fp8
 
 _NORM_EPS = 1e-6
 
@@ -17,6 +17,7 @@ class Indexer:
     """I(t, s) = Σₕ wₜₕ·ReLU(qₜₕ·kₛ), up to a positive constant that cannot change the ranking.
 
     All heads share one selection, so ranks that split the heads each hold the whole indexer.
+    Its key projection, `wk`, is part of the attention's first product.
     """
 
     def __init__(
@@ -28,7 +29,6 @@ class Indexer:
         self.width = config.index_head_dim
         self.rotary = Rotary(rope, interleaved=False)  # unlike the attention beside it
         self.wq_b = Linear(load, "wq_b", config.q_lora_rank, self.heads * self.width)
-        self.wk = Linear(load, "wk", config.hidden_size, self.width)
         gain = load.vector("k_norm.weight", self.width)
         bias = load.vector("k_norm.bias", self.width)
         self.k_norm = Norm(gain, bias, _NORM_EPS)
@@ -36,10 +36,10 @@ class Indexer:
         exact = load.ops.dtype == torch.float32 and not options.fp8_cache
         self.keys = load.buffer("keys", 1, self.width, torch.float32 if exact else fp8.DTYPE)
 
-    def write_kv(self, x: Tensor, batch: Batch) -> None:
-        batch.write_kv(self.keys, self.wk(x)[:, None], norm=self.k_norm, rotary=self.rotary)
+    def key_write(self, k: Tensor) -> KVWrite:
+        return KVWrite(self.keys, k[:, None], self.k_norm, self.rotary)
 
-    def __call__(self, x: Tensor, q_a: Tensor, batch: Batch) -> Tensor | None:
+    def __call__(self, x: Activations, q_a: Activations, batch: Batch) -> Tensor | None:
         """Positions [T, topk], or None while every token sees no more than that."""
         if batch.size.longest <= self.topk:
             return None

@@ -1,6 +1,6 @@
 """DeepSeek's layers, its mixture of experts, and its multi-token-prediction (MTP) layer."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,11 +10,17 @@ from baton_engine.models.batch import Batch
 from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer, Sublayer
 from baton_engine.models.deepseek.attention import LatentAttention
 from baton_engine.models.deepseek.config import V3Config, V32Config
-from baton_engine.models.experts import FUSED_DOWN, FUSED_GATE_UP, Experts, fused_experts
+from baton_engine.models.experts import ExpertOptions, Experts
+from baton_engine.models.experts.weights import (
+    FUSED_GATE_UP,
+    ExpertWeights,
+    fused_experts,
+    separate_experts,
+)
 from baton_engine.models.family import ModelFamily
-from baton_engine.models.layers import MLP, Linear, RMSNorm
-from baton_engine.weights.formats import Weight
+from baton_engine.models.layers import MLP, Linear, Residual, RMSNorm
 from baton_engine.weights.loader import Loader
+from baton_kernels import Activations, unquantised
 
 
 class GroupedRouter:
@@ -26,7 +32,7 @@ class GroupedRouter:
             "gate.e_score_correction_bias", config.n_routed_experts
         )
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Activations) -> tuple[Tensor, Tensor]:
         return self.ops.route_grouped(
             self.gate(x, torch.float32),
             self.e_score_correction_bias,
@@ -38,30 +44,21 @@ class GroupedRouter:
         )
 
 
-def _expert_weights(load: Loader, config: V3Config) -> Iterable[Weight]:
-    """This rank's gate, up and down."""
-    count = config.n_routed_experts
-    hidden = config.hidden_size
-    width = config.moe_intermediate_size
-    if FUSED_GATE_UP in load:
-        return fused_experts(load, FUSED_GATE_UP, FUSED_DOWN, count, hidden, width)
-    own = load.topology.world.shard_range(count)
-    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-    return [
-        load.stack([f"experts.{expert}.{name}_proj" for expert in own], shape)
-        for name, shape in shapes.items()
-    ]
-
-
 class MixtureOfExperts:
-    def __init__(self, load: Loader, config: V3Config) -> None:
-        shared_width = config.moe_intermediate_size * config.n_shared_experts
-        self.ops = load.ops
-        self.experts = Experts(load, GroupedRouter(load, config), *_expert_weights(load, config))
-        self.shared_experts = MLP(load / "shared_experts", config.hidden_size, shared_width)
+    def __init__(self, load: Loader, config: V3Config, options: ExpertOptions, layer: int) -> None:
+        hidden = config.hidden_size
+        width = config.moe_intermediate_size
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.ops.add(self.experts(x, batch), self.shared_experts(x, batch))
+        def read(experts: Sequence[int]) -> ExpertWeights:
+            if FUSED_GATE_UP in load:
+                return fused_experts(load, experts, (config.n_routed_experts, hidden, width))
+            return separate_experts(load, experts, hidden, width)
+
+        self.experts = Experts(load, options, layer, GroupedRouter(load, config), read)
+        self.shared_experts = MLP(load / "shared_experts", hidden, width * config.n_shared_experts)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return self.experts(x, batch, shared=self.shared_experts.term(x))
 
 
 class MultiTokenPrediction:
@@ -80,8 +77,9 @@ class MultiTokenPrediction:
         self.layer = layer
 
     def __call__(self, embeddings: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        both = torch.cat([self.enorm(embeddings), self.hnorm(states)], dim=1)
-        return self.norm(self.layer(self.eh_proj(both), batch))
+        halves = self.enorm(Residual(embeddings)), self.hnorm(Residual(states))
+        hidden = self.eh_proj(torch.cat([unquantised(half) for half in halves], dim=1))
+        return unquantised(self.norm(self.layer(Residual(hidden), batch)))
 
 
 def build(load: Loader, config: V3Config, options: BuildOptions) -> Decoder:
@@ -92,10 +90,10 @@ def build(load: Loader, config: V3Config, options: BuildOptions) -> Decoder:
         own = load / "model.layers" / index
         self_attn = LatentAttention(own / "self_attn", config, rope, options)
         mlp: Sublayer
-        if not config.has_experts(index):
-            mlp = MLP(own / "mlp", config.hidden_size, config.intermediate_size)
+        if config.has_experts(index):
+            mlp = MixtureOfExperts(own / "mlp", config, options.experts, index)
         else:
-            mlp = MixtureOfExperts(own / "mlp", config)
+            mlp = MLP(own / "mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(own, config, self_attn, mlp)
 
     layers = [layer(index) for index in range(depth)]

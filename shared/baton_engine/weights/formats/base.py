@@ -25,6 +25,11 @@ class Weight:
     format: "WeightFormat"
     parts: tuple[Tensor, ...]  # each [..., rows, any]
 
+    @property
+    def kind(self) -> tuple["WeightFormat", torch.dtype]:
+        """Weights of one kind can be joined by their rows."""
+        return self.format, self.parts[0].dtype
+
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Weight":
         """Rearrange any axis but the last."""
         return Weight(self.format, tuple(map(rearrange, self.parts)))
@@ -35,6 +40,8 @@ class Weight:
 
 
 class WeightFormat(ABC):
+    column_block = 1  # a matrix can be cut only between such blocks of columns
+
     @abstractmethod
     def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
         """Whether the matrix of that name is stored in this format."""
@@ -42,6 +49,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
         """A rank's shard of each named matrix, stacked. `shape` is that of a whole matrix."""
+
+    @abstractmethod
+    def take_columns(self, weight: Weight, columns: range) -> Weight:
+        """They begin with a block, and end with one or with the matrix."""
 
     @abstractmethod
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -62,6 +73,9 @@ class Unquantised(WeightFormat):
 
     def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
         return Weight(self, (read(names, shape, rows),))
+
+    def take_columns(self, weight: Weight, columns: range) -> Weight:
+        return Weight(self, (weight.parts[0][..., columns.start : columns.stop],))
 
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         return weight.parts[0]

@@ -15,6 +15,8 @@ SCALES = "_scale_inv"  # the suffix of the tensor that holds a matrix's scales
 class BlockFp8(WeightFormat):
     """A weight's parts are its values, and its scales [..., rows, ⌈columns/128⌉]."""
 
+    column_block = fp8.BLOCK
+
     def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
         return dtype_of(name) == fp8.DTYPE
 
@@ -25,6 +27,11 @@ class BlockFp8(WeightFormat):
         block_of_row = torch.arange(rows.start, rows.stop) // fp8.BLOCK
         scales = blocks.new_empty(*values.shape[:2], grid[1])
         return Weight(self, (values, filled(scales, lambda: blocks[:, block_of_row])))
+
+    def take_columns(self, weight: Weight, columns: range) -> Weight:
+        values, scales = weight.parts
+        blocks = slice(columns.start // fp8.BLOCK, fp8.blocks(columns.stop))
+        return Weight(self, (values[..., columns.start : columns.stop], scales[..., blocks]))
 
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         values, scales = weight.parts
