@@ -21,6 +21,7 @@ from tests.support.workers import generation, workers
 
 CP = {"enable_nsa_prefill_context_parallel": True}
 DP = {"enable_dp_attention": True, "dp_size": 2}
+TWO_NODES = {"nnodes": 2, "dist_init_addr": "127.0.0.1:1"}  # threads do not meet there
 FACTORS = {
     "layout": {
         "single": {},
@@ -29,7 +30,10 @@ FACTORS = {
         "dp+ep": {"tp_size": 2, **DP},
         "unequal": {"prefill_tp_size": 4, "attn_cp_size": 2, "decode_tp_size": 2, **DP},
         "colocated": {"prefill_workers": 0, "tp_size": 2, **CP},
+        "two-nodes": {"prefill_workers": 0, "tp_size": 4, **DP, **TWO_NODES},
+        "row-parallel": {"tp_size": 2, "collectives": "fast"},
     },
+    "experts": {"in-order": {}, "redundant": {"ep_num_redundant_experts": 4}},
     "speculation": {
         "plain": {},
         "eagle": {"speculative_algorithm": "EAGLE"},
@@ -51,6 +55,8 @@ LAYOUTS = {
     "dp+ep": [(2, 2, 1), (2, 2, 1)],
     "unequal": [(4, 1, 2), (2, 2, 1)],
     "colocated": [(2, 1, 2)],
+    "two-nodes": [(4, 2, 1)],
+    "row-parallel": [(2, 1, 1), (2, 1, 1)],
 }
 
 # Random weights never guess their own next token. Noise that swamps the logits is shared with the
@@ -108,7 +114,7 @@ async def baseline(model, cache):
 
 @pytest.mark.parametrize("case", cases(), ids="-".join)
 async def test_combination(case, v32_with_bytes, monkeypatch):
-    layout, speculation, cache, chunking, prefix, preemption, batch, steps = case
+    layout, experts, speculation, cache, chunking, prefix, preemption, batch, steps = case
     v32, padded_steps, forward = v32_with_bytes, [], GraphRunner.forward
     monkeypatch.setattr(
         GraphRunner, "forward", lambda *given: padded_steps.append(1) or forward(*given)
@@ -131,12 +137,15 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
         status = pair.decode.status
 
     # The CPU kernels give the same bits in every configuration, so the baseline's distance from
-    # transformers is that of every case.
+    # transformers is that of every case. Only an all-reduce rounds otherwise.
     for request, reply in zip(requests, replies, strict=True):
         wanted = expected[request.sampling.seed]
         assert reply.tokens == wanted.tokens
-        assert reply.logprobs == wanted.logprobs
-        assert reply.prompt_logprobs == wanted.prompt_logprobs
+        if layout != "row-parallel":
+            assert reply.logprobs == wanted.logprobs
+            assert reply.prompt_logprobs == wanted.prompt_logprobs
+        elif cache == "float32":
+            oracle(v32).check(request.prompt, reply)
     if (speculation, cache) == ("eagle", "float32"):
         assert draft_error(oracle(v32), chains, requests[0], replies[0]) < TOLERANCE
 
@@ -146,6 +155,11 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
     assert any(reply.cached_tokens for reply in replies) == (prefix == "hit")
     assert (status.preemptions > 0) == (preemption == "preempted")
     assert [astuple(worker.engine.layout) for worker in pair.workers] == LAYOUTS[layout]
+    topology = pair.decode.ranks[0].topology
+    assert topology.all_reduces == (layout == "row-parallel")
+    assert topology.across_nodes.size == (2 if layout == "two-nodes" else 1)
+    has_copies = pair.decode.ranks[0].model.layers[-1].mlp.experts.slot_table is not None
+    assert has_copies == (experts == "redundant" and topology.world.size > 1)
     dtypes = {buffer.dtype for buffer in pair.decode.ranks[0].cache.shard}
     assert (torch.float8_e4m3fn in dtypes) == (cache == "fp8")
     longest = max(len(each.tokens) - each.drafts for each in pair.workers[0].segments)

@@ -111,7 +111,11 @@ def test_a_rank_that_does_not_pad_its_shard_is_caught(monkeypatch):
 
 def test_a_rank_that_skips_the_exchange_when_idle_is_caught(monkeypatch):
     visit = Experts.__call__
-    monkeypatch.setattr(Experts, "__call__", lambda self, x, b: visit(self, x, b) if len(x) else x)
+    monkeypatch.setattr(
+        Experts,
+        "__call__",
+        lambda self, x, b, shared: visit(self, x, b, shared) if len(x) else shared,
+    )
     with pytest.raises(RehearsalError, match="the ranks would wait for ever"):
         rehearse_small(DP)
 
