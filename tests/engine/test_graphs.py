@@ -114,7 +114,7 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
 
     processed.logprobs = 2
     finish, _ = start(
-        Segment(0, list(range(30)), 0, next_token=1, prompt_logprobs=1),
+        Segment(0, list(range(14)), 16, next_token=1, prompt_logprobs=1),  # too few to be routed
         Segment(1, [5, 6], 3, drafts=1),
     )
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):

@@ -289,7 +289,8 @@ class TritonOps(Ops):
                 self.target, rows_each, self.dtype, quantised=weights.quantised, gated=bool(up)
             )
         inputs = Operand.of_input(self.input_for(x, weight))
-        expert_product(self.target, inputs, pairs, weights, up and _operand(up), out, tile)
+        up_weights = _operand(up) if up else None
+        expert_product(self.target, inputs, pairs, weights, up_weights, out, tile)
         return out
 
     # Sampling

@@ -1,5 +1,6 @@
 """The Llama family: grouped-query attention and a dense MLP."""
 
+import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -73,7 +74,7 @@ class GroupedQueryAttention:
 
     def write_kv(self, x: Activations, batch: Batch) -> Tensor:
         """Returns the queries of x."""
-        q, k, v = (each.unflatten(1, (-1, self.width)) for each in self.qkv_proj(x))
+        q, k, v = (torch.unflatten(each, 1, (-1, self.width)) for each in self.qkv_proj(x))
         batch.write_kv(KVWrite(self.keys, k, rotary=self.rotary), KVWrite(self.values, v))
         return q
 
