@@ -114,7 +114,7 @@ decode:
 
 # For every gateway and worker.
 env: []  # such as HF_TOKEN from a Secret
-extraVolumes: []  # for files that settings name: chat-template, broker-ca, nats-creds
+extraVolumes: []  # for files that settings name, such as chat-template and init-expert-location
 extraVolumeMounts: []
 serviceAccountName: ""  # no pod calls the Kubernetes API, so no token is mounted
 

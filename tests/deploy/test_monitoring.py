@@ -68,6 +68,7 @@ async def read_as_autoscaler(prometheus, role):
 async def test_every_query_has_data_and_counts_a_worker_once(tmp_path):
     worker, address = await ScriptedWorker("decode-0").start(), f"{LOOPBACK}:{free_port()}"
     worker.status.running, worker.status.pages_in_use, worker.status.pages_total = 3, 1, 4
+    worker.status.rank_expert_tokens[:], worker.status.expert_imbalance = [5, 3], 1.25
     async with (
         gateway(worker, api_key="sesame") as first,
         gateway(worker, api_key="sesame") as second,
@@ -97,5 +98,7 @@ async def test_every_query_has_data_and_counts_a_worker_once(tmp_path):
     panels = dict(lines)
     assert panels["Workers up"] == {"decode": 1}
     assert panels["Running"] == {"decode-0": 3}
+    assert panels["Busiest rank over the mean"] == {"decode-0": 1.25}
+    assert panels["Expert tokens by rank"].keys() == {"decode-0 rank 0", "decode-0 rank 1"}
     assert panels["Cache in use"] == {"decode-0": 0.25}
     assert panels["Acceptance length"] == {"decode-0": pytest.approx(2)}

@@ -170,7 +170,7 @@ async def test_status_names_only_the_refused_peers_that_are_in_the_mesh(start_wo
 
 async def test_a_post_route_is_documented_and_refuses_other_methods(http):
     spec = (await http.get("/openapi.json")).json()
-    posts = {path: item["post"] for path, item in spec["paths"].items() if "post" in item}
+    posts = {path: item["post"] for path, item in spec["paths"].items() if list(item) == ["post"]}
     assert {"/v1/chat/completions", "/v1/messages", "/tokenize"} < posts.keys()
     for path, operation in posts.items():
         reference = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"]

@@ -16,6 +16,11 @@ settings:
   mem-fraction-static: 0.8
   drain-timeout: 600  # reasoning takes minutes
   cpu-threads: null
+  # kv-transfer: host  # if NCCL cannot connect the two roles
+  # collectives: exact  # gathers in place of all-reduces
+  # To balance the experts, count their tokens, and then start from the saved counts:
+  # expert-distribution-recorder-mode: stat
+  # init-expert-location: /models/expert-counts.json
 
 # Context parallelism: the ranks split each prompt's tokens.
 prefill:
@@ -39,6 +44,8 @@ decode:
   settings:
     dp-size: 8
     enable-dp-attention: true
+    chunked-prefill-size: 16384  # divided among the replicas, so 2,048 each
+    # cuda-graph-max-bs: 16  # for each replica; by default every batch runs as a graph
   resources: *resources
   sharedMemory: 32Gi
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # needs no spare node

@@ -196,6 +196,7 @@ async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
     compiler = Compiler(folder, engine.vocab_size, eos_tokens(folder))
     service = DecodeService(engine, endpoint, peers, compiler)
     decode_pb2_grpc.add_DecodeServicer_to_server(service, endpoint.rpc.server)
+    engine.experts_servicer.add_to(endpoint.rpc.server)
     try:
         await endpoint.serve(service, engine.journal)
     finally:

@@ -90,6 +90,20 @@ class Metrics(Collector):
             if steps := worker.verify_steps:
                 lengths.add_metric([worker.id, worker.role], 1 + worker.accepted_tokens / steps)
         yield lengths
+        yield from self._expert_series()
+
+    def _expert_series(self) -> Iterator[Metric]:
+        about = "Tokens that a rank's experts computed, once for each chosen expert in each layer."
+        tokens = CounterMetricFamily("baton_worker_expert_tokens", about, labels=[*_LABELS, "rank"])
+        about = "The busiest rank's expert tokens over the mean, since the record was last started."
+        imbalance = GaugeMetricFamily("baton_worker_expert_imbalance", about, labels=_LABELS)
+        for worker in self._workers:
+            for rank, count in enumerate(worker.rank_expert_tokens):
+                tokens.add_metric([worker.id, worker.role, str(rank)], count)
+            if worker.expert_imbalance:
+                imbalance.add_metric([worker.id, worker.role], worker.expert_imbalance)
+        yield tokens
+        yield imbalance
 
     def _fill(self, family: GaugeMetricFamily | CounterMetricFamily, field: str) -> Metric:
         for worker in self._workers:

@@ -143,6 +143,7 @@ def _differences(fingerprint: Fingerprint, request: PairRequest) -> str:
 async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
     service = PrefillService(engine, endpoint)
     prefill_pb2_grpc.add_PrefillServicer_to_server(service, endpoint.rpc.server)
+    engine.experts_servicer.add_to(endpoint.rpc.server)
     await endpoint.serve(service, engine.journal)
 
 

@@ -13,11 +13,13 @@ from functools import partial
 from baton_core.errors import ModelError, RequestError, WorkerFailure
 from baton_core.generation import check_size
 from baton_core.prefixes import CacheJournal
+from baton_engine.balance.recorder import ExpertRecorder
+from baton_engine.balance.servicer import ExpertsServicer
 from baton_engine.config.engine_config import Fingerprint
 from baton_engine.connector.connector import KVConnector
 from baton_engine.ranks.rank import Command, Rank
 from baton_engine.scheduling.kv_manager import KVCacheManager
-from baton_engine.scheduling.plan import LinkSpec, RankReport, StepPlan
+from baton_engine.scheduling.plan import LinkSpec, RankReport, ReplicaPlan, StepPlan
 from baton_engine.scheduling.policy import may_overlap, scheduler_config
 from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler, SchedulerStats
 from baton_engine.scheduling.sequence import Sequence
@@ -56,6 +58,8 @@ class Engine:
         self._has_work = asyncio.Event()
         self._inflight: deque[_ScheduledStep] = deque()
         self._thread = ThreadPoolExecutor(1, "step")
+        self._recorder = ExpertRecorder(config, self._has_work)
+        self.experts_servicer = ExpertsServicer(self._recorder)
 
         wake = self._has_work.set
         self.schedulers = [self._new_scheduler(replica) for replica in range(self.layout.dp_size)]
@@ -117,20 +121,31 @@ class Engine:
             status.kv_bytes_sent = self.connector.kv_bytes
         else:
             status.kv_bytes_received = self.connector.kv_bytes
+        status.MergeFrom(self._recorder.status())
         status.MergeFrom(self.description)
         return status
 
     async def run(self) -> None:
         """Step until cancelled. Raises `WorkerFailure` if a step outlasts the watchdog."""
         try:
+            if self._recorder.is_counting:
+                await self._run_step(self._first_reading())
             while True:
-                step = await self._next_step()
-                self._inflight.append(step)
-                await self._execute(step.plan)
-                if step.plan.awaits_masks:
-                    await self._execute(await self.grammars.masks_for(step.batches))
+                await self._run_step(await self._next_step())
         finally:
             self._thread.shutdown(wait=False)
+
+    async def _run_step(self, step: _ScheduledStep) -> None:
+        self._recorder.add_to(step.plan)
+        self._inflight.append(step)
+        await self._execute(step.plan)
+        if step.plan.awaits_masks:
+            await self._execute(await self.grammars.masks_for(step.batches))
+
+    def _first_reading(self) -> _ScheduledStep:
+        """An empty step, so that the recorder can leave out what the warm-up counted."""
+        plan = StepPlan([ReplicaPlan() for _ in self.schedulers], reports_expert_counts=True)
+        return _ScheduledStep(plan, [], time.monotonic())
 
     def _new_scheduler(self, replica: int) -> Scheduler:
         config = self._leader.config
@@ -149,7 +164,7 @@ class Engine:
     async def _next_step(self) -> _ScheduledStep:
         self._has_work.clear()
         step = self._schedule()
-        if step.plan or self._inflight:
+        if step.plan or self._inflight or self._recorder.is_awaited:
             return step
         idle_seconds = min(_IDLE_STEP_SECONDS, self.settings.watchdog_timeout / 4)
         with suppress(TimeoutError):
@@ -182,3 +197,4 @@ class Engine:
             self.schedulers[replica].apply(batch, reports[first_rank].outputs)
             self.grammars.notice_tokens(batch)
         self.connector.apply(reports, step.planned_at)
+        self._recorder.apply(step.plan, reports)

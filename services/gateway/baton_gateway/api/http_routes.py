@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton_core import __version__
 from baton_core.errors import RequestError
 from baton_gateway.api.access import KeyGuard
+from baton_gateway.api.expert_routes import add_expert_routes
 from baton_gateway.api.route_handler import RouteHandler, failure_response, json_response
 from baton_gateway.dialects import anthropic, chat, completions, responses, tokens
 from baton_gateway.dialects.base import Body
@@ -27,6 +28,7 @@ from baton_gateway.dialects.responses.reader import ResponseReader
 from baton_gateway.dialects.responses.store import ResponseStore
 from baton_gateway.dialects.responses.stored import Paging
 from baton_gateway.errors import Failure, NotFoundError, UnavailableError, describe
+from baton_gateway.expert_records import ExpertRecords
 from baton_gateway.gateway import Gateway
 from baton_gateway.request_context import RequestContext
 from baton_gateway.status_page import status_page
@@ -66,6 +68,7 @@ def _fastapi_app(gateway: Gateway, handlers: Mapping[str, RouteHandler]) -> Fast
     _add_model_routes(app, gateway)
     _add_session_routes(app, gateway)
     _add_response_routes(app, gateway)
+    add_expert_routes(app, ExpertRecords(gateway.settings, gateway.router))
     app.add_exception_handler(HTTPException, _refuse_route)
     app.add_exception_handler(RequestValidationError, _refuse_query)
     for expected in (RequestError, StoreError, UnavailableError):

@@ -60,10 +60,13 @@ class Router:
         """Those that take requests, as their last heartbeats describe them."""
         return [client.state.status for client in self._available_clients(role)]
 
+    def states(self) -> list[WorkerState]:
+        """Every worker of this model, even one that is draining or does not answer."""
+        return [client.state for client in self._clients.values()]
+
     async def probe(self, role: Role | None = None) -> list[WorkerStatus]:
         """Those that answer, as they describe themselves now."""
-        states = [client.state for client in self._clients.values()]
-        asked = [state.probe() for state in states if role in (None, state.status.role)]
+        asked = [state.probe() for state in self.states() if role in (None, state.status.role)]
         return [status for status in await asyncio.gather(*asked) if status]
 
     async def check_health(self) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import grpc
 
@@ -12,6 +14,8 @@ from baton_core.rpc import open_channel
 from baton_core.tasks import Background
 from baton_proto.v1.worker_pb2 import CacheEvent, StatusRequest, WorkerStatus
 from baton_proto.v1.worker_pb2_grpc import WorkerStub
+
+T = TypeVar("T")
 
 _STATUS_SECONDS = 1.0
 _SNAPSHOT_SECONDS = 5.0
@@ -51,11 +55,15 @@ class WorkerState:
 
     async def probe(self) -> WorkerStatus | None:
         """Its status now, if it answers."""
+        return await self.unless_departed(self._fetch_status)
+
+    async def unless_departed(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+        """The call's result, or None if the worker leaves, which cancels its calls."""
         if self.background.is_closed:
             return None
-        fetching = self.background.start(self._fetch_status())
-        await asyncio.wait([fetching])
-        return None if fetching.cancelled() else fetching.result()
+        calling = self.background.start(call())
+        await asyncio.wait([calling])
+        return None if calling.cancelled() else calling.result()
 
     async def close(self) -> None:
         await self.background.close()
