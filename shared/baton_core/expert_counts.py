@@ -15,14 +15,19 @@ Tokens = Annotated[int, Meta(ge=0, le=2**63 - 1)] | Annotated[float, Meta(ge=0, 
 Counts = list[list[Tokens]]
 
 
-class SavedCounts(Struct, kw_only=True):
+class CountTables(Struct):
+    """The part of the file that workers use."""
+
+    logical_count: Counts  # of the whole mesh, under SGLang's name
+    logical_count_by_role: dict[str, Counts] = {}
+
+
+class SavedCounts(CountTables):
     format: str = FORMAT
     version: int = VERSION
     model: str = ""
     workers: list[str] = []
     warnings: list[str] = []
-    logical_count: Counts  # of the whole mesh, under SGLang's name
-    logical_count_by_role: dict[str, Counts] = {}
 
 
 def add_counts(tables: Iterable[Counts]) -> Counts:

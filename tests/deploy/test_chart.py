@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from baton_cli.main import app
 from baton_core.settings import Settings
 from tests.support.kubernetes import CHART, HelmError, helm, render
+from tests.support.manual import ROOT, examples
 
 pytestmark = pytest.mark.slow
 
@@ -116,6 +117,16 @@ def test_a_roles_settings_override_the_shared_ones_and_stay_as_written():
     assert decode["BATON_MAX_TOTAL_TOKENS"] == "2000000"
     assert decode["BATON_SERVED_MODEL_NAME"] == "$$(HOME)"
     assert pods["decode"]["spec"]["terminationGracePeriodSeconds"] > 900
+
+
+def test_the_manuals_values_give_every_worker_the_experts_counts():
+    [values] = map(yaml.safe_load, examples(ROOT / "docs" / "experts.md", "yaml"))
+    pods = workloads(render(values=values))
+    for pod in (pods["prefill"], pods["decode"]):
+        folder = variables(pod)["BATON_INIT_EXPERT_LOCATION"].rpartition("/")[0]
+        mounts = pod["spec"]["containers"][0]["volumeMounts"]
+        [name] = [mount["name"] for mount in mounts if mount["mountPath"] == folder]
+        assert {"name": name, "configMap": {"name": "expert-counts-1"}} in pod["spec"]["volumes"]
 
 
 def test_scaling_restarts_no_pod():

@@ -1,6 +1,7 @@
 """Placing experts on ranks, from saved counts, from SGLang's files, and from nothing."""
 
 import json
+import os
 import random
 import re
 import shlex
@@ -136,7 +137,7 @@ def test_each_role_balances_its_own_counts_or_else_the_meshs():
     [
         {"format": "baton-expert-counts", "version": 1, "logical_count": [ZEROS, SKEWED], "new": 1},
         {"rank": 0, "logical_count": [[ZEROS, [900, *ZEROS[1:]]], [ZEROS, [0, *SKEWED[1:]]]]},
-        {"logical_count": [ZEROS, [count / 4 for count in SKEWED], ZEROS]},
+        {"version": 1.0, "logical_count": [ZEROS, [count / 4 for count in SKEWED], ZEROS]},
     ],
     ids=["ours", "by step", "fractions"],
 )
@@ -171,8 +172,9 @@ def test_a_pickle_is_refused_with_a_command_that_converts_it(tmp_path, monkeypat
     ("location", "cause"),
     [
         ("missing.json", "missing.json cannot be read: No such file"),
-        ('{"logical_count": [[1,', "truncated"),
-        ('{"logical_count": [[NaN]]}', "JSON is malformed"),
+        ('{"logical_count": [[1,', "not valid JSON: Expecting value: line 1 column 23"),
+        (os.devnull, "it is empty"),
+        ('{"logical_count": [[NaN]]}', "$.logical_count[0][0]"),
         ([ZEROS, SKEWED], "expected a JSON object with logical_count"),
         ({"error": {"message": "No worker"}}, "successful reply"),
         ({"format": "baton-bench", "version": 1}, "its format is baton-bench"),

@@ -1,5 +1,6 @@
 """Reads `--init-expert-location`: Baton's saved counts, or SGLang's counts or placement as JSON."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import msgspec
 
 from baton_core.errors import StartupError
-from baton_core.expert_counts import FORMAT, VERSION, Counts, SavedCounts, add_counts
+from baton_core.expert_counts import FORMAT, VERSION, Counts, CountTables, add_counts
 from baton_core.layout import Role
 from baton_core.settings import TRIVIAL_PLACEMENT, Settings
 from baton_core.text_files import read_text
@@ -45,14 +46,14 @@ def read_location(settings: Settings, model: DecoderConfig, role: Role | None) -
         return ExpertLocation()
     is_inline = source.lstrip().startswith(("{", "["))
     try:
-        document = msgspec.json.decode(source if is_inline else _read_file(Path(source)))
+        document = _parse(source if is_inline else _read_file(Path(source)))
         _check_format(document)
         if "physical_to_logical_map" in document:
             return _read_placement(document, model, settings.ep_num_redundant_experts)
         return _read_counts(document, model, role)
     except StartupError as error:  # it names the file
         raise StartupError(f"--init-expert-location {error}") from None
-    except (ValueError, msgspec.DecodeError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         name = "" if is_inline else f" {source}"
         raise StartupError(f"--init-expert-location{name}: {error}") from None
 
@@ -61,6 +62,15 @@ def _read_file(path: Path) -> str:
     if path.suffix.lower() in _PICKLE_SUFFIXES:
         raise ValueError(f"Baton loads no pickle; convert it to JSON with: {_CONVERT}")
     return read_text(path.expanduser())
+
+
+def _parse(text: str) -> Any:
+    if not text.strip():
+        raise ValueError("it is empty")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
 
 
 def _check_format(document: Any) -> None:
@@ -84,7 +94,7 @@ def _read_counts(
             tables = msgspec.convert(document, _CountsByStep).logical_count
             by_role = {}
         case _:
-            saved = msgspec.convert(document, SavedCounts)
+            saved = msgspec.convert(document, CountTables)
             tables = [saved.logical_count]
             by_role = saved.logical_count_by_role
     for table in (*tables, *by_role.values()):
