@@ -1,8 +1,8 @@
 """Recording the experts' tokens on real ranks through a gateway, and restarting from the record."""
 
 import asyncio
-import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.gateway.harness import MODEL, ScriptedWorker, gateway
+from tests.gateway import harness
+from tests.gateway.harness import MODEL, ScriptedWorker
 from tests.mesh.local import loaded
 from tests.support.checkpoints import RECALL, random_prompt
 from tests.support.waiting import eventually
@@ -19,16 +20,18 @@ from tests.support.workers import generation, running, workers
 COUNTING = {"expert_distribution_recorder_mode": "stat", "served_model_name": MODEL}
 START, STOP, DUMP = (f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump"))
 
+gateway = partial(harness.gateway, model_path=str(RECALL))  # whose tokenizer loads quickly
+
 
 @pytest.fixture(scope="module")
 def skewed_v32(v32, tmp_path_factory):
-    """Its routers favour three experts, which are neighbours and so share a rank."""
+    """Its routers favour four experts, which are neighbours and so share a rank."""
     folder = shutil.copytree(v32, tmp_path_factory.mktemp("skewed_v32") / "model")
     for file in folder.glob("*.safetensors"):
         tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
         for name, tensor in tensors.items():
             if name.endswith("e_score_correction_bias"):
-                tensor[4:7] += torch.tensor([0.6, 0.4, 0.3])
+                tensor[4:8] += torch.tensor([0.8, 0.6, 0.4, 0.3])
         save_file(tensors, file, {"format": "pt"})
     return folder
 
@@ -41,7 +44,7 @@ async def series(http, name):
 async def test_restarting_from_a_record_balances_the_ranks_and_changes_no_answer(
     skewed_v32, tmp_path
 ):
-    requests = [generation(random_prompt(60, seed), max_tokens=24) for seed in range(12)]
+    requests = [generation(random_prompt(60, seed), max_tokens=16) for seed in range(12)]
     layout = {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True, "prefill_tp_size": 2}
 
     async def serve(**flags):
@@ -141,8 +144,9 @@ async def test_the_metrics_follow_the_ranks_without_a_call_to_the_record(v32, mo
 async def test_workers_that_do_not_count_are_named_and_the_rest_are_saved(tmp_path):
     older = await ScriptedWorker("decode-of-an-older-release").start()
     (not_a_folder := tmp_path / "file").touch()
-    flags = {"model_path": str(RECALL), "expert_distribution_recorder_dir": not_a_folder}
-    async with running(loaded("decode", enable_eplb=True), loaded("prefill")) as (counts, other):
+    flags = {"expert_distribution_recorder_dir": not_a_folder}
+    drafting = loaded("decode", enable_eplb=True, speculative_algorithm="EAGLE")
+    async with running(drafting, loaded("prefill")) as (counts, other):
         async with gateway(other, older) as http:
             refusal = await http.post(START)
             assert refusal.status_code == 400
@@ -151,7 +155,8 @@ async def test_workers_that_do_not_count_are_named_and_the_rest_are_saved(tmp_pa
             assert (await http.post(DUMP)).status_code == 503
         async with gateway(counts, other, **flags) as http:
             await http.post("/v1/completions", json={"prompt": [5, 6, 7], "max_tokens": 2})
-            dump = json.loads((await http.post(DUMP)).content)
-    assert dump["workers"] == [counts.status.id] and any(dump["logical_count"][1])
+            dump = (await http.post(DUMP)).json()
+    assert dump["workers"] == [counts.status.id]
+    assert [any(row) for row in dump["logical_count"]] == [False, True, True]  # the last drafts
     left_out, not_saved = dump["warnings"]
     assert left_out.startswith(other.status.id) and "could not save" in not_saved
