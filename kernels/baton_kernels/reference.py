@@ -293,6 +293,34 @@ class Ops:
             out[rows] = scores.masked_fill(~visible[:, None], -inf).softmax(-1) @ c
         return out
 
+    def expands(self, tokens: int, key_count: int, longest: int) -> bool:
+        """Whether `expanded_attention` is the faster form, for tokens that see that many keys."""
+        return False
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        latents: Paged,
+        rope_keys: Paged,
+        key_weight: Matrix,
+        value_weight: Matrix,
+        tokens: TokenMap,
+        key_count: int,
+        scale: float,
+    ) -> Tensor:
+        """`latent_attention` over every visible position, with the products before and after it.
+
+        Queries are contiguous [T, heads, nope + rope], the unquantised key weight is
+        [heads, C, nope], and the result is [T, heads, value]. The tokens' sequences have
+        `key_count` visible positions at most.
+        """
+        nope = key_weight.shape[2]
+        absorbed = self.linear_per_head(queries[..., :nope], key_weight)
+        mixed = self.latent_attention(
+            absorbed, queries[..., nope:], latents, rope_keys, tokens, None, scale
+        )
+        return self.linear_per_head(mixed, value_weight)
+
     # Experts
 
     def route_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,7 @@ _SIZES = replace(
     vocab=5000,
     context=256,
     prefill_tokens=70,
+    short_prompt=128,
     decode_sequences=3,
 )
 

@@ -1,7 +1,7 @@
 """Calls of every op as a server makes them: to compile, to time, and to check a back end."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -42,6 +42,7 @@ class Sizes:
     context: int = 8192
     window: int = 4096  # Mistral 7B's, since V3.2 has none
     prefill_tokens: int = 2048
+    short_prompt: int = 2048
     decode_sequences: int = 64
     decode_tokens: int = 2  # of each sequence: its last, and a draft
 
@@ -50,7 +51,8 @@ class Sizes:
 TOY = Sizes(
     hidden=128, heads=16, query_rank=32, latent=32, rope=8, head_width=16, index_heads=4,
     index_topk=8, experts=16, experts_per_token=2, expert_width=24, vocab=301, ranks=8,
-    page_size=4, context=16, window=6, prefill_tokens=3, decode_sequences=2, decode_tokens=2,
+    page_size=4, context=16, window=6, prefill_tokens=3, short_prompt=4, decode_sequences=2,
+    decode_tokens=2,
 )  # fmt: skip
 
 
@@ -84,6 +86,11 @@ def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
         yield step.attention(sizes.window)
     yield decode.latent_attention(sizes.heads, fp8.DTYPE, sparse=True)
     yield prefill.linear(sizes.hidden, sizes.heads * sizes.head_width)
+    short_prompt = _Step(
+        ops, replace(sizes, context=sizes.short_prompt), "short prompt", 1, sizes.short_prompt
+    )
+    yield short_prompt.expanded_attention(ops.dtype)
+    yield short_prompt.expanded_attention(fp8.DTYPE)
     yield prefill.select_keys()
     yield decode.select_keys()
     yield _Step(ops, sizes, "no drafts", sizes.decode_sequences, 1).select_keys()
@@ -168,6 +175,21 @@ class _Step:
         name += ", FP8 cache" if dtype == fp8.DTYPE else ""
         moved = keys + 2 * queries[0].nbytes + queries[1].nbytes
         return self._workload(name, run, pairs * heads * (2 * s.latent + s.rope), moved)
+
+    def expanded_attention(self, dtype: torch.dtype) -> Workload:
+        s = self.sizes
+        queries = self._activations(s.heads, s.head_width + s.rope)
+        caches = self._cache(1, s.latent, dtype), self._cache(1, s.rope, self.ops.dtype)
+        key_weight = self._matrix(s.heads, s.latent, s.head_width, quantised=False)
+        weights = key_weight, self._matrix(s.heads, s.head_width, s.latent)
+        scale = (s.latent * s.head_width) ** -0.5  # the weights are not scaled down
+        operands = queries, *caches, *weights, self.tokens, self.cached, scale
+        each_head = (
+            self.visible * (2 * s.head_width + s.rope) + 2 * self.cached * s.latent * s.head_width
+        )
+        name = "unabsorbed latent attention" + (", FP8 cache" if dtype == fp8.DTYPE else "")
+        run = partial(self.ops.expanded_attention, *operands)
+        return self._workload(name, run, s.heads * each_head, 2 * queries.nbytes)
 
     def attention(self, window: int | None = None) -> Workload:
         """V3.2 has none, so this one has 32 query heads and 8 key heads, as Llama 3 8B does."""

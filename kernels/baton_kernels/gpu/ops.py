@@ -18,6 +18,7 @@ from baton_kernels.gpu import (
     vectors,
 )
 from baton_kernels.gpu.cache_writes import write_caches
+from baton_kernels.gpu.expanded_attention import expanded_attention, read_latents
 from baton_kernels.gpu.experts import SortedPairs, expert_product, sort_pairs
 from baton_kernels.gpu.pages import copy_pages
 from baton_kernels.gpu.products import Operand
@@ -34,6 +35,10 @@ from baton_kernels.operands import (
     TokenMap,
 )
 from baton_kernels.reference import Ops
+
+# Tokens in a step. Fewer would fill little of a tile, and repay no expansion.
+_FEWEST_EXPANDED = 128
+_LONGEST_EXPANDED = 2048
 
 
 class TritonOps(Ops):
@@ -213,6 +218,30 @@ class TritonOps(Ops):
             None if selected is None else selected.contiguous(),
             scale,
         )
+
+    def expands(self, tokens: int, key_count: int, longest: int) -> bool:
+        """Up to twice as many keys as tokens, it also needs no more memory than the other form."""
+        is_short_prompt = tokens >= _FEWEST_EXPANDED and longest <= _LONGEST_EXPANDED
+        return is_short_prompt and key_count <= 2 * tokens and not self.target.deterministic
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        latents: Paged,
+        rope_keys: Paged,
+        key_weight: Matrix,
+        value_weight: Matrix,
+        tokens: TokenMap,
+        key_count: int,
+        scale: float,
+    ) -> Tensor:
+        tokens = _dense(tokens)
+        heads, _, nope = key_weight.shape
+        c, k_rope = read_latents(self.target, latents, rope_keys, tokens, key_count)
+        keys = c.new_empty(key_count, heads, nope)
+        torch.bmm(c.expand(heads, -1, -1), key_weight.data, out=keys.transpose(0, 1))
+        values = self.linear_per_head(c[:, None].expand(-1, heads, -1), value_weight)
+        return expanded_attention(self.target, queries, keys, k_rope, values, tokens, scale)
 
     # Experts
 

@@ -39,9 +39,8 @@ class BatchSize:
     tokens: list[int]  # in each replica
     segments: int  # in this replica
     longest: int  # no token sees more positions than this
-    is_padded: bool = (
-        False  # if so, a CUDA graph may capture it, and no shape may depend on a value
-    )
+    is_padded: bool = False  # if so, a CUDA graph may capture it, so no value may decide a shape
+    keys: int | None = None  # the positions that all the segments see, at most
 
 
 @dataclass(frozen=True, slots=True)

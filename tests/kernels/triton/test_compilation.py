@@ -19,7 +19,14 @@ from baton_kernels.gpu.variants import RecordingTarget
 from baton_kernels.stacks import REFERENCE_TRITON
 from tests.support.mesh import BATON
 
-MATRIX_KERNELS = {"attention", "experts", "index_scores", "latent_attention", "product"}
+MATRIX_KERNELS = {
+    "attention",
+    "expanded_attention",
+    "experts",
+    "index_scores",
+    "latent_attention",
+    "product",
+}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, in the absorbed form for prefill and decode alike."""
+"""Multi-head latent attention, in the absorbed form unless the back end prefers the other."""
 
 from torch import Tensor
 
@@ -91,6 +91,11 @@ class LatentAttention:
         latents = batch.cache[self.latents]
         rope_keys = batch.cache[self.rope_keys]
         tokens = batch.token_map(self.latents)
+        keys = batch.size.keys
+        if selected is None and keys and ops.expands(len(x), keys, batch.size.longest):
+            weights = self.k_b_proj, self.v_b_proj
+            out = ops.expanded_attention(q, latents, rope_keys, *weights, tokens, keys, self.scale)
+            return self.o_proj(out.flatten(1))
         q_latent = ops.linear_per_head(q_nope, self.k_b_proj)  # [T, heads, kv_rank]
         mixed = ops.latent_attention(
             q_latent, q_rope, latents, rope_keys, tokens, selected, self.scale

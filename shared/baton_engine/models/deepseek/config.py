@@ -63,7 +63,9 @@ class V3Config(DecoderConfig):
     def attention_values(self, head_shards: int) -> int:
         compressed = 3 * (self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim)
         query = self.qk_nope_head_dim + self.qk_rope_head_dim
-        each_head = query + 2 * self.kv_lora_rank + 2 * self.v_head_dim
+        absorbed = 2 * self.kv_lora_rank
+        expanded = 2 * (self.qk_nope_head_dim + self.v_head_dim)
+        each_head = query + max(absorbed, expanded) + 2 * self.v_head_dim
         gathered = 3 * self.num_attention_heads * self.v_head_dim if head_shards > 1 else 0
         return compressed + self.num_attention_heads // head_shards * each_head + gathered
 
