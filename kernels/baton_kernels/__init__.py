@@ -1,6 +1,7 @@
 """The ops that models are written in: PyTorch references, and kernels that compute the same."""
 
 from baton_kernels.activations import Activations, Quantised, take_rows, unquantised
+from baton_kernels.grouped import Grouped
 from baton_kernels.operands import (
     CacheWrite,
     ExpertShard,
@@ -18,6 +19,7 @@ __all__ = [
     "Activations",
     "CacheWrite",
     "ExpertShard",
+    "Grouped",
     "Matrix",
     "Norm",
     "Ops",

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton_kernels.grouped import Grouped
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -17,10 +19,13 @@ class Matrix:
 
     shape: tuple[int, ...]
     data: Tensor
-    scales: Tensor | None = None
+    scales: Tensor | None = None  # for FP8
+    grouped: Grouped | None = None  # from `pack_grouped`; its codes are `data`
 
     @property
     def nbytes(self) -> int:
+        if self.grouped:
+            return self.grouped.nbytes
         return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
 

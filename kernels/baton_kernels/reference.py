@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from baton_kernels import fp8, noise
 from baton_kernels.activations import Activations, unquantised
+from baton_kernels.grouped import Grouped
 from baton_kernels.operands import (
     CacheWrite,
     ExpertShard,
@@ -74,8 +75,18 @@ class Ops:
             return Matrix(tuple(weight.shape), weight.to(device, self.dtype, copy=True))
         return Matrix(tuple(weight.shape), weight.to(device, copy=True), scales.to(device))
 
+    def pack_grouped(self, weight: Grouped) -> Matrix:
+        """`pack` for integers and FP4, which stay as small as they come."""
+        device = "meta" if weight.codes.is_meta else self.device
+        own = weight.map(lambda part: part.to(device, copy=True).contiguous())
+        return Matrix(weight.shape, own.codes, grouped=own)
+
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        """Rows [T, in] of an unquantised matrix, by int32 index."""
+        """Rows [T, in] of a matrix that is not FP8, by int32 index."""
+        if table.grouped:
+            return (
+                table.grouped.map(lambda part: part[tokens]).dequantise().to(self.activation_dtype)
+            )
         return table.data[tokens].to(self.activation_dtype)
 
     def input_for(self, x: Activations, weight: Matrix) -> Activations:
@@ -428,6 +439,8 @@ def within_shard(chosen: Tensor, shard: ExpertShard | None, stack: Matrix) -> Te
 
 
 def _dense(matrix: Matrix, index: int | slice = slice(None)) -> Tensor:
+    if matrix.grouped:
+        return matrix.grouped.map(lambda part: part[index]).dequantise()
     return fp8.dequantise(
         matrix.data[index], None if matrix.scales is None else matrix.scales[index]
     )

@@ -107,11 +107,11 @@ class RowParallelLinear:
 
     def _own_columns(self, weight: Weight, heads: Group) -> Weight:
         own = heads.shard_range(self.inputs)
-        block = weight.format.column_block
+        block = weight.encoding.column_block
         start = min(own.start, self.inputs - 1) // block * block  # a rank may have no inputs
         stop = min(-(-own.stop // block) * block, self.inputs)
         self.margins = own.start - start, stop - own.stop
-        return weight.format.take_columns(weight, range(start, stop))
+        return weight.encoding.take_columns(weight, range(start, stop))
 
 
 class MLP:

@@ -80,7 +80,7 @@ class Loader:
     def pack(self, *weights: Weight) -> Matrix:
         """One matrix, from the rows of each weight in turn. All must have the same `kind`."""
         weight = _concatenate(weights)
-        matrix = weight.format.pack(weight, self.ops)
+        matrix = weight.encoding.pack(weight, self.ops)
         self._count(matrix.nbytes)
         return matrix
 
@@ -113,7 +113,7 @@ def _concatenate(weights: Sequence[Weight]) -> Weight:
     if len(weights) == 1:
         return weights[0]
     parts = zip(*(weight.parts for weight in weights), strict=True)
-    return Weight(weights[0].format, tuple(map(_concatenate_rows, parts)))
+    return Weight(weights[0].encoding, tuple(map(_concatenate_rows, parts)))
 
 
 def _concatenate_rows(parts: tuple[Tensor, ...]) -> Tensor:

@@ -17,38 +17,35 @@ DtypeOf = Callable[[str], torch.dtype | None]
 
 @dataclass(frozen=True)
 class Weight:
-    """Rows of a matrix, or of a stack of them, still in its checkpoint's format.
+    """Rows of a matrix, or of a stack of them, as small as its checkpoint has it.
 
-    Every part has a row for each row of the matrix, so any format can be cut between any two rows.
+    Every part has a row for each row of the matrix, so it can be cut between any two rows.
     """
 
-    format: "WeightFormat"
+    encoding: "Encoding"
     parts: tuple[Tensor, ...]  # each [..., rows, any]
 
     @property
-    def kind(self) -> tuple["WeightFormat", torch.dtype]:
+    def kind(self) -> tuple["Encoding", torch.dtype]:
         """Weights of one kind can be joined by their rows."""
-        return self.format, self.parts[0].dtype
+        return self.encoding, self.parts[0].dtype
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Weight":
         """Rearrange any axis but the last."""
-        return Weight(self.format, tuple(map(rearrange, self.parts)))
+        return Weight(self.encoding, tuple(map(rearrange, self.parts)))
 
     def transposed(self, dtype: torch.dtype) -> "Weight":
         """Quantisation runs along rows and does not survive this, so it is widened to `dtype`."""
-        return Weight(UNQUANTISED, (self.format.dequantise(self, dtype).mT,))
+        return Weight(UNQUANTISED, (self.encoding.dequantise(self, dtype).mT,))
 
 
-class WeightFormat(ABC):
-    column_block = 1  # a matrix can be cut only between such blocks of columns
+class Encoding(ABC):
+    """What the parts of a `Weight` mean."""
 
-    @abstractmethod
-    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
-        """Whether the matrix of that name is stored in this format."""
-
-    @abstractmethod
-    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
-        """A rank's shard of each named matrix, stacked. `shape` is that of a whole matrix."""
+    @property
+    def column_block(self) -> int:
+        """A matrix can be cut only between such blocks of columns."""
+        return 1
 
     @abstractmethod
     def take_columns(self, weight: Weight, columns: range) -> Weight:
@@ -62,12 +59,24 @@ class WeightFormat(ABC):
     def pack(self, weight: Weight, ops: Ops) -> Matrix:
         """Hand the weight to the back end, which keeps it in a layout of its own."""
 
+
+class WeightFormat(ABC):
+    """How a checkpoint stores a matrix. Several formats may be read into one encoding."""
+
+    @abstractmethod
+    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
+        """Whether the matrix of that name is stored in this format."""
+
+    @abstractmethod
+    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
+        """A rank's shard of each named matrix, stacked. `shape` is that of a whole matrix."""
+
     def stored_dtype(self, name: str) -> torch.dtype | None:
         """The type of that tensor in a published checkpoint. None stands for the config's."""
         return None
 
 
-class Unquantised(WeightFormat):
+class Unquantised(WeightFormat, Encoding):
     def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
         return True  # reading it then names a tensor that is missing or of an unknown type
 

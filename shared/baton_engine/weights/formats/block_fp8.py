@@ -6,16 +6,25 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from baton_engine.weights.formats.base import DtypeOf, ReadRows, Weight, WeightFormat, filled
+from baton_engine.weights.formats.base import (
+    DtypeOf,
+    Encoding,
+    ReadRows,
+    Weight,
+    WeightFormat,
+    filled,
+)
 from baton_kernels import Matrix, Ops, fp8
 
 SCALES = "_scale_inv"  # the suffix of the tensor that holds a matrix's scales
 
 
-class BlockFp8(WeightFormat):
+class BlockFp8(WeightFormat, Encoding):
     """A weight's parts are its values, and its scales [..., rows, ⌈columns/128⌉]."""
 
-    column_block = fp8.BLOCK
+    @property
+    def column_block(self) -> int:
+        return fp8.BLOCK
 
     def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
         return dtype_of(name) == fp8.DTYPE
