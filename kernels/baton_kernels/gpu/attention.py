@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import INFINITY, Pointer, Scalar, dot, load_rows
-from baton_kernels.gpu.paging import find_runs, locate, split_range
+from baton_kernels.gpu.paging import interleaved_tiles, locate, most_runs, runs_of
 from baton_kernels.gpu.softmax import (
     LOG2_E,
-    MAX_SPLITS,
+    key_splits,
     softmax_init,
     softmax_store,
     softmax_update,
@@ -64,18 +64,16 @@ def attention_kernel(
     latest = tl.max(query_positions)
     if WINDOW is None:
         first_visible = 0
-        start, end = split_range(latest + 1, KEYS)
     else:
         earliest = tl.min(tl.where(real, query_positions, latest))
         first_visible = tl.maximum(earliest + 1 - WINDOW, 0)
-        start, end = split_range(latest + 1 - first_visible, KEYS)
-        start += first_visible
-        end += first_visible
+    start, step = interleaved_tiles(first_visible, KEYS)
 
     row_max, total, acc = softmax_init(ROWS, PADDED)
-    for first in tl.range(start, end, KEYS, num_stages=STAGES):
+    for first in tl.range(start, latest + 1, step, num_stages=STAGES):
         keys = first + tl.arange(0, KEYS)
-        places = locate(pages, keys, keys < end, first_visible, key_head, KEY_HEADS, PAGE) * WIDTH
+        seen = (keys >= first_visible) & (keys <= latest)
+        places = locate(pages, keys, seen, first_visible, key_head, KEY_HEADS, PAGE) * WIDTH
         k = load_rows(key_cache + places, None, WIDTH, PADDED)
         v = load_rows(value_cache + places, None, WIDTH, PADDED)
         scores = dot(q, tl.trans(k), tl.zeros((ROWS, KEYS), tl.float32))
@@ -104,25 +102,26 @@ def attention(
     sequences = tokens.max_sequences
     key_heads = keys.values.shape[1]
     group = heads // key_heads
-    few = count * group <= 16 * sequences
+    # The two tiles sum a row's weights in different orders.
+    few = count * group <= 16 * sequences and not target.deterministic
     tile = target.tile("attention, few rows" if few else "attention", queries.dtype)
     rows = padded(group, least=tile.rows)
-    bounds = find_runs(target, tokens.sequences, sequences, longest=rows // group)
-    runs = len(bounds) - 1
+    longest = rows // group
     context = tokens.page_table.shape[1] * keys.page_size
     key_tiles = cdiv(context if window is None else min(context, window), tile.columns)
-    splits = target.splits(runs * key_heads, most=min(key_tiles, MAX_SPLITS))
+    splits = key_splits(target, most_runs(count, sequences, longest) * key_heads, key_tiles)
     out = queries.new_empty(queries.shape)
-    with split_results(target, out, splits) as (partials, log_totals):
+    for own, part, partials, log_totals in split_results(target, tokens, out, splits):
+        bounds = runs_of(target, part, longest)
         target.launch(
             attention_kernel,
-            (runs, splits, key_heads),
-            queries,
+            (len(bounds) - 1, splits, key_heads),
+            queries[own],
             keys.values,
             values.values,
             bounds,
-            tokens.positions,
-            tokens.sequences,
+            part.positions,
+            part.sequences,
             tokens.page_table,
             partials,
             log_totals,

@@ -4,8 +4,6 @@ Keys are the rows of the product, and a run of tokens times their heads the colu
 heads then stays within the four threads that hold a row, and needs no shared memory.
 """
 
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from baton_kernels import fp8
 from baton_kernels.gpu.numerics import Pointer, Scalar, dot, load_rows, narrow, scale_for_fp8
-from baton_kernels.gpu.paging import find_runs, locate, split_range
+from baton_kernels.gpu.paging import locate, runs_of, split_range, token_slices
 from baton_kernels.gpu.ranking import top_k
 from baton_kernels.gpu.target import Target, cdiv, padded
 from baton_kernels.operands import Paged, TokenMap
@@ -98,14 +96,11 @@ def select_keys(
         raise ValueError(f"FP8 index keys may be {fp8.BLOCK} wide at most, not {queries.shape[2]}")
     out = queries.new_empty(len(queries), count, dtype=torch.int32)
     context = 16 * cdiv(tokens.page_table.shape[1] * keys.page_size, 16)  # aligns the rows
-    chunk = max(SCORE_BYTES // (4 * max(context, 1)) // 16 * 16, 16)
-    scratch = queries.new_empty(min(chunk, len(queries)), context, dtype=torch.float32)
-    for first in range(0, len(queries), chunk):
-        rows = slice(first, first + chunk)
-        part = replace(tokens, positions=tokens.positions[rows], sequences=tokens.sequences[rows])
-        scores = scratch[: len(part.positions)]
+    for rows, part in token_slices(tokens, 4 * context, SCORE_BYTES):
+        scores = queries.new_empty(len(part.positions), context, dtype=torch.float32)
         _score(target, queries[rows], head_weights[rows], keys, part, count, scores)
         top_k(target, scores, out[rows], part.positions)
+        del scores  # before the next slice's are allocated
     return out
 
 
@@ -120,11 +115,12 @@ def _score(
 ) -> None:
     """Leaves out the runs that see no more than `selected` keys, since they keep them all."""
     count, heads, width = queries.shape
-    sequences = tokens.max_sequences
     tile = target.tile("indexer", queries.dtype)
     padded_heads = padded(heads, least=16)
-    longest = cdiv(tile.rows, padded_heads) if count > sequences else 1
-    bounds = find_runs(target, tokens.sequences, sequences, longest)
+    # The tile's shape decides the order of the sum over heads.
+    shares_keys = count > tokens.max_sequences or target.deterministic
+    longest = cdiv(tile.rows, padded_heads) if shares_keys else 1
+    bounds = runs_of(target, tokens, longest)
     runs = len(bounds) - 1
     splits = target.splits(cdiv(runs, _WAVES), most=cdiv(scores.shape[1], 4 * tile.columns))
     target.launch(

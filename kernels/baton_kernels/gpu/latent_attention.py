@@ -18,10 +18,10 @@ from baton_kernels.gpu.numerics import (
     dot,
     load_rows,
 )
-from baton_kernels.gpu.paging import locate, split_range
+from baton_kernels.gpu.paging import interleaved_tiles, locate
 from baton_kernels.gpu.softmax import (
     LOG2_E,
-    MAX_SPLITS,
+    key_splits,
     softmax_init,
     softmax_store,
     softmax_update,
@@ -78,13 +78,13 @@ def latent_attention_kernel(
         selected += token * SELECTED
         entries = tl.arange(0, PADDED_SELECTED)
         count = tl.sum((tl.load(selected + entries, entries < SELECTED, -1) >= 0).to(tl.int32))
-    start, end = split_range(count, KEYS)
+    start, step = interleaved_tiles(0, KEYS)
 
     row_max, total, acc = softmax_init(ROWS, PADDED_LATENT)
     # The accumulator takes half the registers. Addresses hoisted out of the loop would spill.
-    for first in tl.range(start, end, KEYS, num_stages=STAGES, disable_licm=True):
+    for first in tl.range(start, count, step, num_stages=STAGES, disable_licm=True):
         keys = first + tl.arange(0, KEYS)
-        seen = keys < end
+        seen = keys < count
         if selected is not None:
             keys = tl.load(selected + keys, seen)
         places = locate(pages, keys, seen, stand_in=0, head=0, HEADS=1, PAGE=PAGE)
@@ -102,7 +102,7 @@ def latent_attention_kernel(
         zero = tl.zeros((ROWS, KEYS), tl.float32)
         scores = scale * dot(q_rope, tl.trans(k_rope), zero)
         scores += scale * dot(q_latent, tl.trans(c), zero)
-        if first + KEYS > end:
+        if first + KEYS > count:
             scores = tl.where(seen[None, :], scores, -INFINITY)
         row_max, total, acc = softmax_update(row_max, total, acc, scores, c)
     softmax_store(row_max, total, acc, out, log_totals, token * HEADS + heads, real, LATENT)
@@ -121,23 +121,23 @@ def latent_attention(
     count, heads, latent = latent_queries.shape
     rope = rope_queries.shape[2]
     tile = _tile(target, latent_queries, latents)
-    programs = count * cdiv(heads, tile.rows)
+    head_tiles = cdiv(heads, tile.rows)
     keys = tokens.page_table.shape[1] * latents.page_size if selected is None else selected.shape[1]
-    splits = target.splits(programs, most=min(cdiv(keys, tile.columns), MAX_SPLITS))
+    splits = key_splits(target, count * head_tiles, cdiv(keys, tile.columns))
     out = latent_queries.new_empty(latent_queries.shape)
-    with split_results(target, out, splits) as (partials, log_totals):
+    for rows, part, partials, log_totals in split_results(target, tokens, out, splits):
         target.launch(
             latent_attention_kernel,
-            (programs, splits),
-            latent_queries,
-            rope_queries,
+            (len(part.positions) * head_tiles, splits),
+            latent_queries[rows],
+            rope_queries[rows],
             latents.values,
             latents.scales,
             rope_keys.values,
-            tokens.positions,
-            tokens.sequences,
+            part.positions,
+            part.sequences,
             tokens.page_table,
-            selected,
+            None if selected is None else selected[rows],
             partials,
             log_totals,
             scale * LOG2_E,

@@ -1,11 +1,15 @@
 """How programs divide the tokens of a batch and the keys of a paged cache between them."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import Block, Pointer, Scalar
 from baton_kernels.gpu.target import Target, cdiv
+from baton_kernels.operands import TokenMap
 
 _CHUNK = 1024
 
@@ -41,6 +45,19 @@ def split_range(count: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
     return first, tl.minimum(first + share, count)
 
 
+@triton.jit
+def interleaved_tiles(first_key: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """The start and the step of this program's tiles, from the one that holds `first_key` on.
+
+    Grid axis 1 numbers the splits, which take the tiles in turn. That keeps their shares even, and
+    a key's tile and split depend on nothing but its own index.
+    """
+    splits = tl.num_programs(1)
+    passed = first_key // KEYS
+    tile = passed + (tl.program_id(1) + splits - passed % splits) % splits
+    return tile * KEYS, splits * KEYS
+
+
 @triton.jit(do_not_specialize=["tokens", "entries"])
 def find_runs_kernel(
     sequences: Pointer,
@@ -66,14 +83,17 @@ def find_runs_kernel(
         tl.store(bounds + first + lanes, tokens, first + lanes < entries)
 
 
+def most_runs(tokens: int, sequence_count: int, longest: int) -> int:
+    return min(tokens, cdiv(tokens, longest) + max(sequence_count - 1, 0))
+
+
 def find_runs(target: Target, sequences: Tensor, sequence_count: int, longest: int) -> Tensor:
     """Cut the tokens into runs of one sequence, which can share the keys that they load.
 
     Run i is bounds[i]:bounds[i + 1]. There are as many as the shapes allow; the last may be empty.
     """
     tokens = len(sequences)
-    runs = min(tokens, cdiv(tokens, longest) + max(sequence_count - 1, 0))
-    bounds = sequences.new_empty(runs + 1)
+    bounds = sequences.new_empty(most_runs(tokens, sequence_count, longest) + 1)
     target.launch(
         find_runs_kernel,
         (1,),
@@ -85,3 +105,28 @@ def find_runs(target: Target, sequences: Tensor, sequence_count: int, longest: i
         CHUNK=_CHUNK,
     )
     return bounds
+
+
+def runs_of(target: Target, tokens: TokenMap, longest: int) -> Tensor:
+    """`find_runs`, launched once for all the layers of a pass."""
+    key = "runs", longest
+    if key not in tokens.derived:
+        tokens.derived[key] = find_runs(target, tokens.sequences, tokens.max_sequences, longest)
+    bounds: Tensor = tokens.derived[key]
+    return bounds
+
+
+def token_slices(
+    tokens: TokenMap, bytes_each: int, budget: int
+) -> Iterator[tuple[slice, TokenMap]]:
+    """The tokens in slices whose scratch memory fits the budget, and the rows of each slice."""
+    size = max(budget // max(bytes_each, 1) // 16 * 16, 16)  # keeps every slice's address aligned
+    for first in range(0, len(tokens.positions), size):
+        rows = slice(first, first + size)
+        part = replace(
+            tokens,
+            positions=tokens.positions[rows],
+            sequences=tokens.sequences[rows],
+            derived=tokens.derived.setdefault(("slice", first, size), {}),
+        )
+        yield rows, part

@@ -10,8 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.gpu.numerics import INFINITY, Block, Pointer, Scalar
-from baton_kernels.gpu.ranking import LAST_INDEX, kth_highest, ordinal, row_options, sort_key
-from baton_kernels.gpu.target import Target, cdiv
+from baton_kernels.gpu.ranking import (
+    LAST_INDEX,
+    index_of,
+    kth_highest,
+    ordinal,
+    row_options,
+    sort_key,
+)
+from baton_kernels.gpu.target import Target, cdiv, padded
 from baton_kernels.operands import SamplingRows
 
 _DRAW_CHUNK = 2048
@@ -78,6 +85,16 @@ def _nucleus(
 
 
 @triton.jit
+def _highest(logits: Pointer, vocab: Scalar, CHUNK: tl.constexpr) -> Scalar:
+    highest = tl.full((CHUNK,), -INFINITY, tl.float32)
+    for first in range(0, vocab, CHUNK):
+        values, _ = _chunk(logits, first, vocab, CHUNK)
+        highest = tl.maximum(highest, values)
+    return tl.max(highest)
+
+
+# The rules may be rows of one tensor, whose addresses then depend on the size of the batch.
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps"])
 def cutoff_kernel(
     logits: Pointer,
     temperatures: Pointer,
@@ -92,7 +109,10 @@ def cutoff_kernel(
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     temperature = tl.load(temperatures + row)
-    max_logit = tl.load(max_logits + row)
+    max_logit = 0.0  # a greedy row needs none
+    if temperature > 0:
+        max_logit = _highest(logits, vocab, CHUNK)
+    tl.store(max_logits + row, max_logit)
     top_k = tl.load(top_ks + row)
     top_p = tl.load(top_ps + row)
     cutoff = tl.zeros((), tl.int64)
@@ -121,7 +141,7 @@ def gumbel(key: Scalar, tokens: Block) -> Block:
     return -tl.log(-tl.log(1 - (bits.to(tl.float64) + 0.5) * 2.0**-32)).to(tl.float32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "min_ps"])
 def draw_kernel(
     logits: Pointer,
     temperatures: Pointer,
@@ -147,6 +167,16 @@ def draw_kernel(
     tl.store(winners + row * tl.num_programs(1) + chunk, best)
 
 
+@triton.jit
+def winner_kernel(
+    winners: Pointer, out: Pointer, CHUNKS: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    chunks = tl.arange(0, PADDED)
+    best = tl.max(tl.load(winners + row * CHUNKS + chunks, chunks < CHUNKS, 0))
+    tl.store(out + row, index_of(best))
+
+
 def sample(target: Target, logits: Tensor, rows: SamplingRows) -> Tensor:
     count, vocab = logits.shape
     temperature = rows.temperature.contiguous()
@@ -154,7 +184,7 @@ def sample(target: Target, logits: Tensor, rows: SamplingRows) -> Tensor:
     top_p = rows.top_p.contiguous()
     min_p = rows.min_p.contiguous()
     noise_keys = rows.noise_keys.contiguous()
-    max_logits = logits.amax(1)
+    max_logits = logits.new_empty(count)
     cutoffs = logits.new_empty(count, dtype=torch.int64)
     target.launch(
         cutoff_kernel,
@@ -185,5 +215,7 @@ def sample(target: Target, logits: Tensor, rows: SamplingRows) -> Tensor:
         CHUNK=_DRAW_CHUNK,
         num_warps=8,
     )
-    last_index: int = LAST_INDEX.value
-    return (~winners.amax(1) & last_index).int()
+    out = logits.new_empty(count, dtype=torch.int32)
+    chunks = winners.shape[1]
+    target.launch(winner_kernel, (count,), winners, out, CHUNKS=chunks, PADDED=padded(chunks))
+    return out

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from baton_kernels import fp8
-from baton_kernels.gpu import indexer, ranking
+from baton_kernels.gpu import TritonOps, indexer, ranking
 from baton_kernels.gpu.paging import find_runs
+from baton_kernels.gpu.variants import RecordingTarget
 from tests.kernels.page_tables import in_resident_table
 from tests.kernels.triton.operands import Ragged, strided, through_fp8
 
@@ -86,3 +87,12 @@ def test_runs_end_at_every_sequence_and_tile(exact):
     sequences = torch.tensor([2] * 1030 + [0] + [1] * 600).int()
     bounds = find_runs(exact.target, sequences, sequence_count=4, longest=500)
     assert bounds.tolist() == [0, 500, 1000, 1030, 1031, 1500, 1631, 1631]
+
+
+def test_the_layers_of_a_pass_find_their_runs_once():
+    ops = TritonOps(torch.bfloat16, "cpu", RecordingTarget.for_arch(90))
+    given = operands(ops, Ragged([[30, 31], [50]], 4), 2, 16, fp8.DTYPE)
+    for _ in range(3):
+        ops.select_keys(*given, 8)
+    kernels = [variant.kernel for variant in ops.target.launches]
+    assert (kernels.count("find_runs_kernel"), kernels.count("index_scores_kernel")) == (1, 3)
