@@ -14,8 +14,11 @@ from baton_engine.distributed.topology import Group, Topology
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.steps import set_up_for
 from baton_engine.scheduling.plan import SampleSpec, Segment, StepPlan
-from baton_engine.step.graphs import GraphRunner, batch_sizes
+from baton_engine.step import graphs
+from baton_engine.step.graphs import GraphRunner, batch_sizes, paddings
+from baton_engine.step.inputs import StepShape
 from tests.support.checkpoints import random_prompt
+from tests.support.drafts import record_drafts
 from tests.support.workers import generation, settings_for, workers
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
@@ -56,6 +59,42 @@ async def test_results_are_those_of_ordinary_steps(model, flags, request, monkey
     assert len(padded) > 10
     carried = any(segment.is_carried for parts in padded for segment in parts)
     assert carried == (flags.get("speculative_algorithm") != "NGRAM")
+
+
+@pytest.mark.parametrize(("model", "flags"), [("granite", {}), ("v32", DP | EAGLE)])
+async def test_short_prompts_join_the_running_batch_in_its_graph(
+    model, flags, request, monkeypatch
+):
+    folder, flags = request.getfixturevalue(model), flags | {"prefill_workers": 0}
+    monkeypatch.setattr(graphs, "_PROMPT_ROOM", 24)
+    requests = [
+        generation(random_prompt(length), 6, Sampling(seed=length), prompt_logprobs=1)
+        for length in (23, 22, 17, 21)
+    ]
+    async with workers(folder, **flags) as pair:
+        ordinary_chains = record_drafts(pair.decode)
+        ordinary = await pair.generate_all(requests)
+    async with workers(folder, as_on_gpu=True, **flags) as pair:
+        chains = record_drafts(pair.decode)
+        monkeypatch.setattr(StepShape, "of", None)  # an eager step would call it
+        replies = await pair.generate_together(requests)
+    for reply, expected in zip(replies, ordinary, strict=True):
+        assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
+        assert reply.prompt_logprobs == expected.prompt_logprobs
+    # The draft layer has cached each prompt token with its true successor.
+    drafted = {(chain.seed, chain.known): chain.logits for chain in chains}
+    assert bool(ordinary_chains) == (model == "v32")
+    for chain in ordinary_chains:
+        assert torch.equal(drafted[chain.seed, chain.known], chain.logits)
+
+    computing = [plan for plan in pair.decode.plans if plan.computes]
+    assert all(plan.overlaps for plan in computing)
+    steps = [own.segments for plan in computing for own in plan.replicas]
+    assert any(
+        any(each.is_carried for each in own) and any(len(each.tokens) > 4 for each in own)
+        for own in steps
+    )
+    assert any(not each.samples for own in steps for each in own)  # a prompt took two steps
 
 
 class ShapeGroup(Group):
@@ -110,7 +149,8 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
     _, together = start(
         Segment(1, [5, 6], 40, drafts=1), Segment(0, [0] * 4, 9, drafts=3, is_carried=True)
     )
-    assert alone == together and len(alone) > 100  # so one graph serves both
+    _, prompt = start(Segment(0, [5] * 9, 0, next_token=1), Segment(1, [5], 40))
+    assert alone == together == prompt and len(alone) > 100  # so one graph serves them all
 
     processed.logprobs = 2
     finish, _ = start(
@@ -124,3 +164,13 @@ def test_a_step_reads_no_value_on_the_host_until_it_is_finished(fp8_v32, flags, 
 def test_batch_sizes_reach_the_limit_with_little_padding():
     assert batch_sizes(1) == (1,)
     assert batch_sizes(75) == (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 75)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_the_largest_graph_holds_a_full_batch_whose_prompts_fill_their_room(width):
+    *smaller, largest = paddings(batch_sizes(32), width, chunk_size=2048, spare_row=32)
+    assert max(padding.samples for padding in smaller) == largest.samples == 32
+    for prompts in ([256], [5] * 24 + [17] * 8, [9] * 28):
+        lengths = prompts + [width] * (32 - len(prompts))
+        rows = sum(largest.rows_for(Segment(0, [0] * length, 0)) for length in lengths)
+        assert 32 < rows <= largest.rows

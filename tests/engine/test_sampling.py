@@ -44,7 +44,7 @@ def test_tokens_follow_the_distribution_that_transformers_samples(settings, warp
     for warper in warpers:
         scores = warper(None, scores)
     wanted = scores.softmax(-1)[0]
-    seeds, positions = range(SAMPLES), torch.zeros(SAMPLES)
+    seeds, positions = range(SAMPLES), torch.zeros(SAMPLES).int()
     if vary == "position":
         seeds, positions = [0] * SAMPLES, torch.arange(SAMPLES)
     params = SamplingParams.of([Sampling(seed=seed, **settings) for seed in seeds], CPU)

@@ -31,7 +31,7 @@ async def test_random_traffic_gives_each_request_its_own_tokens_and_leaks_nothin
     groups, draft_steps, overlaps, seed
 ):
     bench = Bench(13, groups=GROUPS[groups], draft_steps=draft_steps, overlaps=overlaps, seed=seed)
-    rng, source = bench.rng, ToySource(bench, threshold=6, failure_rate=0.3)
+    rng, source = bench.rng, ToySource(bench, threshold=6, failure_rate=0.5)
     prompts, generations, cancelled = random_prompts(rng), [], set()
 
     def cancel_one():
@@ -285,3 +285,22 @@ def test_token_tables_go_to_the_ranks_once_and_a_few_in_each_step():
     sent = [[len(spec.sampling.logit_bias) for spec in plan.sample_specs] for plan in plans]
     assert sent == [[100_000, 100_000, 1], [100_000, 100_000], [100_000], []]
     assert [len(plan.segments) for plan in plans] == [3, 5, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "first_step"),
+    [
+        ([7, 8, 6], 8),  # spread over steps
+        ([7, 20], 27),  # a long prompt
+        ([8] * 6, 40),  # a backlog that fills the chunk
+        ([2] * 9, 18),  # more requests than a graph holds
+    ],
+)
+def test_a_burst_of_short_prompts_is_kept_to_the_room_in_a_graph(prompts, first_step):
+    room = {"graph_batch": 8, "graph_prompt_room": 8}
+    bench = Bench(99, chunk=40, max_running=16, overlaps=True, **room)
+    generations = [bench.add([index] * length, 3) for index, length in enumerate(prompts)]
+    assert sum(len(segment.tokens) for segment in bench.step().segments) == first_step
+    bench.finish()
+    for generation in generations:
+        assert generation.tokens == continued(generation.request.prompt, 3)

@@ -131,11 +131,19 @@ class ToySource:
 
 class Bench:
     def __init__(
-        self, pages, chunk=6, max_running=8, groups=(FULL,), draft_steps=0, overlaps=False, seed=0
+        self,
+        pages,
+        chunk=6,
+        max_running=8,
+        groups=(FULL,),
+        draft_steps=0,
+        overlaps=False,
+        seed=0,
+        **config,
     ):
         self.rng, self.stats, self.overlaps = random.Random(seed), SchedulerStats(), overlaps
         self.kv = KVCacheManager(list(groups), pages, PAGE, chunk + 3 * (draft_steps + 1))
-        config = SchedulerConfig(chunk, max_running, draft_steps=draft_steps)
+        config = SchedulerConfig(chunk, max_running, draft_steps=draft_steps, **config)
         self.scheduler = Scheduler(self.kv, config, self.stats)
         self.connector = KVConnector([self.scheduler], Layout(), [1] * len(groups), 0, lambda: None)
         self.rank = ToyRank(groups, draft_steps, self.rng)
@@ -153,7 +161,7 @@ class Bench:
         self.connector.add_to(plan, [batch])
         self._inflight.append((batch, self.rank.execute(batch.plan)))
         meanwhile()
-        while len(self._inflight) > (self.overlaps and plan.has_no_partial_prompt):
+        while len(self._inflight) > (self.overlaps and plan.computes):
             finished, report = self._inflight.pop(0)
             self.scheduler.apply(finished, report.outputs)
             self.connector.apply([report], time.monotonic())

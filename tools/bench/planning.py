@@ -84,9 +84,7 @@ class SteadyBatch:
         inputs = StepInputs.of(own.segments)
         size = BatchSize(shape.tokens, shape.segments, shape.longest)
         batch = self._table.batch(inputs.starts + inputs.offsets, inputs.requests, size)
-        self._table.sampling(inputs.requests[inputs.logit_rows]).at(
-            batch.positions[inputs.logit_rows]
-        )
+        self._table.sampling(inputs.logit_requests).at(batch.positions[inputs.logit_rows])
 
     def _tokens(self, count: int) -> list[int]:
         return self._rng.choices(range(_VOCAB_SIZE), k=count)

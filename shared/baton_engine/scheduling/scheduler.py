@@ -1,5 +1,6 @@
 """Continuous batching for one data-parallel replica."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ from baton_engine.scheduling.sequence import Generation, Phase, Sequence
 # Entries in the sample specs of one step, which take some tens of milliseconds to send and upload.
 _TABLE_ENTRIES = 1 << 17
 _SMALL_TABLE_ENTRIES = 1 << 10  # such a spec never waits for a later step
+_SPREAD_STEPS = 8  # prompts that would take more steps of a graph are worth an eager one
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class SchedulerConfig:
     prefix_cache: bool = True
     draft_steps: int = 0  # of a proposer on the device
     proposer_needs_tokens: bool = False
+    graph_batch: int = 0  # a CUDA graph holds this many requests
+    graph_prompt_room: int = 0  # and this many prompt tokens beside them
 
 
 @dataclass
@@ -81,6 +85,8 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch:
         """Admit what fits, and plan a segment for each sequence that can run."""
         shares = admit_and_divide_chunk(self._config.chunk_size, self)
+        if self._spreads(shares):
+            shares = admit_and_divide_chunk(self._config.graph_prompt_room, self)
         for sequence in list(self.active):
             if sequence.phase is Phase.RUNNING:
                 self._schedule(sequence, shares.get(sequence, 0))
@@ -113,6 +119,7 @@ class Scheduler:
         sequence = load.sequence
         sequence.loaded_tokens += load.tokens - sequence.computed
         sequence.phase = Phase.RUNNING
+        sequence.scheduled = load.tokens
         self._mark_computed(sequence, load.tokens)
 
     def fail_load(self, load: KVLoad) -> None:
@@ -167,6 +174,17 @@ class Scheduler:
             self._next_batch.loads.append(load)
         return True
 
+    def _spreads(self, shares: Counter[Sequence]) -> bool:
+        """Whether these prompts are to take several steps, so that each step fits a CUDA graph.
+
+        A long prompt or a backlog goes eagerly, since it has enough work to hide the launches.
+        """
+        config = self._config
+        room = config.graph_prompt_room
+        if not shares or len(self.active) > config.graph_batch or max(shares.values()) > room:
+            return False
+        return room < shares.total() < min(config.chunk_size, _SPREAD_STEPS * room)
+
     def _uses_prefix_cache(self, sequence: Sequence) -> bool:
         return self._config.prefix_cache and sequence.uses_prefix_cache
 
@@ -216,9 +234,10 @@ class Scheduler:
         batch = self._next_batch
         end = segment.end
         if end + lookahead > sequence.capacity:
-            # A carried segment only waits. Preempting its own sequence would discard the step in
-            # flight, and two sequences could do that in turn for ever.
-            grow = self.kv.grow if segment.is_carried else self._grow_or_preempt
+            # A segment behind one in flight only waits. Preempting its own sequence would discard
+            # that step, and two sequences could do that in turn for ever.
+            follows_inflight = segment.is_carried or segment.start > sequence.computed
+            grow = self.kv.grow if follows_inflight else self._grow_or_preempt
             if not grow(sequence, end + lookahead):
                 return False
             batch.plan.page_updates += segments.take_page_updates(sequence)
@@ -273,14 +292,15 @@ class Scheduler:
         generation.drafts = output.drafts
         if generation.inflight is segment:
             generation.inflight = None
-        self._mark_computed(generation, len(generation.tokens) - 1)
+        generation.scheduled = len(generation.tokens) - 1
+        self._mark_computed(generation, generation.scheduled)
         if generation.finish_reason:
             self.end(generation)
 
     def _mark_computed(self, sequence: Sequence, computed: int) -> None:
         if self._uses_prefix_cache(sequence):
             self.kv.publish(sequence, sequence.computed, computed)
-        sequence.computed = sequence.scheduled = computed
+        sequence.computed = computed
         self.kv.release_behind_windows(sequence)
 
     def _release(self, sequence: Sequence, phase: Phase) -> None:

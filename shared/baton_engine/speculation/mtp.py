@@ -1,5 +1,8 @@
 """Drafting with the model's own multi-token-prediction layer, which SGLang calls EAGLE or NEXTN."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from baton_engine.models.batch import BatchSize
@@ -12,13 +15,13 @@ class MtpProposer(Proposer):
         forward = step.forward
         # The layer has a KV cache of its own, so it runs on every token. Rows past a rejected
         # draft get nonsense, which the next step overwrites unread.
-        successors = inputs.successors.index_put([inputs.logit_rows], step.sampled)
-        states = self.model.draft(successors, forward.states, forward.batch)
+        successors = torch.cat([inputs.successors, step.sampled])[inputs.successor_rows]
+        # This may be another CUDA graph than the model's, so it derives its own tensors.
+        states = self.model.draft(successors, forward.states, replace(forward.batch))
         if not any(step.shape.samples):
             return []
         last_tokens = inputs.logit_rows[step.last_rows]
-        requests = inputs.requests[last_tokens]
-        return self.draft_chain(step, states[last_tokens], requests)
+        return self.draft_chain(step, states[last_tokens], step.requests.int())
 
     def draft_chain(self, step: Verified, states: Tensor, requests: Tensor) -> list[Tensor]:
         """Run the layer on its own output, starting from each request's last sampled token.
@@ -27,14 +30,14 @@ class MtpProposer(Proposer):
         wherever their distributions do, at any temperature.
         """
         shape = step.shape
-        positions = step.forward.positions[step.last_rows]
         sampling = self.requests.sampling(requests)
+        positions = [step.positions, *(step.positions + n for n in range(1, self.drafts + 1))]
         drafts: list[Tensor] = []
         for index in range(self.drafts):
             if drafts:  # the row at position p pairs state p with token p + 1
                 size = BatchSize(shape.samples, len(requests), shape.longest + index, shape.padded)
-                batch = self.requests.batch(positions + (index - 1), requests, size)
+                batch = self.requests.batch(positions[index - 1], requests, size)
                 states = self.model.draft(drafts[-1], states, batch)
-            rows = sampling.at(positions + (index + 1))
+            rows = sampling.at(positions[index + 1])
             drafts.append(self.model.ops.sample(self.model.logits(states), rows))
         return drafts

@@ -20,6 +20,8 @@ class Verified:
     forward: Forward
     sampled: Tensor  # [N]
     last_rows: Tensor  # [D], into N: the row whose token ends each request's accepted run
+    requests: Tensor  # [D]
+    positions: Tensor  # [D], of that token
 
 
 class Proposer:

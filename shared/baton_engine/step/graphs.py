@@ -1,65 +1,82 @@
-"""Decode and verify steps padded to fixed shapes, which a GPU replays as CUDA graphs."""
+"""Steps padded to fixed shapes, which a GPU replays as CUDA graphs.
+
+A graph has rows as wide as a decode step with its drafts. A short prompt takes several rows.
+"""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from baton_core.settings import Settings
 from baton_engine.distributed.devices import upload
 from baton_engine.scheduling.plan import Segment, StepPlan
-from baton_engine.step.inputs import Forward, StepInputs, StepShape
+from baton_engine.step.inputs import Forward, Padding, StepInputs, StepShape
 from baton_engine.step.passes import Passes, SampleOutput
 
 T = TypeVar("T")
 
+_PROMPT_ROOM = 256  # tokens; by default, any longer prompt goes to a prefill worker
+
 
 class GraphRunner:
-    """For `size` segments of `width` tokens in every replica.
+    """For steps that fit its padding in every replica.
 
     Padding writes only to the spare page, which no request's segment reads: it may hold NaN.
     It is two graphs, so that penalties and grammars can change the logits between them.
     """
 
     def __init__(
-        self, passes: Passes, size: int, width: int, positions: int, capturer: "GraphCapturer"
+        self,
+        passes: Passes,
+        padding: Padding,
+        positions: int,
+        logits: Tensor,
+        capturer: "GraphCapturer",
     ) -> None:
-        self.size = size
-        self.width = width
-        self._filler = Segment(passes.requests.spare_row, [0], 0)
+        """All graphs may share `logits`, which would otherwise be most of what each one keeps."""
+        self.padding = padding
         replicas = passes.requests.topology.layout.dp_size
         shape = StepShape(
-            tokens=[size * width] * replicas,
-            samples=[size] * replicas,
-            segments=size,
+            tokens=[padding.rows * padding.width] * replicas,
+            samples=[padding.samples] * replicas,
+            segments=padding.rows,
             longest=positions,
             carries=True,
             padded=True,
         )
-        self._inputs = self._padded([]).map(lambda tensor: tensor.to(passes.model.ops.device))
-        self._forward = capturer.capture(lambda: passes.forward(self._inputs, shape))
-        self._latest = self._forward()
+        empty = StepInputs.of([], padding)
+        self._packed = empty.packed().to(passes.model.ops.device)
+        inputs = empty.viewing(self._packed)
+
+        def forward() -> Forward:
+            result = passes.forward(inputs, shape)
+            self._latest = replace(result, logits=logits[: len(result.logits)].copy_(result.logits))
+            return self._latest
+
+        self._forward = capturer.capture(forward)
         self.sample: Callable[[], SampleOutput] = capturer.capture(
-            lambda: passes.sample(self._inputs, shape, self._latest)
+            lambda: passes.sample(inputs, shape, self._latest)
         )
 
     def forward(self, segments: list[Segment]) -> Forward:
-        for fixed, new in zip(self._inputs.tensors, self._padded(segments).tensors, strict=True):
-            fixed.copy_(upload(new, fixed.device))
-        self._latest = self._forward()
-        return self._latest
-
-    def _padded(self, segments: list[Segment]) -> StepInputs:
-        fillers = [self._filler] * (self.size - len(segments))
-        return StepInputs.of(segments + fillers, self.width)
+        inputs = StepInputs.of(segments, self.padding)
+        self._packed.copy_(upload(inputs.packed(), self._packed.device))
+        return self._forward()
 
 
 def find_graph(graphs: list[GraphRunner], plan: StepPlan) -> GraphRunner | None:
-    """The smallest that can run the step, given graphs in rising order of size."""
-    most = max(len(replica.segments) for replica in plan.replicas)
-    graph = next((graph for graph in graphs if graph.size >= most), None)
-    if graph and all(_decodes(each) for replica in plan.replicas for each in replica.segments):
-        return graph
+    """The smallest that can run the step, given graphs of one width in rising order of size."""
+    if not graphs:
+        return None
+    replicas = [replica.segments for replica in plan.replicas]
+    rows = max(sum(map(graphs[0].padding.rows_for, own)) for own in replicas)
+    samples = max(sum(each.next_token is None for each in own) for own in replicas)
+    for graph in graphs:
+        if graph.padding.rows >= rows and graph.padding.samples >= samples:
+            return graph
     return None
 
 
@@ -83,6 +100,7 @@ class GraphCapturer:
             graph.replay()
             return outputs
 
+        replay()  # a capture computes nothing, and the next function may read these outputs
         return replay
 
 
@@ -97,5 +115,19 @@ def batch_sizes(largest: int) -> tuple[int, ...]:
     return (*sorted(size for size in sizes if size < largest), largest)
 
 
-def _decodes(segment: Segment) -> bool:
-    return segment.next_token is None and len(segment.tokens) == segment.drafts + 1
+def prompt_room(chunk_size: int) -> int:
+    """How many prompt tokens fit in a graph beside its largest batch."""
+    return min(chunk_size, _PROMPT_ROOM)
+
+
+def paddings(sizes: tuple[int, ...], width: int, chunk_size: int, spare_row: int) -> list[Padding]:
+    """One for each batch size, and then some in which the largest batch has room for prompts."""
+    if not sizes:
+        return []
+    largest = sizes[-1]
+    room = prompt_room(chunk_size)
+    prompt_rows = sorted({-(-room // (share * width)) for share in (4, 2, 1)})
+    return [
+        *(Padding(size, width, size, spare_row) for size in sizes),
+        *(Padding(largest + rows, width, largest, spare_row) for rows in prompt_rows),
+    ]

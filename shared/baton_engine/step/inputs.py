@@ -1,6 +1,5 @@
 """The segments of a step as tensors, and what the forward pass makes of them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Self
@@ -9,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton_engine.distributed.devices import CPU, upload
 from baton_engine.models.batch import Batch
 from baton_engine.scheduling.plan import Segment, StepPlan
-
-CARRIED = -1  # in place of a start
+from baton_engine.step.packing import pack, unpack
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,64 +48,112 @@ class StepShape:
 
 
 @dataclass(frozen=True, slots=True)
+class Padding:
+    """The fixed shape of a replica's step. Each segment takes whole rows of `width` tokens."""
+
+    rows: int
+    width: int  # of a decode step with all its drafts
+    samples: int  # the most segments that may sample
+    spare_row: int  # of the request table, for whatever is only there to fill the shape
+
+    def rows_for(self, segment: Segment) -> int:
+        return -(-len(segment.tokens) // self.width)
+
+
+@dataclass(frozen=True, slots=True)
 class StepInputs:
     """For T tokens. D segments sample, from N rows of logits in all and at most R each."""
 
     tokens: Tensor  # [T]
-    successors: Tensor  # [T], the token after each, where it is known
     requests: Tensor  # [T], rows of the request table
-    starts: Tensor  # [T], of each token's segment, or `CARRIED`
+    starts: Tensor  # [T], of each token's segment
     offsets: Tensor  # [T], from there; padding repeats the last
     is_padding: Tensor  # [T]
+    is_carried: Tensor  # [T], if so the request's carry holds the token and the start
+    carry_columns: Tensor  # [T, 1], where in that carry the token is
+    successors: Tensor  # [T], the token after each, where it is known
+    successor_rows: Tensor  # [T], into `successors` followed by the N sampled tokens
     logit_rows: Tensor  # [N], into T
+    logit_requests: Tensor  # [N]
     sample_rows: Tensor  # [D, R], into N; a segment with fewer repeats its last
     is_draft: Tensor  # [D, R − 1], whether a draft follows that row
 
     @classmethod
-    def of(cls, segments: list[Segment], width: int | None = None) -> Self:
-        """On the host. With a `width`, each segment is a decode step, and is padded to that."""
+    def of(cls, segments: list[Segment], padding: Padding | None = None) -> Self:
+        """On the host."""
+        widths = [len(segment.tokens) for segment in segments]
+        if padding:
+            widths = [padding.rows_for(segment) * padding.width for segment in segments]
+            if unused := padding.rows * padding.width - sum(widths):
+                segments = [*segments, Segment(padding.spare_row, [0], 0, next_token=0)]
+                widths.append(unused)
         lengths = _integers([len(segment.tokens) for segment in segments])
-        widths = lengths if width is None else np.full_like(lengths, width)
-        ends = np.cumsum(widths)
-        owners = np.repeat(np.arange(len(segments)), widths)
-        offsets = np.arange(len(owners)) - (ends - widths)[owners]
+        firsts = np.cumsum(_integers(widths)) - _integers(widths)
+        owners = np.repeat(np.arange(len(segments)), _integers(widths))
+        offsets = np.arange(len(owners)) - firsts[owners]
         last_offsets = lengths[owners] - 1
         is_padding = offsets > last_offsets
+        offsets = np.minimum(offsets, last_offsets)
 
         tokens = np.zeros(len(owners), np.int32)
         given = chain.from_iterable([segment.tokens for segment in segments])
         tokens[~is_padding] = np.fromiter(given, np.int32)
-        successors = np.empty_like(tokens)
-        successors[:-1] = tokens[1:]
-        successors[ends - 1] = _integers([segment.next_token or 0 for segment in segments])
-        requests = _integers([segment.request_row for segment in segments])
-        starts = _integers([CARRIED if each.is_carried else each.start for each in segments])
+        requests = _integers([segment.request_row for segment in segments])[owners]
+        starts = _integers([segment.start for segment in segments])[owners]
+        is_carried = np.array([segment.is_carried for segment in segments], np.bool_)[owners]
 
+        ends = firsts + lengths
         samples = np.array([segment.next_token is None for segment in segments], np.bool_)
-        drafts = _integers([segment.drafts for segment in segments])[samples]
-        counts = drafts + 1 if width is None else widths
+        counts = _integers([segment.drafts + 1 for segment in segments])[samples]
         first_rows = np.cumsum(counts) - counts
         skipped = ends[samples] - counts - first_rows  # tokens so far that need no logits
-        columns = np.arange(counts.max(initial=1))
+        logit_rows = np.arange(counts.sum()) + np.repeat(skipped, counts)
+        logit_requests = requests[logit_rows]
+
+        successors = np.zeros_like(tokens)
+        successors[:-1] = tokens[1:]
+        successors[ends - 1] = _integers([segment.next_token or 0 for segment in segments])
+        successor_rows = np.arange(len(tokens))
+        successor_rows[logit_rows] = len(tokens) + np.arange(len(logit_rows))
+
+        if padding:  # the spare request takes the other samples, from the last token's logits
+            all_rows = padding.samples * padding.width
+            logit_rows = _filled(logit_rows, all_rows, len(tokens) - 1)
+            logit_requests = _filled(logit_requests, all_rows, padding.spare_row)
+            first_rows = _filled(first_rows, padding.samples, all_rows - 1)
+            counts = _filled(counts, padding.samples, 1)
+        columns = np.arange(padding.width if padding else counts.max(initial=1))
+        drafts = counts[:, None] - 1
 
         return cls(
-            tokens=_tensor(tokens),
-            successors=_tensor(successors),
-            requests=_tensor(requests[owners]),
-            starts=_tensor(starts[owners]),
-            offsets=_tensor(np.minimum(offsets, last_offsets)),
+            tokens=_int32(tokens),
+            requests=_int32(requests),
+            starts=_int32(starts),
+            offsets=_int32(offsets),
             is_padding=torch.from_numpy(is_padding),
-            logit_rows=_tensor(np.arange(counts.sum()) + np.repeat(skipped, counts)),
-            sample_rows=_tensor(first_rows[:, None] + np.minimum(columns, counts[:, None] - 1)),
-            is_draft=torch.from_numpy(columns[:-1] < drafts[:, None]),
+            is_carried=torch.from_numpy(is_carried),
+            carry_columns=_index((is_carried * (1 + offsets))[:, None]),
+            successors=_int32(successors),
+            successor_rows=_index(successor_rows),
+            logit_rows=_index(logit_rows),
+            logit_requests=_index(logit_requests),
+            sample_rows=_index(first_rows[:, None] + np.minimum(columns, drafts)),
+            is_draft=torch.from_numpy(columns[:-1] < drafts),
         )
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.__slots__]
+    def packed(self) -> Tensor:
+        return pack(self._tensors)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "StepInputs":
-        return StepInputs(*map(change, self.tensors))
+    def viewing(self, packed: Tensor) -> "StepInputs":
+        """Inputs of the same shape, as views of what `packed` holds now or later."""
+        return StepInputs(*unpack(packed, self._tensors))
+
+    def to(self, device: torch.device) -> "StepInputs":
+        return self if device == CPU else self.viewing(upload(self.packed(), device))
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__slots__]
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,5 +172,14 @@ def _integers(values: list[int]) -> np.ndarray:
     return np.fromiter(values, np.int32, len(values))
 
 
-def _tensor(array: np.ndarray) -> Tensor:
+def _filled(array: np.ndarray, length: int, value: int) -> np.ndarray:
+    return np.concatenate([array, np.full(length - len(array), value)])
+
+
+def _int32(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.int32, copy=False))
+
+
+def _index(array: np.ndarray) -> Tensor:
+    """torch indexes with int64, and would launch a kernel to convert any other type."""
+    return torch.from_numpy(array.astype(np.int64, copy=False))

@@ -11,7 +11,7 @@ from torch import Tensor
 from baton_engine.models.batch import Batch, BatchSize
 from baton_engine.models.decoder import Decoder
 from baton_engine.speculation.proposer import Proposer, Verified
-from baton_engine.step.inputs import CARRIED, Forward, StepInputs, StepShape
+from baton_engine.step.inputs import Forward, StepInputs, StepShape
 from baton_engine.step.replays import Replays
 from baton_engine.step.requests import RequestTable
 
@@ -35,15 +35,16 @@ class Passes:
         tokens, batch = self._batch(inputs, shape)
         rows = inputs.logit_rows
         positions = batch.positions[rows]
-        requests = inputs.requests[rows]
+        requests = inputs.logit_requests
         if shape.logit_rows is None:
             states = self._run_model(tokens, batch)
             logits = self.model.logits(states[rows])
-            state_sums = row_sums(states) if len(rows) < len(tokens) else None
+            may_hold_prompts = shape.padded or len(rows) < len(tokens)
+            state_sums = row_sums(states) if may_hold_prompts else None
         else:
             hidden = self.model.write_kv(tokens, batch)
             size = BatchSize(shape.logit_rows, len(inputs.sample_rows), shape.longest)
-            sampled_batch = self.requests.batch(positions, requests, size)
+            sampled_batch = self.requests.batch(positions, inputs.requests[rows], size)
             states = self.model.finish_rows(hidden, batch, rows, sampled_batch)
             logits = self.model.logits(states)
             state_sums = batch.gather(row_sums(hidden))
@@ -60,13 +61,14 @@ class Passes:
         is_right = inputs.is_draft & (forward.tokens[after] == sampled[before])
         accepted = is_right.cumprod(1).sum(1)
         last_rows = inputs.sample_rows[:, 0] + accepted
+        requests = forward.requests[last_rows]
+        positions = forward.positions[last_rows]
 
-        drafts = self.proposer.propose_on_device(
-            Verified(inputs, shape, forward, sampled, last_rows)
-        )
-        carry = torch.stack([forward.positions[last_rows], sampled[last_rows], *drafts], dim=1)
+        verified = Verified(inputs, shape, forward, sampled, last_rows, requests, positions)
+        drafts = self.proposer.propose_on_device(verified)
+        carry = torch.stack([positions, sampled[last_rows], *drafts], dim=1)
         if len(carry):
-            self.requests.carry[forward.requests[last_rows]] = carry
+            self.requests.carry[requests] = carry
         return SampleOutput(sampled, accepted, carry[:, 2:])
 
     def _batch(self, inputs: StepInputs, shape: StepShape) -> tuple[Tensor, Batch]:
@@ -74,11 +76,10 @@ class Passes:
         tokens = inputs.tokens
         starts = inputs.starts
         if shape.carries:
-            carry = self.requests.carry
-            is_carried = starts == CARRIED
-            columns = (1 + inputs.offsets).clamp(max=carry.shape[1] - 1)
-            tokens = torch.where(is_carried, carry[inputs.requests, columns], tokens)
-            starts = torch.where(is_carried, carry[inputs.requests, 0], starts)
+            carry = self.requests.carry.index_select(0, inputs.requests)
+            carried_tokens = carry.gather(1, inputs.carry_columns)[:, 0]
+            tokens = torch.where(inputs.is_carried, carried_tokens, tokens)
+            starts = torch.where(inputs.is_carried, carry[:, 0], starts)
         size = BatchSize(shape.tokens, shape.segments, shape.longest, shape.padded)
         batch = self.requests.batch(starts + inputs.offsets, inputs.requests, size)
         if shape.padded:

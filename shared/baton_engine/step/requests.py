@@ -24,30 +24,26 @@ _ALL_BITS = 2**64 - 1
 class SamplingParams:
     """Every tensor has an entry for each request, or for each row of logits."""
 
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-    min_p: Tensor
+    # Temperature, top-k, top-p and min-p: [4, entries], so that one launch gathers them all.
+    rules: Tensor  # the bits of int32 for top-k, and of float32 for the others
     seeds: Tensor
 
     @classmethod
     def of(cls, samplings: list[Sampling], device: torch.device) -> Self:
-        return cls(
-            temperature=upload_array([each.temperature for each in samplings], np.float32, device),
-            top_k=upload_array([each.top_k for each in samplings], np.int32, device),
-            top_p=upload_array([each.top_p for each in samplings], np.float32, device),
-            min_p=upload_array([each.min_p for each in samplings], np.float32, device),
-            seeds=upload_array([_signed(_mix(each.seed)) for each in samplings], np.int64, device),
-        )
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.temperature, self.top_k, self.top_p, self.min_p, self.seeds]
+        rules = [
+            np.array([each.temperature for each in samplings], np.float32).view(np.int32),
+            np.array([each.top_k for each in samplings], np.int32),
+            np.array([each.top_p for each in samplings], np.float32).view(np.int32),
+            np.array([each.min_p for each in samplings], np.float32).view(np.int32),
+        ]
+        seeds = [_signed(_mix(each.seed)) for each in samplings]
+        return cls(upload_array(rules, np.int32, device), upload_array(seeds, np.int64, device))
 
     def at(self, positions: Tensor) -> SamplingRows:
         """How to sample the tokens at `positions`. The noise depends on the seed and that alone."""
-        noise_keys = self.seeds + positions.long() * _signed(_GOLDEN_GAMMA)
-        return SamplingRows(self.temperature, self.top_k, self.top_p, self.min_p, noise_keys)
+        noise_keys = self.seeds.add(positions, alpha=_signed(_GOLDEN_GAMMA))
+        temperature, top_k, top_p, min_p = self.rules.view(torch.float32).unbind()
+        return SamplingRows(temperature, top_k.view(torch.int32), top_p, min_p, noise_keys)
 
 
 class RequestTable:
@@ -87,11 +83,12 @@ class RequestTable:
                 [spec.request_row for spec in plan.sample_specs], np.int64, self._device
             )
             new = SamplingParams.of([spec.sampling for spec in plan.sample_specs], self._device)
-            for column, values in zip(self._sampling.tensors, new.tensors, strict=True):
-                column[rows] = values
+            self._sampling.rules[:, rows] = new.rules
+            self._sampling.seeds[rows] = new.seeds
 
     def sampling(self, requests: Tensor) -> SamplingParams:
-        return SamplingParams(*(column[requests] for column in self._sampling.tensors))
+        rules = self._sampling.rules.index_select(1, requests)
+        return SamplingParams(rules, self._sampling.seeds.index_select(0, requests))
 
     def batch(self, positions: Tensor, requests: Tensor, size: BatchSize) -> Batch:
         return Batch.of(positions, requests, size, self.page_tables, self.cache, self.topology)

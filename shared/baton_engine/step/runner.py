@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import isfinite
 
-from baton_engine.distributed.devices import CPU, Marker, download, upload
+from baton_engine.distributed.devices import Marker, download
 from baton_engine.scheduling.plan import Masks, ReplicaPlan, Segment, SegmentOutput, StepPlan
 from baton_engine.step.graphs import GraphRunner, find_graph
 from baton_engine.step.inputs import Forward, StepInputs, StepShape
@@ -60,13 +60,12 @@ class ModelRunner:
 
     def forward(self, plan: StepPlan, segments: list[Segment]) -> "Step":
         if graph := find_graph(self._graphs, plan):
-            samples = self._samples(segments, graph.width)
-            return Step(self.passes, segments, samples, graph.forward(segments), graph.sample)
+            forward = graph.forward(segments)
+            samples = self._samples(segments)
+            return Step(self.passes, segments, samples, forward, graph.sample, graph.padding.width)
         has_draft_layer = self.passes.model.draft_layer is not None
         shape = StepShape.of(plan, segments, has_draft_layer=has_draft_layer)
-        inputs = StepInputs.of(segments)
-        if self._device != CPU:
-            inputs = inputs.map(lambda tensor: upload(tensor, self._device))
+        inputs = StepInputs.of(segments).to(self._device)
         forward = self.passes.forward(inputs, shape)
 
         def sample() -> SampleOutput:
@@ -74,7 +73,7 @@ class ModelRunner:
 
         return Step(self.passes, segments, self._samples(segments), forward, sample)
 
-    def _samples(self, segments: list[Segment], width: int | None = None) -> list[_InflightSample]:
+    def _samples(self, segments: list[Segment]) -> list[_InflightSample]:
         samples = []
         first_row = 0
         for index, segment in enumerate(segments):
@@ -83,7 +82,7 @@ class ModelRunner:
                 samples.append(
                     _InflightSample(index, segment, self._states[segment.request_row], rows)
                 )
-                first_row += width or segment.drafts + 1
+                first_row += segment.drafts + 1
         return samples
 
 
@@ -97,13 +96,15 @@ class Step:
         samples: list[_InflightSample],
         forward: Forward,
         sample: Callable[[], SampleOutput],
+        width: int = 1,
     ) -> None:
+        """Each segment has been padded to a multiple of `width` tokens."""
         self._model = passes.model
         self._proposer = passes.proposer
         self._segments = segments
         self._samples = samples
         self._unsampled: tuple[Forward, Callable[[], SampleOutput]] | None = forward, sample
-        self._prompts = self._read_prompts(forward)
+        self._prompts = self._read_prompts(forward, width)
         self._logit_sums = download(row_sums(forward.logits))  # before a mask adds −∞
 
     def sample(self, masks: Masks) -> None:
@@ -156,14 +157,14 @@ class Step:
                 output.drafts = drafts[index]
         return outputs
 
-    def _read_prompts(self, forward: Forward) -> dict[int, PromptRows]:
+    def _read_prompts(self, forward: Forward, width: int) -> dict[int, PromptRows]:
         prompts = {}
         first_row = 0
         for index, segment in enumerate(self._segments):
             length = len(segment.tokens)
             if segment.next_token is not None or length > segment.drafts + 1:
                 prompts[index] = read_prompt(self._model, forward, segment, first_row)
-            first_row += length
+            first_row += length + -length % width
         return prompts
 
     def _process_logits_(

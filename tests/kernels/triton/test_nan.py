@@ -23,7 +23,7 @@ def test_only_the_segments_with_nan_are_marked(model, with_oracle, tmp_path, dev
     sound, oracle = with_oracle(model)
     flags = {"device": device.type, "speculative_algorithm": "NGRAM", "context_length": 16}
     settings = settings_for(damaged(sound, tmp_path / "damaged"), **flags)
-    config = replace(preflight(settings, "decode")[0], graph_batch_sizes=(2,))
+    config = replace(preflight(settings, "decode")[0], graph_batch_sizes=(2,), chunk_size=1)
     ops, topology = TritonOps(torch.float32, device), Topology.build(config.layout, 0)
     rank = load_rank(config, open_checkpoint(config), ops, topology, LOOPBACK)
 
