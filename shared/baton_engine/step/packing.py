@@ -10,7 +10,7 @@ _ALIGNMENT = 16  # Triton compiles a kernel again for an address that is less al
 def pack(tensors: list[Tensor]) -> Tensor:
     """The bytes of contiguous host tensors."""
     starts = _starts(tensors)
-    packed = np.zeros(starts[-1], np.uint8)
+    packed = np.zeros(max(starts[-1], _ALIGNMENT), np.uint8)  # torch cannot view an empty one
     for tensor, start in zip(tensors, starts, strict=False):
         packed[start : start + tensor.nbytes] = tensor.numpy().reshape(-1).view(np.uint8)
     return torch.from_numpy(packed)
