@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING
 import typer
 
 from baton_cli.brokers import find_broker
-from baton_cli.placement import check_devices, count_gpus, describe, gpus_in_use, place
+from baton_cli.placement import (
+    check_devices,
+    count_gpus,
+    declare_sharing,
+    describe,
+    gpus_in_use,
+    place,
+)
 from baton_core import __version__
 from baton_core.errors import StartupError
 from baton_core.settings import Settings
@@ -85,7 +92,9 @@ def _model(settings: Settings) -> str:
     from baton_engine.ranks.loading import preflight
     from baton_gateway.service import check
 
-    for role, own in place(settings, count_gpus(settings)):
+    gpus = count_gpus(settings)
+    declare_sharing(settings, gpus)
+    for role, own in place(settings, gpus):
         preflight(own, role)
     check(settings)
     return f"{settings.model_name} can be served with these flags, and fits"

@@ -5,16 +5,26 @@ import logging
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import NoReturn
 
 from baton_cli.brokers import start_broker
 from baton_cli.client.health import is_healthy
-from baton_cli.placement import check_devices, count_gpus, describe, place
+from baton_cli.nodes import assign_nodes, launchers_meet
+from baton_cli.placement import (
+    check_devices,
+    count_gpus,
+    declare_sharing,
+    describe,
+    listen_addresses,
+    place,
+)
+from baton_cli.roster import Addresses, Roster, open_roster
 from baton_cli.supervision import Supervised
 from baton_core.checkpoint import locate
 from baton_core.network import LOOPBACK, is_wildcard, join_address, listen
 from baton_core.process import Drain
 from baton_core.settings import Settings
-from baton_core.tasks import first_of
+from baton_core.tasks import cancel, first_of
 from baton_core.weight_files import offer_weight_files
 
 log = logging.getLogger(__name__)
@@ -25,6 +35,7 @@ async def serve(settings: Settings, drain: Drain) -> None:
     for line in [*settings.notices(on_gpu=gpus > 0), *describe(settings, gpus)]:
         log.info("%s", line)
     check_devices(settings, gpus)
+    declare_sharing(settings, gpus)
     leads = settings.node_rank == 0
     if leads:
         with listen(settings.host, settings.gateway_port) as probe:
@@ -32,25 +43,59 @@ async def serve(settings: Settings, drain: Drain) -> None:
     folder = await asyncio.to_thread(_fetch_model, settings, gpus)
     settings = settings.changed(model_path=str(folder), served_model_name=settings.model_name)
     if not gpus:
-        offer_weight_files(settings)
+        offer_weight_files(settings.changed(nnodes=1))
 
     async with AsyncExitStack() as stack:
         if leads:
             settings = await _with_brokers(settings, stack)
-        placed = place(settings, gpus)
-        gateways = [_gateway(settings, [own for _, own in placed])] if leads else []
-        workers = [_start(f"{role} worker", role, own) for role, own in placed]
-        services = gateways + workers
+        roster = await open_roster(settings, stack)
+        roster.announce(listen_addresses(settings, roster.addresses))
+        await first_of(roster.keep_current(), _run_services(settings, gpus, roster, drain))
+
+
+async def _run_services(settings: Settings, gpus: int, roster: Roster, drain: Drain) -> None:
+    await roster.until_complete()
+    addresses = roster.addresses
+    services = [_start(role, own) for role, own in _services(settings, gpus, addresses)]
+    leads = settings.node_rank == 0
+    async with AsyncExitStack() as stack:
         stack.push_async_callback(_stop, services)
+        following = asyncio.create_task(_follow(roster, addresses, services, settings, gpus))
+        stack.push_async_callback(cancel, [following])
         if leads:
             await first_of(_until_serving(settings), *(each.fail_if_it_ends() for each in services))
-        await first_of(drain.begun(), *(each.keep_running() for each in services))
+        await first_of(drain.begun(), following, *(each.keep_running() for each in services))
         # Once the gateway has drained, its workers have nothing left to do.
-        await asyncio.gather(*(each.child.drain(drain.seconds) for each in gateways or workers))
+        draining = services[:1] if leads else services
+        await asyncio.gather(*(each.child.drain(drain.seconds) for each in draining))
 
 
-def _start(name: str, command: str, settings: Settings) -> Supervised:
+def _services(settings: Settings, gpus: int, addresses: Addresses) -> list[tuple[str, Settings]]:
+    """Each one's command and settings. On node 0, the gateway is first."""
+    workers = place(settings, gpus, addresses)
+    if settings.node_rank > 0:
+        return [*workers]
+    fixed_list = ",".join(addresses[index] for index in sorted(addresses))
+    gateway = settings.changed(
+        worker_addresses=None if settings.nats_url else fixed_list, await_workers=len(addresses)
+    )
+    return [("gateway", gateway), *workers]
+
+
+def _start(command: str, settings: Settings) -> Supervised:
+    name = command if command == "gateway" else f"{command} worker"
     return Supervised(name, [sys.executable, "-m", "baton_cli", command], settings.as_environment())
+
+
+async def _follow(
+    roster: Roster, addresses: Addresses, services: list[Supervised], settings: Settings, gpus: int
+) -> NoReturn:
+    """When a node comes back at another address, restart the services that were given the old."""
+    while True:
+        await roster.until_changed(addresses)
+        addresses = roster.addresses
+        for service, (_, own) in zip(services, _services(settings, gpus, addresses), strict=True):
+            await service.reconfigure(own.as_environment(), settings.drain_timeout)
 
 
 def _fetch_model(settings: Settings, gpus: int) -> Path:
@@ -79,13 +124,19 @@ async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
     private: dict[str, str | None] = {}
     notes = []
     guarded = settings.secret is not None
+    # A private server is on loopback, where workers on other nodes could not announce themselves.
+    may_start = {"nats": not launchers_meet(assign_nodes(settings)), "redis": True}
     for scheme, name, without in [
         ("nats", "NATS", "embedded discovery (no NATS)"),
         ("redis", "Redis", "embedded sessions (no Redis)"),
     ]:
         if getattr(settings, f"{scheme}_url"):
             notes.append(f"the given {name} server")
-        elif not settings.embedded and (url := await start_broker(scheme, stack, guarded=guarded)):
+        elif (
+            may_start[scheme]
+            and not settings.embedded
+            and (url := await start_broker(scheme, stack, guarded=guarded))
+        ):
             private[f"{scheme}_url"] = url
             private[f"{scheme}_password"] = None  # one that was given is another server's
             notes.append(
@@ -95,13 +146,6 @@ async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
             notes.append(without)
     log.info("using %s", " and ".join(notes))
     return settings.changed(**private)
-
-
-def _gateway(settings: Settings, workers: list[Settings]) -> Supervised:
-    addresses = [join_address(worker.host, worker.port or 0) for worker in workers]
-    fixed_list = None if settings.nats_url else ",".join(addresses)
-    own = settings.changed(worker_addresses=fixed_list, await_workers=len(workers))
-    return _start("gateway", "gateway", own)
 
 
 async def _until_serving(settings: Settings) -> None:

@@ -1,8 +1,12 @@
+from itertools import product
+
 import pytest
 
-from baton_cli.placement import check_devices, describe, place
+from baton_cli.nodes import assign_nodes
+from baton_cli.placement import check_devices, declare_sharing, describe, place
 from baton_core.errors import StartupError
 from baton_core.settings import Settings
+from baton_core.shared_gpu import workers_on_gpu
 
 
 def test_the_owner_of_one_8_gpu_node_is_told_what_to_add():
@@ -41,3 +45,69 @@ def test_gpu_flags_are_noticed_only_on_a_cpu():
     assert settings.notices(on_gpu=True) == []
     (notice,) = settings.notices(on_gpu=False)
     assert notice.startswith("--cuda-graph-max-bs has no effect")
+
+
+def on_nodes(nnodes, **flags):
+    return Settings.load(nnodes=nnodes, dist_init_addr="127.0.0.1:5000", **flags)
+
+
+@pytest.mark.parametrize(
+    ("nnodes", "flags", "nodes"),
+    [
+        (2, {"tp_size": 8}, [(1,), (0,)]),
+        (2, {}, [(1,), (0,)]),
+        (2, {"tp_size": 16, "prefill_workers": 0}, [(0, 1)]),
+        (4, {"tp_size": 16}, [(2, 3), (0, 1)]),
+        (3, {"prefill_tp_size": 8, "decode_tp_size": 16}, [(2,), (0, 1)]),
+        (2, {"tp_size": 4, "prefill_workers": 2, "decode_workers": 2}, [(1,), (1,), (0,), (0,)]),
+        (2, {"tp_size": 8, "decode_workers": 2}, [(0, 1), (0,), (1,)]),
+        (2, {"prefill_tp_size": 4, "decode_tp_size": 8}, [(0, 1), (0, 1)]),
+        (
+            2,
+            {"tp_size": 4, "prefill_workers": 4, "decode_tp_size": 6, "decode_workers": 2},
+            [(0,), (1,), (0,), (1,), (0,), (1,)],
+        ),
+    ],
+)
+def test_a_worker_spans_nodes_only_when_it_must(nnodes, flags, nodes):
+    assert [worker.nodes for worker in assign_nodes(on_nodes(nnodes, **flags))] == nodes
+
+
+def test_every_mesh_that_divides_by_rank_still_takes_the_same_gpus_of_each_node():
+    for nnodes, prefill, decode, workers in product((2, 3, 4), (1, 3), (1, 2), (0, 1, 3)):
+        sizes = {"prefill_tp_size": prefill * nnodes, "decode_tp_size": decode * nnodes}
+        settings = on_nodes(nnodes, prefill_workers=workers, **sizes)
+        gpus = workers * prefill + decode
+        for node in range(nnodes):
+            used = [
+                own.base_gpu_id + rank
+                for role, own in place(settings.changed(node_rank=node), gpus)
+                for rank in range(own.layout(role).ranks // own.nnodes)
+            ]
+            assert used == list(range(gpus))
+
+
+def test_a_node_with_nothing_to_run_is_refused():
+    with pytest.raises(StartupError, match=r"1 \+ 1 ranks cannot be spread evenly over --nnodes 3"):
+        assign_nodes(on_nodes(3))
+
+
+def test_a_worker_counts_only_its_own_nodes_and_meets_on_the_first():
+    addresses = {0: "10.0.0.2:7000", 1: "127.0.0.1:7001"}
+
+    def placed(nnodes, node, **flags):
+        [(role, own)] = place(on_nodes(nnodes, node_rank=node, **flags), 8, addresses)
+        return role, own.nnodes, own.node_rank, own.dist_init_addr
+
+    assert placed(2, 1, tp_size=8) == ("prefill", 1, 0, None)
+    assert placed(2, 1, tp_size=16, prefill_workers=0) == ("decode", 2, 1, "127.0.0.1:5000")
+    assert placed(4, 1, tp_size=16) == ("decode", 2, 1, "127.0.0.1:5002")
+    assert placed(4, 3, tp_size=16) == ("prefill", 2, 1, "10.0.0.2:5001")
+
+
+def test_workers_that_share_a_gpu_are_told_so(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    declare_sharing(Settings.load(decode_workers=2), gpus=1)
+    assert workers_on_gpu() == 3
+    declare_sharing(Settings.load(decode_workers=2), gpus=4)
+    assert workers_on_gpu() == 1

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 from typer.testing import CliRunner
@@ -58,3 +59,85 @@ def test_planned_weights_are_the_bytes_that_loading_counts(fp8_v32):
     topology, loaded = Topology.build(config.layout, 0), []
     config.load(Checkpoint(fp8_v32), Ops(config.dtype), topology, loaded.append)
     assert sum(loaded) == planned
+
+
+def used_bytes(worker):
+    parts = ("weight", "cache", "activation", "graph", "transfer_buffer", "runtime")
+    return sum(worker[f"{part}_bytes"] for part in parts)
+
+
+def suggestions(result):
+    lines = [line for line in result.stdout.splitlines() if line.startswith("  --")]
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_the_rows_add_up_to_no_more_than_the_device(real):
+    arguments = [*as_written("dp", real), "--mem-fraction-static", 1]
+    for worker in json.loads(plan(*arguments, "--json").stdout):
+        assert 143_700 < used_bytes(worker) / 2**20 <= 143_771
+        assert (worker["graph_bytes"] > 0) == (worker["role"] == "decode")
+
+
+def test_a_lowered_chunk_is_shown(real):
+    text = plan(*as_written("cp", real), "--chunked-prefill-size", 131_072).stdout
+    prefill, decode = text.split("\ndecode:")
+    assert "131,072 tokens" in prefill and "lowered" not in prefill and "lowered" in decode
+    assert all(row in decode for row in ("activations", "CUDA graphs", "transfer buffers"))
+
+
+def test_the_layouts_that_it_names_fit(real):
+    command = [*as_written("cp", real), "--device", "H100"]
+    result = plan(*command)
+    named = suggestions(result)
+    assert result.exit_code == 1 and len(named) >= 2
+    for flags in named:
+        assert flags[flags.index("--nnodes") + 1] == str(2 * int(flags[1]) // 8)
+        assert plan(*command, *flags).exit_code == 0
+    assert named[0][:2] == ["--tp-size", "16"]
+
+
+def test_it_says_so_when_no_layout_fits(v32):
+    result = plan(v32, "--device", "1GiB")
+    assert result.exit_code == 1 and "no worker of up to 64 ranks fits" in result.stdout
+
+
+def test_decoding_under_cp_is_costed_against_dp(real):
+    command = [*as_written("cp", real), "--prefill-workers", 0]
+    result = plan(*command)
+    [flags] = suggestions(result)
+    [with_dp] = json.loads(plan(*command, *flags, "--json").stdout)
+    assert result.exit_code == 0 and "whole copy of the KV cache" in result.stdout
+    assert (with_dp["ranks"], with_dp["dp_size"], with_dp["cp_size"]) == (8, 8, 1)
+    assert f"holds {8 * with_dp['tokens']:,} tokens" in result.stdout
+
+
+@pytest.mark.parametrize(("tokens", "requests"), [(160, 12), (161, 10), (16, 40), (2000, 0)])
+def test_requests_at_once_are_bounded_by_pages_and_by_the_limit(v32, tokens, requests):
+    layout = ["--tp", 2, "--dp", 2, "--enable-dp-attention"]
+    limits = ["--max-total-tokens", 960, "--max-running-requests", 40]
+    result = plan(v32, *layout, *limits, "--request-tokens", tokens)
+    assert f"requests at once  {requests} of {tokens:,} tokens" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("bandwidth", "rate"),
+    [
+        *((text, 50e9) for text in ("400Gb/s", "50GB/s", "400 Gbps", "400gbit/s", "0.4Tb/s")),
+        ("512MiB/s", 2**29),
+    ],
+)
+def test_the_hand_off_takes_its_bytes_over_the_bandwidth(v32, bandwidth, rate):
+    _, decode = json.loads(plan(v32, "--bandwidth", bandwidth, "--json").stdout)
+    assert decode["handoff_seconds"] == pytest.approx(decode["handoff_bytes"] / rate)
+
+
+@pytest.mark.parametrize("bandwidth", ["400", "fast", "0GB/s"])
+def test_a_bandwidth_needs_a_size_and_a_unit(v32, bandwidth):
+    with pytest.raises(StartupError, match=f"--bandwidth {bandwidth}: give"):
+        plan(v32, "--bandwidth", bandwidth)
+
+
+def test_workers_on_one_gpu_fit_in_it_together(v32):
+    flags = ["--gpus-per-node", 1, "--device", "8GiB", "--json"]
+    used = sum(map(used_bytes, json.loads(plan(v32, *flags).stdout)))
+    assert 7.99 < used / 2**30 <= 8

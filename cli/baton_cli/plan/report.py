@@ -1,0 +1,111 @@
+"""A plan as text."""
+
+from baton_cli.placement import share_one_gpu
+from baton_cli.plan.advice import WORKER_SIZES
+from baton_cli.plan.planner import Alternative, Hardware, WorkerPlan, Workload
+from baton_cli.plan.units import GIB
+from baton_core.settings import Settings
+
+
+def describe(
+    plans: list[WorkerPlan], settings: Settings, hardware: Hardware, workload: Workload
+) -> str:
+    sections = [_summary(plans, settings, hardware)]
+    for worker in plans:
+        rows = _memory_rows(worker) | _capacity_rows(worker, settings, workload)
+        if settings.prefill_workers and worker.role == "decode":
+            rows |= _handoff_rows(worker, hardware, workload)
+        if worker.problem:
+            rows["does not fit"] = worker.problem
+        lines = [f"  {name:<17} {value}" for name, value in rows.items()]
+        sections.append([_title(worker), *lines])
+    if failing := [worker for worker in plans if worker.problem]:
+        sections.append(_layouts_that_fit(failing[0].alternatives))
+    elif plans[-1].cp_size > 1:
+        sections.append(_cost_of_decoding_under_cp(plans[-1]))
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _summary(plans: list[WorkerPlan], settings: Settings, hardware: Hardware) -> list[str]:
+    is_shared = share_one_gpu(settings, hardware.gpus_per_node)
+    devices = 1 if is_shared else sum(worker.workers * worker.ranks for worker in plans)
+    memory = f"{hardware.device_bytes / GIB:.1f} GiB each"
+    lines = [f"{settings.model_name} on {devices} × {hardware.device} ({memory})"]
+    if is_shared:
+        lines.append("The workers share the GPU.")
+    elif settings.prefill_workers:
+        lines.append(f"With --prefill-workers 0 it needs {plans[-1].workers * plans[-1].ranks}.")
+    return lines
+
+
+def _title(worker: WorkerPlan) -> str:
+    title = f"{worker.role}: {worker.ranks} rank(s), DP {worker.dp_size}, CP {worker.cp_size}"
+    return f"{title}, over {worker.nodes} nodes" if worker.nodes > 1 else title
+
+
+def _memory_rows(worker: WorkerPlan) -> dict[str, str]:
+    sizes = {
+        "weights per rank": worker.weight_bytes,
+        "cache per rank": worker.cache_bytes,
+        "activations": worker.activation_bytes,
+        "CUDA graphs": worker.graph_bytes,
+        "transfer buffers": worker.transfer_buffer_bytes,
+        "CUDA and NCCL": worker.runtime_bytes,
+    }
+    return {name: f"{size / GIB:,.2f} GiB" for name, size in sizes.items()}
+
+
+def _capacity_rows(worker: WorkerPlan, settings: Settings, workload: Workload) -> dict[str, str]:
+    in_each_replica = " in each replica" if worker.dp_size > 1 else ""
+    chunk = f"{worker.chunk_size:,} tokens{in_each_replica}"
+    if worker.chunk_size < 0:
+        chunk = "no limit"
+    if worker.is_chunk_lowered:
+        chunk += ", lowered so that a failed hand-off costs no cache"
+    requests = f"{worker.concurrent_requests:,} of {workload.request_tokens:,} tokens"
+    if worker.concurrent_requests >= settings.max_running_requests:
+        requests += ", the limit of --max-running-requests"
+    rows = {
+        "bytes per token": f"{worker.bytes_per_token:,}",
+        "tokens that fit": f"{worker.tokens:,}{in_each_replica}",
+        "longest request": f"{worker.context_length:,} tokens",
+        "prefill chunk": chunk,
+    }
+    return rows | {"requests at once": requests} if worker.role == "decode" else rows
+
+
+def _handoff_rows(worker: WorkerPlan, hardware: Hardware, workload: Workload) -> dict[str, str]:
+    prompt = f"a prompt of {workload.prompt_tokens:,} tokens"
+    milliseconds = worker.handoff_seconds * 1000
+    return {
+        "hand-off": f"{worker.handoff_bytes:,} bytes for {prompt}",
+        "hand-off time": f"{milliseconds:,.1f} ms at {hardware.bandwidth / 1e9:g} GB/s",
+    }
+
+
+def _layouts_that_fit(alternatives: tuple[Alternative, ...]) -> list[str]:
+    if not alternatives:
+        return [
+            f"With the other flags as they are, no worker of up to {WORKER_SIZES[-1]} ranks fits."
+        ]
+    return ["The smallest layouts that fit:", *map(_alternative, alternatives)]
+
+
+def _cost_of_decoding_under_cp(worker: WorkerPlan) -> list[str]:
+    lines = [
+        "With no prefill workers, decode runs under context parallelism too.",
+        f"Each of {worker.cp_size} ranks keeps a whole copy of the KV cache, so a worker holds "
+        f"only {worker.tokens * worker.dp_size:,} tokens.",
+    ]
+    if not worker.alternatives:
+        return [*lines, "To avoid that, run a prefill worker, and decode with DP attention."]
+    return [
+        *lines,
+        "Data-parallel attention holds more, though one rank then computes each prompt:",
+        *map(_alternative, worker.alternatives),
+    ]
+
+
+def _alternative(alternative: Alternative) -> str:
+    cache = f"a decode worker holds {alternative.tokens:,} tokens"
+    return f"  {alternative.flags}  # {alternative.devices} GPU(s); {cache}"
