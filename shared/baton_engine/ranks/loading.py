@@ -2,12 +2,11 @@
 
 import logging
 import os
-import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import psutil
 import torch
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from baton_core.checkpoint import locate
 from baton_core.errors import StartupError
@@ -17,21 +16,29 @@ from baton_core.settings import Settings
 from baton_core.weight_files import weight_file
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.config.memory import GIB, local_budget
+from baton_engine.config.memory import local_budget
 from baton_engine.distributed.devices import select_device, using
 from baton_engine.distributed.topology import Group, Topology
+from baton_engine.ranks.progress import loading_progress
 from baton_engine.ranks.rank import Rank
+from baton_engine.weights.reading import DEFAULT_THREADS, Reader
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
 from baton_kernels.backends import select_ops
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 2
+
+class _LoaderConfig(BaseModel):
+    """SGLang's --model-loader-extra-config. Its other keys do not apply here."""
+
+    enable_multithread_load: bool = True
+    num_threads: PositiveInt = DEFAULT_THREADS
 
 
 def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConfig, Ops]:
     """Check from config.json alone that the worker can run here, before any weight is fetched."""
+    _reading_threads(settings)
     local_ranks = settings.layout(role).ranks // settings.nnodes
     device = select_device(settings, local_ranks, rank % local_ranks)
     config = EngineConfig.read(locate(settings.model_path, weights=False), settings, role, device)
@@ -45,7 +52,8 @@ def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConf
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Refuses a checkpoint that lacks a tensor, or holds one too many, before any is loaded."""
-    checkpoint = Checkpoint(locate(config.settings.model_path, weights=True))
+    reader = Reader(_reading_threads(config.settings), pins=config.device.type == "cuda")
+    checkpoint = Checkpoint(locate(config.settings.model_path, weights=True), reader)
     checkpoint.warnings = config.check(checkpoint)
     return checkpoint
 
@@ -69,15 +77,32 @@ def load_rank(
         for warning in (*config.model.warnings, *checkpoint.warnings):
             log.warning("%s", warning)
     with using(config.device):
-        progress = _progress(inventory.weight_bytes) if topology.rank == 0 else lambda nbytes: None
         with (
             checkpoint.hashes.while_loading(inventory.tensors, topology.world) as on_read,
+            loading_progress(inventory.weight_bytes, topology.world) as progress,
             _sharing(config, checkpoint, ops, topology.rank, inventory.weight_bytes),
         ):
             model = config.load(checkpoint, ops, topology, progress, on_read)
         release_heap()
+        if config.device.type == "cuda":
+            _release_pinned_memory()
         cache = KVCache(inventory.cache, pages, config.settings.page_size, ops)
         return Rank(config, topology, model, cache, host)
+
+
+def _reading_threads(settings: Settings) -> int:
+    try:
+        loader = _LoaderConfig.model_validate_json(settings.model_loader_extra_config or "{}")
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join(map(str, (*first["loc"], first["msg"])))
+        raise StartupError(f"--model-loader-extra-config: {cause}") from None
+    return loader.num_threads if loader.enable_multithread_load else 1
+
+
+def _release_pinned_memory() -> None:
+    """torch would keep it for reuse, and nothing later needs blocks as large as the weights'."""
+    torch._C._host_emptyCache()
 
 
 def _least(number: int, world: Group) -> int:
@@ -92,20 +117,6 @@ def _sharing(
         contents = f"{checkpoint.files.stamp()} {config.page_meaning()} {config.expert_slots}"
         return ops.sharing_weights(path, size, contents)
     return nullcontext()
-
-
-def _progress(total: int) -> Callable[[int], None]:
-    loaded = 0
-    logged_at = time.monotonic()
-
-    def advance(nbytes: int) -> None:
-        nonlocal loaded, logged_at
-        loaded += nbytes
-        if time.monotonic() > logged_at + _PROGRESS_SECONDS:
-            logged_at = time.monotonic()
-            log.info("loaded %.1f of %.1f GiB of weights", loaded / GIB, total / GIB)
-
-    return advance
 
 
 def _cores() -> int:

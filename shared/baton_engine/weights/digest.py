@@ -34,8 +34,9 @@ class Digest:
 
 
 class Hashes:
-    def __init__(self, files: WeightFiles) -> None:
+    def __init__(self, files: WeightFiles, threads: int = 1) -> None:
         self._files = files
+        self._threads = threads
         self._known: dict[str, str] = {}
 
     def of(self, name: str) -> str:
@@ -60,18 +61,18 @@ class Hashes:
 
     @contextmanager
     def while_loading(self, needed: set[str], world: Group) -> Iterator[Callable[[str], None]]:
-        """Hash this rank's share on a thread, and at the end learn the other ranks' hashes.
+        """Hash this rank's share on threads, and at the end learn the other ranks' hashes.
 
         `needed` are the tensors that this rank loads. Call the result as it reads each one: running
         ahead of it would read a checkpoint twice that is larger than the page cache.
         """
         own = self.tensors_to_hash(needed, world)
         pending: dict[str, Future[str]] = {}
-        with ThreadPoolExecutor(1, thread_name_prefix="digest") as thread:
+        with ThreadPoolExecutor(self._threads, "digest") as pool:
 
             def on_read(name: str) -> None:
                 if name in own and name not in pending:
-                    pending[name] = thread.submit(self.of, name)
+                    pending[name] = pool.submit(self.of, name)
 
             for name in sorted(own - needed):
                 on_read(name)

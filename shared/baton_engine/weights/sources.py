@@ -1,6 +1,7 @@
 """Where tensors come from: a folder of safetensors, or just the shapes that a config implies."""
 
 import copy
+from math import prod
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -11,6 +12,7 @@ from baton_core.errors import StartupError
 from baton_engine.weights.digest import Digest, Hashes
 from baton_engine.weights.files import WeightFiles
 from baton_engine.weights.formats import WeightFormat
+from baton_engine.weights.reading import Reader
 from baton_kernels import fp8
 
 _DTYPES = {
@@ -35,9 +37,10 @@ class Source(Protocol):
 class Checkpoint:
     """A folder's weights, checked against what the model expects of them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, reader: Reader | None = None) -> None:
+        self._reader = reader or Reader()
         self.files = WeightFiles(folder)
-        self.hashes = Hashes(self.files)
+        self.hashes = Hashes(self.files, self._reader.threads)
         self.warnings: list[str] = []
         self._shapes_only = False
 
@@ -51,10 +54,15 @@ class Checkpoint:
         dtypes = {self._check(name, shape) for name in names}
         if len(dtypes) > 1:
             raise StartupError(f"{names[0]} and the same weight of other experts differ in type")
+        dtype = dtypes.pop()
         if self._shapes_only:
-            return _meta(names, shape, rows, dtypes.pop())
-        parts = [self.files.slice(name)[rows.start : rows.stop] for name in names]
-        return torch.stack(parts) if len(parts) > 1 else torch.unsqueeze(parts[0], 0)
+            return _meta(names, shape, rows, dtype)
+        if len(names) == 1 and not self._reader.pins:  # a CPU packs it from the file's own pages
+            return torch.unsqueeze(self.files.slice(names[0])[rows.start : rows.stop], 0)
+        row_bytes = prod(shape[1:]) * dtype.itemsize
+        start = rows.start * row_bytes
+        extents = [self.files.extent(name).part(start, len(rows) * row_bytes) for name in names]
+        return self._reader.read(extents, (len(names), len(rows), *shape[1:]), dtype)
 
     def dtype(self, name: str) -> torch.dtype | None:
         return _DTYPES.get(self.files.slice(name).get_dtype()) if name in self.files else None
