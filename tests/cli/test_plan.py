@@ -7,7 +7,6 @@ from typer.testing import CliRunner
 from baton_cli.main import app
 from baton_core.errors import StartupError
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.distributed.topology import Topology
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
 from tests.support.checkpoints import random_prompt
@@ -53,10 +52,9 @@ async def test_the_figures_are_those_of_a_running_worker(fp8_v32):
 
 def test_planned_weights_are_the_bytes_that_loading_counts(fp8_v32):
     planned = json.loads(plan(fp8_v32, "--tp=2", "--json").stdout)[0]["weight_bytes"]
-    config = EngineConfig.read(
-        fp8_v32, settings_for(fp8_v32, tp_size=2, dtype="bfloat16"), "decode"
-    )
-    topology, loaded = Topology.build(config.layout, 0), []
+    as_on_gpu = settings_for(fp8_v32, tp_size=2, dtype="bfloat16", collectives="fast")
+    config = EngineConfig.read(fp8_v32, as_on_gpu, "decode")
+    topology, loaded = config.topology(0), []
     config.load(Checkpoint(fp8_v32), Ops(config.dtype), topology, loaded.append)
     assert sum(loaded) == planned
 
