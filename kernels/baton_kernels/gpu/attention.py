@@ -22,7 +22,7 @@ from baton_kernels.gpu.target import Target, cdiv, padded
 from baton_kernels.operands import Paged, TokenMap
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "positions", "sequences"])
 def attention_kernel(
     queries: Pointer,
     key_cache: Pointer,

@@ -20,7 +20,7 @@ SCORE_BYTES = 256 * 2**20  # tokens are scored in chunks that fit: 400 of them a
 _WAVES = 4  # sequences differ in length, and smaller programs even that out
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "positions", "sequences"])
 def index_scores_kernel(
     queries: Pointer,
     head_weights: Pointer,

@@ -32,7 +32,7 @@ from baton_kernels.gpu.tiles import Tile
 from baton_kernels.operands import Paged, TokenMap
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "positions", "sequences"])
 def latent_attention_kernel(
     latent_queries: Pointer,
     rope_queries: Pointer,

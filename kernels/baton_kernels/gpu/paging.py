@@ -58,7 +58,7 @@ def interleaved_tiles(first_key: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Sc
     return tile * KEYS, splits * KEYS
 
 
-@triton.jit(do_not_specialize=["tokens", "entries"])
+@triton.jit(do_not_specialize=["sequences", "tokens", "entries"])
 def find_runs_kernel(
     sequences: Pointer,
     bounds: Pointer,

@@ -55,7 +55,7 @@ def kth_highest(
     return prefix, k
 
 
-@triton.jit(do_not_specialize=["width", "count"])
+@triton.jit(do_not_specialize=["last_columns", "width", "count"])
 def top_k_kernel(
     scores: Pointer,
     last_columns: Pointer,

@@ -1,4 +1,4 @@
-"""Steps of a stated size, with made-up requests, to rehearse or to time."""
+"""Steps of a stated size, with made-up requests, to rehearse, to time or to warm up with."""
 
 import random
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ class SyntheticStep:
     prompts: int = 0
     prompt_tokens: int = 0  # in each prompt's chunk
     context: int = 0  # tokens that each request has cached already
+    scores_prompts: bool = False  # whether their log-probabilities are wanted
 
     def __str__(self) -> str:
         parts = []
@@ -34,25 +35,28 @@ class SyntheticStep:
 
         No two requests share a page, unless the KV cache is too small for that.
         """
-        set_up = StepPlan([])
-        step = StepPlan([])
-        for replica in range(config.layout.dp_size):
-            segments = list(self._segments(replica, config))
-            set_up.replicas.append(set_up_for(segments, cache, config.draft_steps))
-            step.replicas.append(ReplicaPlan(segments))
-        return set_up, step
+        step = self.plan(config)
+        set_ups = [set_up_for(own.segments, cache, config.draft_steps) for own in step.replicas]
+        return StepPlan(set_ups), step
+
+    def plan(self, config: EngineConfig) -> StepPlan:
+        replicas = range(config.layout.dp_size)
+        return StepPlan([ReplicaPlan(list(self._segments(each, config))) for each in replicas])
 
     def _segments(self, replica: int, config: EngineConfig) -> Iterator[Segment]:
         drafts = config.settings.draft_length
         choices = random.Random(replica).choices  # real tokens spread over the experts
         vocabulary = range(config.model.vocab_size)
         rows = count()
+        alternatives = 1 if self.scores_prompts else None
         for _ in range(replica, self.decoding, config.layout.dp_size):
             tokens = choices(vocabulary, k=1 + drafts)
             yield Segment(next(rows), tokens, self.context, drafts=drafts)
         for _ in range(replica, self.prompts, config.layout.dp_size):
             tokens = choices(vocabulary, k=self.prompt_tokens)
-            yield Segment(next(rows), tokens, self.context, next_token=0)
+            yield Segment(
+                next(rows), tokens, self.context, next_token=0, prompt_logprobs=alternatives
+            )
 
 
 def set_up_for(
