@@ -1,6 +1,7 @@
 """The tensors of one rank's KV cache. The back end chooses their layout in memory."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 
 import torch
@@ -25,12 +26,24 @@ class KVCache:
         # Called with a layer's prefix, once the kernels that write its KV are launched.
         self.on_layer_written: Callable[[str], object] = lambda prefix: None
         self._tensors: dict[str, Paged] = {}
+        # Slicing every buffer again would take longer than launching the copy.
+        self._views: dict[tuple[str, range], list[Tensor]] = {}
         for group, own in self.groups.items():
             for _, buffers in groupby(own, key=lambda buffer: buffer.layer):
                 self._allocate(group, list(buffers))
 
     def __getitem__(self, buffer: Buffer) -> Paged:
         return self._tensors[buffer.name]
+
+    @contextmanager
+    def telling(self, on_layer_written: Callable[[str], object]) -> Iterator[None]:
+        """Call that for each layer that is written during the block."""
+        outer = self.on_layer_written
+        self.on_layer_written = on_layer_written
+        try:
+            yield
+        finally:
+            self.on_layer_written = outer
 
     def slots(self, group: CacheGroup, pages: Tensor, positions: Tensor) -> Tensor:
         """Where the tokens at `positions` write, given the page of each."""
@@ -71,12 +84,15 @@ class KVCache:
 
     def _copy(self, pages: list[int], shard: KVShard, data: Tensor, *, gather: bool) -> None:
         index = upload(torch.tensor(pages, dtype=torch.int32), self.ops.device)
-        self.ops.copy_pages(list(self._byte_views(shard)), index, data, gather=gather)
+        views = [view for item in shard.items() for view in self._byte_views(*item)]
+        self.ops.copy_pages(views, index, data, gather=gather)
 
-    def _byte_views(self, shard: KVShard) -> Iterator[Tensor]:
-        for buffer, heads in shard.items():
+    def _byte_views(self, buffer: Buffer, heads: range) -> list[Tensor]:
+        key = buffer.name, heads
+        if key not in self._views:
             paged = self[buffer]
             first = heads.start - self.shard[buffer].start
-            for part in (paged.values, paged.scales):
-                if part is not None:
-                    yield part.view(torch.uint8)[:, first : first + len(heads)]
+            own = slice(first, first + len(heads))
+            parts = [part for part in (paged.values, paged.scales) if part is not None]
+            self._views[key] = [part.view(torch.uint8)[:, own] for part in parts]
+        return self._views[key]

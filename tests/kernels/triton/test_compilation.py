@@ -95,8 +95,8 @@ def test_a_spill_fails_under_the_reference_triton_and_is_a_warning_under_others(
 @pytest.mark.slow
 def test_a_launch_that_does_not_compile_is_named(compiler):
     target = RecordingTarget.for_arch(90)
-    pages = torch.empty(2, 100, dtype=torch.uint8)
-    target.launch(copy_pages_kernel, (1,), *[pages] * 3, 100, 100, GATHER=True, CHUNK=100)
+    operands = [torch.empty(4, dtype=each) for each in (torch.int64, torch.uint8, torch.int32)]
+    target.launch(copy_pages_kernel, (1,), *operands, GATHER=True, ALIGNMENT=1, CHUNK=100)
     (future,) = compiler.submit(target.launches, 90)
     with pytest.raises(CompilationError, match=r"copy_pages_kernel.*sm_90.*power of 2"):
         future.result()
