@@ -105,20 +105,20 @@ async def test_an_unexpected_error_in_a_source_costs_only_the_hand_off(llama, mo
 
 
 async def test_a_long_local_step_is_not_blamed_on_the_peer(llama, held_chunks, monkeypatch):
-    """The pages are announced before the step, and arrive during it."""
+    """The pages are announced before the step, and sent during it. It never polls."""
     monkeypatch.setattr(receiving, "STALL_SECONDS", 1.5)
     async with workers(llama) as pair:
         handoff = pair.decode.ranks[0].handoff
-        move_pages = handoff.move_pages
+        links = pair.decode.engine.connector.links
+        end_step = handoff.end_step
 
-        def move_pages_in_a_long_step(plan, *, may_wait):
-            in_place = move_pages(plan, may_wait=may_wait)
-            if may_wait and held_chunks:
+        def end_a_long_step(plan, *, may_wait):
+            end_step(plan, may_wait=may_wait)
+            if may_wait and held_chunks and not links.has_work:
                 held_chunks.release()
                 time.sleep(2)
-            return in_place
 
-        handoff.move_pages = move_pages_in_a_long_step
+        handoff.end_step = end_a_long_step
         assert await handed_off(pair, llama)
         assert not await refusal(pair)
 
@@ -136,7 +136,7 @@ async def test_a_slow_peer_holds_up_only_its_own_pages(llama, held_chunks, monke
         (slow_end,) = {end for end, _ in held_chunks}
         held_chunks.holds = lambda end: end is slow_end
         assert await handed_off(Pair(slow.prefill, decode), llama, 100, seed=1)
-        assert sum(chunk.pages for _, chunk in held_chunks) == 4
+        assert sum(chunk.header.pages for _, chunk in held_chunks) == 4
         held_chunks.release()
         assert all(await asking)
 
@@ -153,10 +153,10 @@ async def test_ranks_that_want_the_same_heads_share_one_copy(v32, held_chunks):
         assert pair.decode.status.kv_bytes_received == 4 * unsent
 
 
-async def test_a_full_inbox_makes_the_sender_wait(llama, monkeypatch):
+async def test_a_full_inbox_makes_the_sender_wait_on_the_host_route(llama, monkeypatch):
     monkeypatch.setattr(receiver, "INBOX_BYTES", 1)
     may_step = threading.Event()
-    async with workers(llama, chunked_prefill_size=8) as pair:
+    async with workers(llama, chunked_prefill_size=8, kv_transfer="host") as pair:
         rank = pair.decode.ranks[0]
         pair.decode.before_step = lambda plan: rank.handoff.links and may_step.wait(60)
         asking = asyncio.create_task(handed_off(pair, llama, 81))

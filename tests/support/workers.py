@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_core.wire import delta_from_wire, request_to_wire
 from baton_decode import service as decode_service
+from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.scheduling.plan import StepPlan
 from baton_engine.worker.engine import Engine
@@ -47,6 +49,18 @@ def generation(prompt, max_tokens=8, sampling=GREEDY, **options):
     return GenerationRequest("test", prompt, max_tokens, sampling, **{"logprobs": 2} | options)
 
 
+def checked(group, thread):
+    """Its collectives refuse a second thread, as those of a process group do."""
+
+    def run(collective, *operands):
+        thread.check()
+        return collective(*operands)
+
+    for name in "all_gather", "all_to_all", "all_reduce_":
+        setattr(group, name, partial(run, getattr(group, name)))
+    return group
+
+
 class Worker:
     def __init__(self, settings, role, ops=None, as_on_gpu=False):
         """Every KV cache starts full of NaN, so that reading what nobody wrote shows.
@@ -58,6 +72,7 @@ class Worker:
         self.before_step = lambda command: None  # runs on the step thread, and may hold it up
         self.is_stopping = threading.Event()
         self._groups = ThreadGroups()
+        self._is_stepping = threading.Lock()
         config, _ = preflight(settings, role)
         if as_on_gpu and role == "decode":
             overlaps = not config.proposer.runs_on_host
@@ -65,9 +80,13 @@ class Worker:
         checkpoint = open_checkpoint(config)
 
         def load(index):
-            topology = config.topology(index, self._groups.connect(index))
+            thread, join = DeviceThread(), self._groups.connect(index)
+            topology = config.topology(index, lambda members: checked(join(members), thread))
             own_ops = ops or preflight(settings, role)[1]
-            return load_rank(config, checkpoint, own_ops, topology, LOOPBACK)
+            rank = load_rank(config, checkpoint, own_ops, topology, LOOPBACK)
+            thread.hand_over()
+            rank.handoff.thread = thread
+            return rank
 
         with ThreadPoolExecutor(config.layout.ranks) as pool:
             self.ranks = list(pool.map(load, range(config.layout.ranks)))
@@ -88,7 +107,8 @@ class Worker:
     def _observed_lead(self, command):
         self.before_step(command)
         self.commands.append(command)
-        return self._lead(command)
+        with self._is_stepping:
+            return [] if self.is_stopping.is_set() else self._lead(command)
 
     async def __aenter__(self):
         self.drain = Drain(self.engine.settings.drain_timeout)
@@ -123,9 +143,11 @@ class Worker:
             self._groups.close()
             for follower in self._followers:
                 follower.join()
-            for rank in self.ranks:  # as the end of a process would
-                for link in list(rank.handoff.links):
-                    with suppress(KeyError):  # the leader's last step may be closing it too
+            with self._is_stepping:
+                for rank in self.ranks:  # as the end of a process would
+                    rank.handoff.thread.hand_over()
+                    rank.handoff.thread.check()  # fails the test if two threads ever called
+                    for link in list(rank.handoff.links):
                         rank.handoff.close(link)
 
     @property

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from baton_proto.v1 import generation_pb2 as baton__proto_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x61ton_proto/v1/prefill.proto\x12\x08\x62\x61ton.v1\x1a\x1f\x62\x61ton_proto/v1/generation.proto\"=\n\nRankLayout\x12\r\n\x05ranks\x18\x01 \x01(\x05\x12\x0f\n\x07\x64p_size\x18\x02 \x01(\x05\x12\x0f\n\x07\x63p_size\x18\x03 \x01(\x05\"\xde\x01\n\x0bPairRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x12\n\nrendezvous\x18\x02 \x01(\t\x12$\n\x06layout\x18\x03 \x01(\x0b\x32\x14.baton.v1.RankLayout\x12;\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32&.baton.v1.PairRequest.FingerprintEntry\x12\x16\n\x0eweights_digest\x18\x05 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x0cPairResponse\x12$\n\x06layout\x18\x01 \x01(\x0b\x32\x14.baton.v1.RankLayout\"\xe4\x01\n\x0ePrefillRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x10\n\x08transfer\x18\x02 \x01(\x03\x12\x0f\n\x07\x64p_rank\x18\x03 \x01(\x05\x12\x0e\n\x06prompt\x18\x04 \x03(\x05\x12\x12\n\nfirst_page\x18\x05 \x01(\x05\x12\x1c\n\x0fprompt_logprobs\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11skip_prefix_cache\x18\x07 \x01(\x08\x12\x1c\n\x0fprefill_dp_rank\x18\x08 \x01(\x05H\x01\x88\x01\x01\x42\x12\n\x10_prompt_logprobsB\x12\n\x10_prefill_dp_rank\"n\n\x0fPrefillResponse\x12\x12\n\npages_sent\x18\x01 \x01(\x05\x12\x30\n\x0fprompt_logprobs\x18\x02 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x32\x84\x01\n\x07Prefill\x12\x37\n\x04Pair\x12\x15.baton.v1.PairRequest\x1a\x16.baton.v1.PairResponse0\x01\x12@\n\x07\x43ompute\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x61ton_proto/v1/prefill.proto\x12\x08\x62\x61ton.v1\x1a\x1f\x62\x61ton_proto/v1/generation.proto\"=\n\nRankLayout\x12\r\n\x05ranks\x18\x01 \x01(\x05\x12\x0f\n\x07\x64p_size\x18\x02 \x01(\x05\x12\x0f\n\x07\x63p_size\x18\x03 \x01(\x05\"0\n\rRankTransport\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"\x8b\x02\n\x0bPairRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x12\n\nrendezvous\x18\x02 \x01(\t\x12$\n\x06layout\x18\x03 \x01(\x0b\x32\x14.baton.v1.RankLayout\x12;\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32&.baton.v1.PairRequest.FingerprintEntry\x12\x16\n\x0eweights_digest\x18\x05 \x01(\t\x12+\n\ntransports\x18\x06 \x03(\x0b\x32\x17.baton.v1.RankTransport\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x0cPairResponse\x12$\n\x06layout\x18\x01 \x01(\x0b\x32\x14.baton.v1.RankLayout\x12\x11\n\tis_direct\x18\x02 \x01(\x08\"\xe4\x01\n\x0ePrefillRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x10\n\x08transfer\x18\x02 \x01(\x03\x12\x0f\n\x07\x64p_rank\x18\x03 \x01(\x05\x12\x0e\n\x06prompt\x18\x04 \x03(\x05\x12\x12\n\nfirst_page\x18\x05 \x01(\x05\x12\x1c\n\x0fprompt_logprobs\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11skip_prefix_cache\x18\x07 \x01(\x08\x12\x1c\n\x0fprefill_dp_rank\x18\x08 \x01(\x05H\x01\x88\x01\x01\x42\x12\n\x10_prompt_logprobsB\x12\n\x10_prefill_dp_rank\"n\n\x0fPrefillResponse\x12\x12\n\npages_sent\x18\x01 \x01(\x05\x12\x30\n\x0fprompt_logprobs\x18\x02 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x32\x84\x01\n\x07Prefill\x12\x37\n\x04Pair\x12\x15.baton.v1.PairRequest\x1a\x16.baton.v1.PairResponse0\x01\x12@\n\x07\x43ompute\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,16 +36,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAIRREQUEST_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_RANKLAYOUT']._serialized_start=75
   _globals['_RANKLAYOUT']._serialized_end=136
-  _globals['_PAIRREQUEST']._serialized_start=139
-  _globals['_PAIRREQUEST']._serialized_end=361
-  _globals['_PAIRREQUEST_FINGERPRINTENTRY']._serialized_start=311
-  _globals['_PAIRREQUEST_FINGERPRINTENTRY']._serialized_end=361
-  _globals['_PAIRRESPONSE']._serialized_start=363
-  _globals['_PAIRRESPONSE']._serialized_end=415
-  _globals['_PREFILLREQUEST']._serialized_start=418
-  _globals['_PREFILLREQUEST']._serialized_end=646
-  _globals['_PREFILLRESPONSE']._serialized_start=648
-  _globals['_PREFILLRESPONSE']._serialized_end=758
-  _globals['_PREFILL']._serialized_start=761
-  _globals['_PREFILL']._serialized_end=893
+  _globals['_RANKTRANSPORT']._serialized_start=138
+  _globals['_RANKTRANSPORT']._serialized_end=186
+  _globals['_PAIRREQUEST']._serialized_start=189
+  _globals['_PAIRREQUEST']._serialized_end=456
+  _globals['_PAIRREQUEST_FINGERPRINTENTRY']._serialized_start=406
+  _globals['_PAIRREQUEST_FINGERPRINTENTRY']._serialized_end=456
+  _globals['_PAIRRESPONSE']._serialized_start=458
+  _globals['_PAIRRESPONSE']._serialized_end=529
+  _globals['_PREFILLREQUEST']._serialized_start=532
+  _globals['_PREFILLREQUEST']._serialized_end=760
+  _globals['_PREFILLRESPONSE']._serialized_start=762
+  _globals['_PREFILLRESPONSE']._serialized_end=872
+  _globals['_PREFILL']._serialized_start=875
+  _globals['_PREFILL']._serialized_end=1007
 # @@protoc_insertion_point(module_scope)

@@ -45,6 +45,30 @@ class RankLayout(_message.Message):
 Global___RankLayout: _TypeAlias = RankLayout  # noqa: Y015
 
 @_typing.final
+class RankTransport(_message.Message):
+    """How one rank can exchange KV with another device. Without a back end it needs host memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    backend: _builtins.str
+    device: _builtins.str
+    def __init__(
+        self,
+        *,
+        backend: _builtins.str = ...,
+        device: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "device", b"device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankTransport: _TypeAlias = RankTransport  # noqa: Y015
+
+@_typing.final
 class PairRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -73,6 +97,7 @@ class PairRequest(_message.Message):
     LAYOUT_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    TRANSPORTS_FIELD_NUMBER: _builtins.int
     link: _builtins.str
     """a fresh id"""
     rendezvous: _builtins.str
@@ -85,6 +110,10 @@ class PairRequest(_message.Message):
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """all that must be equal for a page to mean the same"""
 
+    @_builtins.property
+    def transports(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankTransport]:
+        """one for each rank; 0.1.0 sends none"""
+
     def __init__(
         self,
         *,
@@ -93,10 +122,11 @@ class PairRequest(_message.Message):
         layout: Global___RankLayout | None = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         weights_digest: _builtins.str = ...,
+        transports: _abc.Iterable[Global___RankTransport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "link", b"link", "rendezvous", b"rendezvous", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "layout", b"layout", "link", b"link", "rendezvous", b"rendezvous", "transports", b"transports", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -107,16 +137,20 @@ class PairResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LAYOUT_FIELD_NUMBER: _builtins.int
+    IS_DIRECT_FIELD_NUMBER: _builtins.int
+    is_direct: _builtins.bool
+    """from device to device; if not, through host memory as in 0.1.0"""
     @_builtins.property
     def layout(self) -> Global___RankLayout: ...
     def __init__(
         self,
         *,
         layout: Global___RankLayout | None = ...,
+        is_direct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_direct", b"is_direct", "layout", b"layout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,19 +84,26 @@ class Link:
     async def _pair(self) -> str:
         """Returns why the link broke."""
         engine = self._engine
+        transports = await engine.connector.links.transports()
         request = prefill_pb2.PairRequest(
             link=self.id,
             rendezvous=self._rendezvous,
             layout=prefill_pb2.RankLayout(**asdict(engine.layout)),
             fingerprint=engine.fingerprint.entries,
             weights_digest=engine.fingerprint.weights_digest,
+            transports=[
+                prefill_pb2.RankTransport(backend=each.backend, device=each.device)
+                for each in transports
+            ],
         )
         call = self.stub.Pair(request, metadata=self.metadata)
         reply = await anext(aiter(call), None)
         if reply is None:
             return "the prefill worker closed the link"
         sender = Layout(reply.layout.ranks, reply.layout.dp_size, reply.layout.cp_size)
-        spec = LinkSpec(self.id, self._rendezvous, sender, engine.layout, self._key)
+        spec = LinkSpec(
+            self.id, self._rendezvous, sender, engine.layout, self._key, reply.is_direct
+        )
         self.pairs = engine.pairs_in(spec)
         self._on_paired()
         with engine.connector.links.open(spec) as state:

@@ -17,7 +17,8 @@ from baton_core.settings import Settings
 from baton_core.wire import logprobs_to_wire
 from baton_engine.config.engine_config import Fingerprint
 from baton_engine.connector.sending import SendState
-from baton_engine.scheduling.plan import LinkSpec
+from baton_engine.handoff.transports import can_link_directly
+from baton_engine.scheduling.plan import LinkSpec, Transport
 from baton_engine.scheduling.sequence import Phase, Sequence
 from baton_engine.worker.engine import Engine
 from baton_engine.worker.lifecycle import run_worker
@@ -56,19 +57,21 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
         engine = self._engine
         if mismatch := _differences(engine.fingerprint, request):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
+        theirs = [Transport(each.backend, each.device) for each in request.transports]
+        is_direct = can_link_directly(await engine.connector.links.transports(), theirs)
         receiver = Layout(request.layout.ranks, request.layout.dp_size, request.layout.cp_size)
         is_valid = receiver.ranks >= receiver.dp_size * receiver.cp_size > 0
         if request.link in self._links or not is_valid:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a used link id or a bad layout")
         key = self._endpoint.trust.sign(request.link)
-        link = LinkSpec(request.link, request.rendezvous, engine.layout, receiver, key)
+        link = LinkSpec(request.link, request.rendezvous, engine.layout, receiver, key, is_direct)
         pairs = sum(map(engine.pairs_in, [link, *self._links.values()]))
         if self._links and pairs > engine.settings.max_pairs:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "it has --max-pairs already")
         self._links[link.id] = link
         try:
             with engine.connector.links.open(link) as state:
-                yield PairResponse(layout=RankLayout(**asdict(engine.layout)))
+                yield PairResponse(layout=RankLayout(**asdict(engine.layout)), is_direct=is_direct)
                 await context.abort(grpc.StatusCode.ABORTED, await state.failure)
         finally:
             del self._links[link.id]

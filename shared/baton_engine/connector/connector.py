@@ -6,11 +6,10 @@ from baton_core.layout import Layout
 from baton_engine.connector.links import LinkTable
 from baton_engine.connector.receiving import Recvs
 from baton_engine.connector.sending import SendBudget, Sends, SendState
+from baton_engine.handoff.limits import SEND_BUDGET_BYTES as SEND_BUDGET_BYTES
 from baton_engine.scheduling.plan import RankReport, StepPlan
 from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler
 from baton_engine.scheduling.sequence import Sequence
-
-SEND_BUDGET_BYTES = 1 << 30
 
 
 class KVConnector:
@@ -34,7 +33,9 @@ class KVConnector:
     @property
     def is_busy(self) -> bool:
         """Whether a step will soon have news, even with nothing to compute."""
-        return self.links.is_busy or any(sends.active for sends in self._sends)
+        is_sending = any(sends.active for sends in self._sends)
+        is_receiving = any(recvs.is_active for recvs in self._recvs)
+        return is_sending or is_receiving or self.links.is_busy
 
     def send(self, sequence: Sequence, state: SendState) -> None:
         """Send a queued sequence's pages as they fill, and end it when all have gone."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from baton_engine.scheduling.plan import LinkSpec, RankReport, StepPlan
+from baton_engine.scheduling.plan import LinkSpec, RankReport, StepPlan, Transport
 
 
 class LinkState:
@@ -12,6 +12,7 @@ class LinkState:
         self.is_connected = asyncio.Event()  # every rank has reached its peers
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.unsent_bytes = 0  # on the rank that has the most
+        self.is_busy = False
 
 
 class LinkTable:
@@ -20,16 +21,29 @@ class LinkTable:
         self._wake = wake
         self._opening: list[LinkSpec] = []
         self._closing: list[str] = []
+        self._transports: list[Transport] = []
+        self._has_reports = asyncio.Event()
 
     @property
     def unsent_bytes(self) -> int:
         return sum(state.unsent_bytes for state in self.states.values())
 
     @property
-    def is_busy(self) -> bool:
-        """Whether the ranks' threads are at work, so that their next report will have news."""
+    def has_work(self) -> bool:
+        """Whether a link is connecting or sending, which it does only during steps."""
         states = self.states.values()
         return any(state.unsent_bytes or not state.is_connected.is_set() for state in states)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(state.is_busy for state in self.states.values())
+
+    async def transports(self) -> list[Transport]:
+        """Those of all ranks, which the first step reports."""
+        if not self._has_reports.is_set():
+            self._wake()
+            await self._has_reports.wait()
+        return self._transports
 
     @contextmanager
     def open(self, link: LinkSpec) -> Iterator[LinkState]:
@@ -49,13 +63,17 @@ class LinkTable:
         plan.close_links = self._closing
         self._opening = []
         self._closing = []
+        plan.awaits_pages |= self.has_work
 
     def apply(self, reports: list[RankReport]) -> None:
+        self._transports = [report.transport for report in reports]
+        self._has_reports.set()
         for link, state in self.states.items():
             if link not in reports[0].links:
                 continue  # it is newer than this step
             ranks = [report.links[link] for report in reports]
             state.unsent_bytes = max(rank.unsent_bytes for rank in ranks)
+            state.is_busy = any(rank.is_busy for rank in ranks)
             if all(rank.is_connected for rank in ranks):
                 state.is_connected.set()
             failure = next((rank.failure for rank in ranks if rank.failure), None)

@@ -28,6 +28,11 @@ class Recvs:
         scheduler.cancel_load = self.cancel
 
     @property
+    def is_active(self) -> bool:
+        """Layers may arrive before their pages are announced."""
+        return bool(self._active)
+
+    @property
     def awaits_pages(self) -> bool:
         return any(recv.is_owed_pages for recv in self._active.values())
 
@@ -47,11 +52,8 @@ class Recvs:
             if recv.is_complete:
                 self._end(recv)
                 self._scheduler.finish_load(recv.load)
-            # The ranks look for pages once in a step. So the time up to its start counts against
-            # the source, and the step's own length does not.
-            elif recv.is_owed_pages and planned_at - recv.progress_at > STALL_SECONDS:
-                recv.is_stalled = True
-                recv.has_ended.set()
+            elif recv.is_owed_pages:
+                self._check_for_stall(recv, planned_at)
 
     def cancel(self, sequence: Sequence) -> None:
         if sequence in self._active:
@@ -59,6 +61,15 @@ class Recvs:
         for task, owner in self._fetches.items():
             if owner is sequence:
                 task.cancel()
+
+    def _check_for_stall(self, recv: RecvState, planned_at: float) -> None:
+        """The ranks may not have polled during a long step, so only its start is counted."""
+        now = time.monotonic()
+        uncounted = max(now - planned_at - STALL_SECONDS / 10, 0)
+        recv.progress_at = min(recv.progress_at + uncounted, now)
+        if now - recv.progress_at > STALL_SECONDS:
+            recv.is_stalled = True
+            recv.has_ended.set()
 
     def _start(self, load: KVLoad) -> KVRecv:
         sequence = load.sequence

@@ -51,9 +51,39 @@ class Marker:
         if device.type == "cuda":
             self._event = torch.cuda.current_stream(device).record_event()
 
+    @property
+    def is_reached(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
     def wait(self) -> None:
         if self._event:
             self._event.synchronize()
+
+
+class SideStream:
+    """A GPU's stream beside that of the steps. Other devices have only the one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = None
+        if device.type == "cuda":  # its few blocks go ahead of a step's many
+            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+    @property
+    def pointer(self) -> int:
+        return int(self._stream.cuda_stream) if self._stream else 0
+
+    def current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def mark(self) -> Marker:
+        with self.current():
+            return Marker(self._device)
+
+    def keep(self, tensor: Tensor) -> None:
+        """Its memory is not used again until this stream's work so far has ended."""
+        if self._stream:
+            tensor.record_stream(self._stream)
 
 
 def download(tensor: Tensor) -> Tensor:

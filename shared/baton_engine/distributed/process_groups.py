@@ -1,10 +1,10 @@
 """`torch.distributed` without its globals, so that a process may join and lose many groups."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from baton_core.network import listen, split_address
+from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.distributed.topology import Group
 
 Store = c10d.TCPStore
@@ -19,14 +20,21 @@ Store = c10d.TCPStore
 # A timeout closes a group for good, so waits that may rightly be long get none to speak of.
 # The watchdog and gRPC's keepalive are what notice a silent peer.
 FOREVER = timedelta(days=3650)
-_TAG = 0  # gloo would match other tags out of order, which NCCL cannot
-# torch reads these as it makes each NCCL group. By default a lost peer ends the whole process.
+# gloo matches tags out of order, which NCCL cannot. So each kind of message keeps to one.
+_TAG = 0
+_STARTED_TAG = 1
+_UNUSED_TAG = 2
+# torch reads these as it makes each NCCL group. An aborted collective leaves its buffers
+# unfinished and lets the step go on, so nothing may abort the model's communicators. A failed one
+# stalls the step, and the worker's own watchdog ends the worker.
 _NCCL_ENVIRONMENT = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # abort the communicator, and nothing else
+    "TORCH_NCCL_BLOCKING_WAIT": "1",  # torch then starts no watchdog thread, which would call NCCL
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",  # and if it did, that would not abort
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
-_PAIR_BLOCKS = 8  # leaves the other processors to the model, and halves a pair's buffers
+# NCCL chooses an algorithm by the size of a message, and connects each at its first use.
+_WARM_UP_BYTES = 1 << 10, 1 << 18, 1 << 22, 1 << 26
 
 
 class PeerLostError(RuntimeError):
@@ -67,9 +75,21 @@ class ProcessGroup(Group):
     Its methods raise `PeerLostError` when a peer is lost.
     """
 
-    def __init__(self, store: Store, name: str, rank: int, size: int, interface: Interface) -> None:
-        """Blocks until all ranks have opened the group `name`, which must be new to the store."""
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        rank: int,
+        size: int,
+        interface: Interface,
+        thread: DeviceThread | None = None,
+    ) -> None:
+        """Blocks until all ranks have opened the group `name`, which must be new to the store.
+
+        A group that carries a device's tensors is given that device's `thread`.
+        """
         super().__init__(rank, size)
+        self._thread = thread
         self._store = store
         self._name = name
         gloo: Any = c10d.ProcessGroupGloo  # torch's stubs lack most of it
@@ -82,57 +102,83 @@ class ProcessGroup(Group):
             self._backends = {"cpu": gloo(own_store, rank, size, options)}
         self._backends["cpu"]._set_default_timeout(FOREVER)
 
-    def add_nccl(self, *, abortable: bool = False) -> None:
-        """NCCL connects at the first GPU tensor. Only a non-blocking group aborts safely."""
+    def connect(self, device: torch.device) -> None:
+        """Blocks until all ranks have come. After it, no collective has to connect."""
+        if device.type != "cuda":
+            return
+        assert self._thread
+        self._thread.check()
         os.environ.update(_NCCL_ENVIRONMENT)
         nccl: Any = c10d.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = FOREVER
-        # torch takes streams from a small pool for each priority. This keeps the model's apart.
-        options.is_high_priority_stream = not abortable
-        if abortable:
-            options.config.blocking = 0
-            options.config.max_ctas = _PAIR_BLOCKS
         store = c10d.PrefixStore(f"{self._name}/nccl", self._store)
         self._backends["cuda"] = nccl(store, self.rank, self.size, options)
-
-    def abort(self) -> None:
-        """End whatever NCCL has under way. That can take long, so it gets its own thread."""
-        if nccl := self._backends.pop("cuda", None):
-            threading.Thread(target=nccl.abort, daemon=True).start()
+        with torch.cuda.device(device):
+            for size in _WARM_UP_BYTES:
+                self._run_each_collective(size, device)
+            torch.cuda.synchronize()
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
         x = x.contiguous()
-        with _blaming_peer():
-            self._backend(x)._allgather_base(out.view(-1), x.view(-1)).wait()
+        _run(self._backend(x)._allgather_base, c10d.AllgatherOptions(), out.view(-1), x.view(-1))
         return out
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = torch.empty(sum(received), *x.shape[1:], dtype=x.dtype, device=x.device)
         x = x.contiguous()
-        with _blaming_peer():
-            self._backend(x).alltoall_base(out, x, received, sent).wait()
+        _run(self._backend(x).alltoall_base, c10d.AllToAllOptions(), out, x, received, sent)
         return out
 
     def all_reduce_(self, x: Tensor) -> Tensor:
-        with _blaming_peer():
-            self._backend(x).allreduce([x]).wait()
+        _run(self._backend(x).allreduce, c10d.AllreduceOptions(), [x])
         return x
 
-    # Given a deadline, NCCL's wait blocks this thread as gloo's does, and not only its stream.
+    # Messages between two ranks are for host tensors. `out` must be the size of the message, or
+    # gloo aborts the process.
 
     def send(self, x: Tensor, peer: int, deadline: timedelta) -> None:
         with _blaming_peer():
-            self._backend(x).send([x], peer, _TAG).wait(deadline)
+            self._backends["cpu"].send([x], peer, _TAG).wait(deadline)
 
     def receive(self, out: Tensor, peer: int, deadline: timedelta) -> Tensor:
-        """`out` must be the size of the message, or gloo aborts the process and NCCL hangs."""
         with _blaming_peer():
-            self._backend(out).recv([out], peer, _TAG).wait(deadline)
+            self._backends["cpu"].recv([out], peer, _TAG).wait(deadline)
         return out
 
+    def start_send(self, x: Tensor, peer: int, deadline: timedelta) -> Callable[[], None]:
+        """Returns a function that waits for it. Only `start_receive` gets such a message."""
+        with _blaming_peer():
+            return partial(self._backends["cpu"].send([x], peer, _STARTED_TAG).wait, deadline)
+
+    def start_receive(self, out: Tensor, peer: int, deadline: timedelta) -> Callable[[], None]:
+        with _blaming_peer():
+            return partial(self._backends["cpu"].recv([out], peer, _STARTED_TAG).wait, deadline)
+
+    def disconnect(self) -> None:
+        """End every wait on gloo. Its own `abort` does not, but a timeout closes the sockets."""
+        peer = (self.rank + 1) % self.size
+        with suppress(RuntimeError):
+            never = self._backends["cpu"].recv([torch.empty(1)], peer, _UNUSED_TAG)
+            never.wait(timedelta(milliseconds=1))
+
+    def _run_each_collective(self, size_bytes: int, device: torch.device) -> None:
+        columns = size_bytes // self.size // torch.bfloat16.itemsize
+        x = torch.zeros(self.size, columns, dtype=torch.bfloat16, device=device)
+        self.all_gather(x[0])
+        self.all_to_all(x, [1] * self.size, [1] * self.size)
+        self.all_reduce_(x)
+
     def _backend(self, x: Tensor) -> Any:
-        if (backend := self._backends.get(x.device.type)) is None:
-            raise RuntimeError("the group was aborted")
-        return backend
+        if self._thread:
+            self._thread.check()
+        return self._backends[x.device.type]
+
+
+def _run(collective: Callable[..., Any], options: Any, *operands: object) -> None:
+    """NCCL queues it on the current stream, and returns nothing to wait for."""
+    options.asyncOp = False
+    with _blaming_peer():
+        if (work := collective(*operands, options)) is not None:
+            work.wait()

@@ -1,118 +1,100 @@
-"""The connection from one prefill rank to one decode rank: a two-rank group, and a thread for it.
+"""The host's connection from a prefill rank to a decode rank: a gloo group, and a thread for it.
 
-Chunks travel in order, each a header and then its bytes. Both ends work on copies, so a transfer
-that is cancelled or cut off can never touch a page that has since gone to another request.
+These threads never touch a device. They carry headers in order, and on the route through host
+memory each chunk's bytes follow its header.
 
-A header is four int64s: transfer × cache groups + group, offset, pages and bytes.
+A header is four int64s: transfer × cache groups + group, offset, pages and bytes. On a direct link
+two more give the range of buffers. The host route is the whole protocol of release 0.1.0.
 """
 
 import hmac
-import socket
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from queue import SimpleQueue
 
 import torch
-from torch import Tensor
 
-from baton_core.network import split_address
 from baton_engine.cache.description import KVShard, page_bytes
-from baton_engine.distributed.devices import CPU, Marker
 from baton_engine.distributed.process_groups import (
     FOREVER,
     Interface,
     PeerLostError,
     ProcessGroup,
     Store,
-    join_store,
 )
+from baton_engine.handoff.chunks import ChunkHeader, KVChunk
+from baton_engine.handoff.rendezvous import CONNECT_DEADLINE, reach_store, wait_until
 from baton_engine.scheduling.plan import LinkSpec
 
-_SENDER = 0
-_RECEIVER = 1
-_CONNECT_DEADLINE = timedelta(seconds=5)  # for a port that is known to be listening
-# gloo does not notice a peer that dies in the middle of a message, so each gets a deadline.
-_CHUNK_DEADLINE = timedelta(seconds=60)
-_FIRST_POLL_SECONDS = 0.001
-_LAST_POLL_SECONDS = 0.05
-
-
-@dataclass(frozen=True, eq=False)
-class KVChunk:
-    """A copy of one shard of consecutive pages."""
-
-    transfer: int
-    group: int
-    offset: int  # in pages, from the start of the group's part of the transfer
-    pages: int
-    shard: KVShard
-    data: Tensor
+SENDER = 0
+RECEIVER = 1
+# Neither gloo nor NCCL notices every peer that dies in the middle of a message.
+CHUNK_DEADLINE = timedelta(seconds=60)
 
 
 @dataclass(frozen=True, slots=True)
 class PairSpec:
-    name: str  # the same at both ends, and never used again
     link: LinkSpec
+    source: int  # a rank of the sending worker
+    target: int  # a rank of the receiving worker
     interface: Interface
-    device: torch.device
     patience: timedelta  # for the other end, whose rank may be in the middle of a step
     shards: list[KVShard]  # what the pair carries of each cache group
     page_size: int
+    wake: Callable[[], None]  # tells the step thread that there is news
+
+    @property
+    def name(self) -> str:
+        """The same at both ends, and never used again."""
+        return f"{self.link.id}/{self.source}>{self.target}"
 
 
-class _End(ABC):
+class PairEnd(ABC):
     def __init__(self, spec: PairSpec, side: int) -> None:
         self.spec = spec
+        self.side = side
         self.is_connected = False
         self.failure: str | None = None
-        self._side = side
-        self._group: ProcessGroup | None = None
+        self.group: ProcessGroup | None = None
         self._is_closed = threading.Event()
         threading.Thread(target=self._run, name=spec.name, daemon=True).start()
 
     def close(self) -> None:
+        """The step thread calls it, also when the pair has failed."""
         self._is_closed.set()
-        if group := self._group:
-            group.abort()
 
     @abstractmethod
-    def transfer_chunks(self, group: ProcessGroup, medium: torch.device) -> None: ...
+    def _carry(self, group: ProcessGroup) -> None: ...
 
     def _run(self) -> None:
         spec = self.spec
         try:
-            self._group = group = self._connect()
+            self.group = self._connect()
             if spec.link.key:
-                _authenticate(group, spec)
-            medium = _choose_medium(group, spec.device)
+                _authenticate(self.group, spec)
+            self.group.exchange([b"", b""])  # release 0.1.0 would name its GPU, to use NCCL
             self.is_connected = True
-            with ExitStack() as stack:
-                if spec.device.type == "cuda":  # its own stream, so that no step waits for a peer
-                    stack.enter_context(torch.cuda.device(spec.device))
-                    stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
-                self.transfer_chunks(group, medium)
+            spec.wake()
+            self._carry(self.group)
         except Exception as error:  # whatever it is, the leader has to hear of it
             self.failure = str(error).partition("\n")[0] or type(error).__name__
         finally:
-            self.close()
-            self._group = None  # closes its socket, which is how the other end learns of it
+            self.group = None  # closes its socket, which is how the other end learns of it
+            spec.wake()
 
     def _connect(self) -> ProcessGroup:
         spec = self.spec
-        _check_reachable(spec.link.rendezvous)
-        store = join_store(spec.link.rendezvous, spec.patience)
+        store = reach_store(spec.link.rendezvous, spec.patience)
         self._wait_for_other_end(store)
-        store.set_timeout(_CONNECT_DEADLINE)
+        store.set_timeout(CONNECT_DEADLINE)
         try:
-            group = ProcessGroup(store, spec.name, self._side, 2, spec.interface)
+            return ProcessGroup(store, spec.name, self.side, 2, spec.interface)
         except PeerLostError as error:
             raise RuntimeError(f"the ranks cannot reach each other's ports: {error}") from None
-        store.set_timeout(spec.patience)  # NCCL uses it later
-        return group
 
     def _wait_for_other_end(self, store: Store) -> None:
         """gloo would wait for it too, but could not be stopped, nor tell a firewall from a step.
@@ -120,74 +102,88 @@ class _End(ABC):
         Any other key under the prefix will do, because an end of release 0.1.0 writes only gloo's.
         """
         prefix = f"{self.spec.name}/"
-        own_key = f"{prefix}end {self._side}"
+        own_key = f"{prefix}end {self.side}"
         store.set(own_key, "here")
-        seconds = _FIRST_POLL_SECONDS
-        while not any(prefix in key and own_key not in key for key in store.list_keys()):
-            if self._is_closed.wait(seconds):
-                raise RuntimeError("the link was closed")
-            seconds = min(2 * seconds, _LAST_POLL_SECONDS)
+        wait_until(
+            lambda: any(prefix in key and own_key not in key for key in store.list_keys()),
+            self._is_closed,
+        )
 
 
-class SendingEnd(_End):
+class SendingEnd(PairEnd):
     def __init__(self, spec: PairSpec) -> None:
-        self._queue: SimpleQueue[tuple[KVChunk, Marker] | None] = SimpleQueue()
-        super().__init__(spec, _SENDER)
+        self.waiting: deque[KVChunk] = deque()  # for the step thread to start them
+        self._messages: SimpleQueue[tuple[list[int], KVChunk | None] | None] = SimpleQueue()
+        super().__init__(spec, SENDER)
 
     def send(self, chunk: KVChunk) -> None:
-        self._queue.put((chunk, Marker(self.spec.device)))
+        self.waiting.append(chunk)
+        self.spec.wake()
+
+    def announce(self, chunk: KVChunk) -> None:
+        """Send its header, and on the host route its bytes."""
+        header = chunk.header
+        number = header.transfer * len(self.spec.shards) + header.group
+        values = [number, header.offset, header.pages, len(chunk.data)]
+        if self.spec.link.is_direct:
+            self._messages.put(([*values, header.buffers.start, header.buffers.stop], None))
+        else:
+            self._messages.put((values, chunk))
 
     def close(self) -> None:
-        self._queue.put(None)
+        self.waiting.clear()  # the thread may keep this object alive for long
+        self._messages.put(None)
         super().close()
 
-    def transfer_chunks(self, group: ProcessGroup, medium: torch.device) -> None:
-        while queued := self._queue.get():
-            chunk, filled = queued
-            filled.wait()  # before the header, so that no NCCL kernel spins on a step
-            number = chunk.transfer * len(self.spec.shards) + chunk.group
-            header = torch.tensor([number, chunk.offset, chunk.pages, len(chunk.data)])
-            group.send(header, _RECEIVER, self.spec.patience)
-            group.send(chunk.data.to(medium), _RECEIVER, _CHUNK_DEADLINE)
-            del chunk, queued  # or they would be held until the next chunk comes
+    def _carry(self, group: ProcessGroup) -> None:
+        while message := self._messages.get():
+            values, chunk = message
+            group.send(torch.tensor(values), RECEIVER, self.spec.patience)
+            if chunk:
+                group.send(chunk.data, RECEIVER, CHUNK_DEADLINE)
+            del chunk, message  # or it would be held until the next one comes
+            self.spec.wake()
 
 
-class ReceivingEnd(_End):
+class ReceivingEnd(PairEnd):
     """Runs until the sender closes or dies."""
 
     def __init__(
         self, spec: PairSpec, wait_for_room: Callable[[], None], deliver: Callable[[KVChunk], None]
     ) -> None:
+        """The two callbacks are for chunks that come through host memory."""
+        self.announced: deque[ChunkHeader] = deque()  # for the step thread to receive
         self._wait_for_room = wait_for_room
         self._deliver = deliver
-        super().__init__(spec, _RECEIVER)
+        super().__init__(spec, RECEIVER)
 
-    def transfer_chunks(self, group: ProcessGroup, medium: torch.device) -> None:
+    def _carry(self, group: ProcessGroup) -> None:
         while True:
-            self._wait_for_room()  # before the header, for which the sender waits longest
-            self._deliver(self._receive(group, medium))
+            if self.spec.link.is_direct:
+                self.announced.append(self._receive_header(group))
+            else:
+                self._wait_for_room()  # before the header, for which the sender waits longest
+                self._deliver(self._receive_chunk(group))
+            self.spec.wake()
 
-    def _receive(self, group: ProcessGroup, medium: torch.device) -> KVChunk:
+    def _receive_chunk(self, group: ProcessGroup) -> KVChunk:
+        header = self._receive_header(group)
+        shard = self.spec.shards[header.group]
+        size = header.pages * page_bytes(shard, self.spec.page_size)
+        data = group.receive(torch.empty(size, dtype=torch.uint8), SENDER, CHUNK_DEADLINE)
+        return KVChunk(header, shard, data)
+
+    def _receive_header(self, group: ProcessGroup) -> ChunkHeader:
         spec = self.spec
-        header = group.receive(torch.empty(4, dtype=torch.int64), _SENDER, FOREVER)
-        number, offset, pages, size = header.tolist()
+        values = torch.empty(6 if spec.link.is_direct else 4, dtype=torch.int64)
+        number, offset, pages, size, *bounds = group.receive(values, SENDER, FOREVER).tolist()
         transfer, cache_group = divmod(number, len(spec.shards))
         shard = spec.shards[cache_group]
-        if size != pages * page_bytes(shard, spec.page_size):
+        buffers = range(*bounds) if bounds else range(len(shard))
+        header = ChunkHeader(transfer, cache_group, offset, pages, buffers)
+        if size != pages * page_bytes(header.part_of(shard), spec.page_size):
             raise RuntimeError(f"{pages} pages were announced as {size} bytes")
-        data = torch.empty(size, dtype=torch.uint8, device=medium)
-        data = group.receive(data, _SENDER, _CHUNK_DEADLINE).to(spec.device)
-        if data.is_cuda:  # or this thread could reuse the memory before a step has read it
-            data.record_stream(torch.cuda.default_stream(spec.device))
-        return KVChunk(transfer, cache_group, offset, pages, shard, data)
-
-
-def _check_reachable(address: str) -> None:
-    """A short timeout on the store itself would also count torch's reverse DNS look-up."""
-    try:
-        socket.create_connection(split_address(address), _CONNECT_DEADLINE.total_seconds()).close()
-    except OSError as error:
-        raise RuntimeError(f"a rank cannot reach the bootstrap port {address}: {error}") from None
+        return header
 
 
 def _authenticate(group: ProcessGroup, spec: PairSpec) -> None:
@@ -196,13 +192,3 @@ def _authenticate(group: ProcessGroup, spec: PairSpec) -> None:
     shown = group.all_gather(torch.tensor(list(proofs[group.rank]), dtype=torch.uint8))
     if not hmac.compare_digest(shown.numpy().tobytes(), b"".join(proofs)):
         raise RuntimeError("the other end does not know the mesh secret")
-
-
-def _choose_medium(group: ProcessGroup, device: torch.device) -> torch.device:
-    """NCCL joins two different GPUs. Any other pair of ranks goes through host memory."""
-    own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    first, second = group.exchange([own.encode()] * 2)
-    if not first or not second or first == second:
-        return CPU
-    group.add_nccl(abortable=True)
-    return device

@@ -2,7 +2,9 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from typing import Any
 
 import torch
 
@@ -10,59 +12,97 @@ from baton_core.layout import Layout
 from baton_core.network import join_address
 from baton_engine.cache.description import Buffer
 from baton_engine.cache.storage import KVCache
-from baton_engine.distributed.devices import using
+from baton_engine.distributed.devices import Marker, using
 from baton_engine.distributed.process_groups import host_store
 from baton_engine.handoff.receiver import KVReceiver
 from baton_engine.handoff.sender import KVSender
+from baton_engine.handoff.side import HandoffSide
+from baton_engine.handoff.transports import can_link_directly, transport_of
 from baton_engine.scheduling.plan import KVRecv, KVSend, LinkSpec, ReplicaPlan
 from baton_kernels import Ops
 
-_BUFFER = Buffer("trial.", "keys", 1, 512, torch.bfloat16)
+_BUFFERS = [Buffer(f"trial.{layer}.", "keys", 1, 512, torch.bfloat16) for layer in range(2)]
 _PAGE_SIZE = 64
-_PAGES = list(range(2048))  # 128 MiB
+_PAGES = list(range(1024))  # 64 MiB of each layer, which is enough to leave early
 _PATIENCE = timedelta(seconds=60)
+_TRANSFERS = 2  # the first also connects, and compiles
 
 
-def trial_transfer(source: Ops, target: Ops, host: str) -> float:
+def trial_transfer(source: Ops, target: Ops, host: str, *, through_host: bool = False) -> float:
     """Bytes per second, from cache to cache. Raises `RuntimeError` if they do not arrive intact."""
-    sent = KVCache({_BUFFER: range(1)}, len(_PAGES), _PAGE_SIZE, source)
-    received = KVCache({_BUFFER: range(1)}, len(_PAGES), _PAGE_SIZE, target)
+    shard = dict.fromkeys(_BUFFERS, range(1))
+    sent = KVCache(shard, len(_PAGES), _PAGE_SIZE, source)
+    received = KVCache(shard, len(_PAGES), _PAGE_SIZE, target)
+    for buffer in _BUFFERS:
+        sent[buffer].values.normal_()
+    transports = [transport_of(source.device)], [transport_of(target.device)]
+    is_direct = not through_host and can_link_directly(*transports)
+    store = host_store(host)
+    rendezvous = join_address(host, store.port)
+    link = LinkSpec("trial", rendezvous, Layout(), Layout(), is_direct=is_direct)
+    together = threading.Barrier(2, timeout=2 * _PATIENCE.total_seconds())
     sender = KVSender(sent, 0, host, _PATIENCE)
     receiver = KVReceiver(received, 0, host, _PATIENCE)
-    store = host_store(host)
-    link = LinkSpec("trial", join_address(host, store.port), Layout(), Layout())
-    try:
-        sender.open(link)
-        receiver.open(link)
-        for transfer in range(2):  # the first also connects
-            pages = sent[_BUFFER].values.normal_()[: len(_PAGES)]
-            started = time.perf_counter()
-            with using(source.device):
-                send = KVSend(
-                    link.id, dp_rank=0, transfer=transfer, group=0, offset=0, pages=_PAGES
-                )
-                sender.move_pages(ReplicaPlan(sends=[send]), may_wait=False)
-            with using(target.device):
-                _receive(transfer, sender, receiver)
-            seconds = time.perf_counter() - started
-            if not torch.equal(received[_BUFFER].values[: len(_PAGES)].cpu(), pages.cpu()):
-                raise RuntimeError("the pages that arrived differ from those sent")
-        return pages.nbytes / seconds
-    finally:
-        sender.close(link.id)
-        receiver.close(link.id)
-        for thread in threading.enumerate():  # one still in native code would abort the exit
-            if thread.name.startswith(link.id):
-                thread.join(timeout=5)
+    with ThreadPoolExecutor(2) as pool:  # a thread for each device, as in a mesh
+        runs = [
+            pool.submit(_run, sender, source.device, link, together),
+            pool.submit(_run, receiver, target.device, link, together),
+        ]
+    join_link_threads(link)
+    for run in runs:
+        if (error := run.exception()) and not isinstance(error, threading.BrokenBarrierError):
+            raise error
+    seconds = max(run.result() for run in runs)
+    for buffer in _BUFFERS:
+        pages = [cache[buffer].values[: len(_PAGES)].cpu() for cache in (sent, received)]
+        if not torch.equal(*pages):
+            raise RuntimeError("the pages that arrived differ from those sent")
+    return len(_PAGES) * sent.page_bytes[0] / seconds
 
 
-def _receive(transfer: int, sender: KVSender, receiver: KVReceiver) -> None:
+def join_link_threads(link: LinkSpec) -> None:
+    """A thread that is still in native code would abort the exit of the process."""
+    for thread in threading.enumerate():
+        if thread.name.startswith(link.id):
+            thread.join(timeout=5)
+
+
+def _run(
+    side: HandoffSide[Any], device: torch.device, link: LinkSpec, together: threading.Barrier
+) -> float:
+    """Returns the seconds of the last transfer."""
+    with using(device):
+        side.open(link)
+        try:
+            for transfer in range(_TRANSFERS):
+                started = time.perf_counter()
+                _transfer(side, link, transfer)
+                Marker(device).wait()
+                seconds = time.perf_counter() - started
+                together.wait()
+        except BaseException:
+            together.abort()
+            raise
+        finally:
+            side.close(link.id)
+    return seconds
+
+
+def _transfer(side: HandoffSide[Any], link: LinkSpec, transfer: int) -> None:
+    """Each side takes its own part of the plan."""
+    send = KVSend(link.id, dp_rank=0, transfer=transfer, group=0, offset=0, pages=_PAGES)
+    plan = ReplicaPlan(sends=[send], recvs=[KVRecv(transfer, [_PAGES])])
     deadline = time.monotonic() + _PATIENCE.total_seconds()
-    plan = ReplicaPlan(recvs=[KVRecv(transfer, [_PAGES])])
-    while receiver.move_pages(plan, may_wait=True)[transfer] < len(_PAGES):
-        plan = ReplicaPlan()
-        reports = [*sender.link_reports().values(), *receiver.link_reports().values()]
-        if failure := next((report.failure for report in reports if report.failure), None):
-            raise RuntimeError(failure)
+    side.begin_step(plan)
+    side.on_layer_written(_BUFFERS[0].layer)
+    side.end_step(plan, may_wait=True)
+    while True:
+        report = side.link_reports()[link.id]
+        if report.failure:
+            raise RuntimeError(report.failure)
+        lacks_pages = any(pages < len(_PAGES) for pages in side.pages_in_place().values())
+        if not lacks_pages and not report.unsent_bytes:
+            return
         if time.monotonic() > deadline:
             raise RuntimeError("the pages did not arrive")
+        side.end_step(ReplicaPlan(), may_wait=True)

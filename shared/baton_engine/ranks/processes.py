@@ -15,6 +15,7 @@ from baton_core.network import LOOPBACK, is_loopback_alias, local_host_towards, 
 from baton_core.process import exit_with
 from baton_core.settings import Settings
 from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.distributed.process_groups import (
     Interface,
     PeerLostError,
@@ -58,14 +59,13 @@ def start_followers(settings: Settings, role: Role, meeting_point: str) -> list[
     ]
 
 
-def connect(store: Store, config: EngineConfig, rank: int) -> Topology:
+def connect(store: Store, config: EngineConfig, rank: int, thread: DeviceThread) -> Topology:
     interface = Interface(local_host_towards(store.host))
 
     def join(members: range) -> ProcessGroup:
         name = ",".join(map(str, members))
-        group = ProcessGroup(store, name, members.index(rank), len(members), interface)
-        if config.device.type == "cuda":
-            group.add_nccl()
+        group = ProcessGroup(store, name, members.index(rank), len(members), interface, thread)
+        group.connect(config.device)
         return group
 
     return config.topology(rank, join)
@@ -79,7 +79,8 @@ def _follow(role: Role, index: int, meeting_point: str) -> NoReturn:
     if store.add(f"rank {index}", 1) > 1:  # the addresses in the store are stale, so it would hang
         raise StartupError("the leader has met this rank before, and has to restart too")
     host = settings.peer_host if settings.node_rank == 0 else local_host_towards(store.host)
-    rank = load_rank(config, checkpoint, ops, connect(store, config, index), host)
+    topology = connect(store, config, index, DeviceThread())
+    rank = load_rank(config, checkpoint, ops, topology, host)
     del checkpoint  # unmaps the files
     while True:
         # The leader's watchdog comes first. This one is for a leader that is itself frozen or cut

@@ -1,6 +1,6 @@
 """One rank: its shard of the model and the KV cache, and its part in each step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -9,10 +9,11 @@ from msgspec import msgpack
 from baton_core.heap import release_heap
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.distributed.devices import CPU, using
+from baton_engine.distributed.devices import CPU, Marker, using
 from baton_engine.distributed.topology import Topology
 from baton_engine.handoff.receiver import KVReceiver
 from baton_engine.handoff.sender import KVSender
+from baton_engine.handoff.transports import HOST_ONLY, transport_of
 from baton_engine.models.decoder import Decoder
 from baton_engine.ranks.startup import start_runner
 from baton_engine.scheduling.plan import GrammarMasks, Masks, RankReport, ReplicaPlan, StepPlan
@@ -31,7 +32,7 @@ _REPORTS = msgpack.Decoder(list[RankReport])
 class _Inflight:
     plan: StepPlan
     step: Step | None  # None if no replica has anything to compute
-    received: dict[int, int] = field(default_factory=dict)
+    launched: Marker | None = None  # behind its last kernel
 
 
 class Rank:
@@ -57,6 +58,8 @@ class Rank:
         side = KVSender if config.role == "prefill" else KVReceiver
         patience = timedelta(seconds=config.settings.watchdog_timeout)
         self.handoff = side(cache, topology.rank, host, patience)
+        is_host_only = config.settings.kv_transfer == "host"
+        self._transport = HOST_ONLY if is_host_only else transport_of(config.device)
         self._replica = topology.layout.replica_of(topology.rank)
         self._inflight: list[_Inflight] = []  # oldest first; at most two
 
@@ -86,6 +89,7 @@ class Rank:
     @torch.inference_mode()
     def execute(self, command: Command) -> list[RankReport]:
         """Launch what the command allows, and finish every step but one that stays in flight."""
+        self.handoff.thread.check()
         with using(self.config.device):
             if isinstance(command, GrammarMasks):
                 self._sample(command.replicas[self._replica])
@@ -107,25 +111,35 @@ class Rank:
         for link_id in plan.close_links:
             self.handoff.close(link_id)
         self.runner.update(own)
-        step = self.runner.forward(plan, own.segments) if plan.computes else None
+        self.handoff.begin_step(own)
+        with self.cache.telling(self.handoff.on_layer_written):
+            step = self.runner.forward(plan, own.segments) if plan.computes else None
         self._inflight.append(_Inflight(plan, step))
 
     def _sample(self, masks: Masks) -> None:
-        """Pages move only now, since a draft layer writes its KV while sampling."""
+        """The last pages leave only now, since a draft layer writes its KV while sampling."""
         inflight = self._inflight[-1]
         plan = inflight.plan
         own = plan.replicas[self._replica]
         if inflight.step:
             inflight.step.sample(masks)
-        may_wait = plan.awaits_pages and not plan.computes
-        inflight.received = self.handoff.move_pages(own, may_wait=may_wait)
+            inflight.launched = Marker(self.config.device)
+        is_idle = not any(each.step for each in self._inflight)
+        self.handoff.end_step(own, may_wait=plan.awaits_pages and is_idle)
         if self.config.device == CPU and _frees_much_memory(own):
             release_heap()
 
     def _finish(self, inflight: _Inflight) -> RankReport:
-        outputs = inflight.step.finish() if inflight.step else []
-        links = self.handoff.link_reports()
-        report = RankReport(outputs, inflight.received, links, self.handoff.kv_bytes)
+        handoff = self.handoff
+        if inflight.launched:
+            handoff.poll_until(inflight.launched)
+        report = RankReport(
+            outputs=inflight.step.finish() if inflight.step else [],
+            received=handoff.pages_in_place(),
+            links=handoff.link_reports(),
+            kv_bytes=handoff.kv_bytes,
+            transport=self._transport,
+        )
         if inflight.plan.reports_expert_counts:
             counts = self.model.expert_counts
             report.expert_counts = {layer: counts[layer].tolist() for layer in counts}

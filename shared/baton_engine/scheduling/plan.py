@@ -78,6 +78,13 @@ class KVRecv(Struct):
     pages: list[list[int]]  # for each cache group
 
 
+class Transport(Struct, frozen=True):
+    """How a rank can exchange KV with another device. Without a back end it needs host memory."""
+
+    backend: str = ""
+    device: str = ""  # unique among all machines
+
+
 class LinkSpec(Struct, frozen=True):
     """A connection from the ranks of a prefill worker to those of a decode worker."""
 
@@ -86,6 +93,7 @@ class LinkSpec(Struct, frozen=True):
     sender: Layout
     receiver: Layout
     key: bytes = b""  # each end must prove that it knows this
+    is_direct: bool = False  # from device to device, and not through host memory
 
 
 class ReplicaPlan(Struct):
@@ -105,7 +113,7 @@ class StepPlan(Struct, tag=True):
     replicas: list[ReplicaPlan]
     open_links: list[LinkSpec] = []
     close_links: list[str] = []
-    awaits_pages: bool = False  # some have been sent to this worker, and are not yet in place
+    awaits_pages: bool = False  # a link is connecting, or pages are on their way in or out
     awaits_masks: bool = False  # stop before sampling, until `GrammarMasks` come
     overlaps: bool = False  # leave this step running while the next is planned and launched
     reports_expert_counts: bool = False
@@ -147,6 +155,7 @@ class LinkReport(Struct):
     is_connected: bool
     failure: str | None
     unsent_bytes: int
+    is_busy: bool = False  # it has just carried a chunk, so more may follow
 
 
 class RankReport(Struct):
@@ -156,5 +165,6 @@ class RankReport(Struct):
     received: dict[int, int] = field(default_factory=dict)  # transfer → pages in place
     links: dict[str, LinkReport] = field(default_factory=dict)
     kv_bytes: int = 0  # sent or received since the start
+    transport: Transport = Transport()
     # If the plan asks: by layer, the tokens of each of this rank's expert slots since the start.
     expert_counts: dict[int, list[int]] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from baton_core.process import Drain, is_child
 from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_engine.config.engine_config import EngineConfig
+from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.distributed.process_groups import PeerLostError, Store
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.ranks.machines import Machines, outlast_leader
@@ -105,8 +106,10 @@ async def _lead(
 
 def _load(config: EngineConfig, ops: Ops, store: Store | None) -> Engine:
     checkpoint = open_checkpoint(config)
-    topology = connect(store, config, 0) if store else config.topology(0)
+    thread = DeviceThread()
+    topology = connect(store, config, 0, thread) if store else config.topology(0)
     leader = load_rank(config, checkpoint, ops, topology, config.settings.peer_host)
+    thread.hand_over()  # to the engine's step thread
     return Engine(leader, config.fingerprint(checkpoint.digest()))
 
 
