@@ -24,7 +24,7 @@ from tests.engine.test_handoff import EAGLE, cached_bytes
 from tests.engine.test_handoff_faults import handed_off, refusal, until_trusted
 from tests.support.checkpoints import random_prompt
 from tests.support.nccl import REMOTE_ERROR, FakeNccl
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, wait_for
 from tests.support.workers import Pair, Worker, generation, running, settings_for, workers
 
 DP2 = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
@@ -247,3 +247,26 @@ async def test_an_nccl_error_costs_only_the_link(llama, fake_nccl):
         await until_trusted(pair)
         assert await handed_off(pair, llama, seed=2)
         assert all(comm.is_aborted for comm in first)
+
+
+async def test_pages_that_arrive_during_a_recorded_step_are_not_part_of_its_replays(
+    llama, held_chunks, monkeypatch
+):
+    """A replay would write them again, when they may be another request's."""
+    async with workers(llama, kv_transfer="host") as pair:
+        rank, received_while_recording = pair.decode.ranks[0], []
+        record = rank.cache.ops.record
+
+        def record_as_pages_arrive(function):
+            held_chunks.release()
+            wait_for(lambda: rank.handoff.inbox.received_bytes)
+            recording = record(function)
+            received_while_recording.append(rank.handoff.pages_in_place())
+            return recording
+
+        asking = asyncio.create_task(handed_off(pair, llama))
+        await eventually(lambda: held_chunks and not pair.decode.engine.connector.links.has_work)
+        monkeypatch.setattr(rank.cache.ops, "record", record_as_pages_arrive)
+        await pair.generate(generation(random_prompt(1), 5))
+        assert received_while_recording[0] == {0: 0}
+        assert await asking

@@ -26,7 +26,7 @@ class _CacheRow(NamedTuple):
 
 
 # For each first cache: the tables on its device, by their rows. A graph cannot capture an upload.
-_tables = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_tables = WeakTensorKeyDictionary()
 
 
 @triton.jit

@@ -67,7 +67,7 @@ class SideStream:
         self._device = device
         self._stream: Any = None
         if device.type == "cuda":  # its few blocks go ahead of a step's many
-            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(device, priority=-1)
 
     @property
     def pointer(self) -> int:

@@ -23,7 +23,7 @@ class Inbox:
         self._chunks: list[KVChunk] = []
         self._being_written: deque[tuple[Marker, list[KVChunk]]] = deque()
         # A buffer counts for as long as it lives, so one that a broken link drops is not lost.
-        self._buffers = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+        self._buffers = WeakTensorKeyDictionary()
         self._changed = threading.Condition()
 
     @property

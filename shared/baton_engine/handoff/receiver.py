@@ -45,10 +45,6 @@ class KVReceiver(HandoffSide[ReceivingLink]):
         self._write_arrivals()
         self.kv_bytes = self.inbox.received_bytes
 
-    def on_layer_written(self, prefix: str) -> None:
-        if self.links:
-            self.poll()
-
     def _take_on(self, plan: ReplicaPlan) -> None:
         for recv in plan.recvs:
             self._transfers[recv.transfer] = _Transfer(recv.pages, [0] * len(recv.pages))

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 from msgspec import msgpack
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from baton_core.heap import release_heap
 from baton_engine.cache.storage import KVCache
@@ -112,9 +113,14 @@ class Rank:
             self.handoff.close(link_id)
         self.runner.update(own)
         self.handoff.begin_step(own)
-        with self.cache.telling(self.handoff.on_layer_written):
+        with self.cache.telling(self._on_layer_written):
             step = self.runner.forward(plan, own.segments) if plan.computes else None
         self._inflight.append(_Inflight(plan, step))
+
+    def _on_layer_written(self, prefix: str) -> None:
+        # A CPU records a step under a dispatch mode, and its replays would repeat any page copy.
+        if self.handoff.links and _get_current_dispatch_mode() is None:
+            self.handoff.on_layer_written(prefix)
 
     def _sample(self, masks: Masks) -> None:
         """The last pages leave only now, since a draft layer writes its KV while sampling."""
