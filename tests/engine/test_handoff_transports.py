@@ -26,6 +26,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.nccl import REMOTE_ERROR, FakeNccl
 from tests.support.waiting import eventually, wait_for
 from tests.support.workers import Pair, Worker, generation, running, settings_for, workers
+from tools.gpu_check.collectives import check_binding
 
 DP2 = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
 
@@ -234,6 +235,11 @@ async def test_a_link_has_one_nccl_communicator_on_each_rank(llama, fake_nccl):
     comms = fake_nccl.comms.values()
     assert sorted((comm.rank, comm.size) for comm in comms) == [(rank, 4) for rank in range(4)]
     assert all(comm.is_aborted for comm in comms)
+
+
+def test_the_gpu_check_connects_and_aborts_a_single_rank(fake_nccl):
+    check_binding()
+    assert [(comm.size, comm.is_aborted) for comm in fake_nccl.comms.values()] == [(1, True)]
     assert nccl.version() == 22809
 
 

@@ -13,6 +13,7 @@ from baton_core.layout import Layout
 from baton_core.network import LOOPBACK, join_address
 from baton_engine.cache.description import Buffer
 from baton_engine.cache.storage import KVCache
+from baton_engine.distributed import nccl
 from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.distributed.devices import CPU, Marker, using
 from baton_engine.distributed.process_groups import Interface, ProcessGroup, host_store, join_store
@@ -95,10 +96,22 @@ def run_rank(rank: int, size: int, kind: str, meeting_point: str) -> None:
         say("all-gather, all-to-all and all-reduce are right, eagerly and in a graph")
         say(f"all-to-all sends {bytes_per_second(group, device) / 1e9:.1f} GB/s from each rank")
 
+        if size == 1 and kind == "cuda":
+            check_binding()
+            say(f"a non-blocking communicator of NCCL {nccl.version()} connects and aborts")
         if size > 1:
             check_lost_peer(group, device, meeting_point)
             check_collectives(group, device, torch.bfloat16)
             say("the model's communicator runs beside a stalled transfer, and outlives its abort")
+
+
+def check_binding() -> None:
+    """All that one GPU can show of a link's communicator."""
+    handle = nccl.Handle()
+    handle.connect(nccl.new_unique_id(), rank=0, size=1)
+    while handle.is_in_progress():
+        time.sleep(0.01)
+    nccl.abort([handle])
 
 
 def check_lost_peer(group: ProcessGroup, device: torch.device, rendezvous: str) -> None:
