@@ -216,10 +216,11 @@ async def test_a_helper_thread_that_calls_a_communicator_fails_the_test(llama, m
             await pair.generate(generation(random_prompt(30)))
 
 
-async def test_a_process_group_refuses_a_second_thread_unless_it_is_handed_over():
+async def test_a_process_group_refuses_a_second_thread_once_its_rank_has_loaded():
     thread = DeviceThread()
     group = ProcessGroup(host_store(LOOPBACK), "model", 0, 1, Interface(LOOPBACK), thread)
     await asyncio.to_thread(group.all_gather, torch.ones(1))
+    group.all_gather(torch.ones(1))
     thread.hand_over()
     assert group.all_reduce_(torch.ones(1)) == 1
     with pytest.raises(WrongThreadError):

@@ -52,9 +52,9 @@ def generation(prompt, max_tokens=8, sampling=GREEDY, **options):
 def checked(group, thread):
     """Its collectives refuse a second thread, as those of a process group do."""
 
-    def run(collective, *operands):
-        thread.check()
-        return collective(*operands)
+    def run(collective, x, *counts):
+        thread.check_collective(x)
+        return collective(x, *counts)
 
     for name in "all_gather", "all_to_all", "all_reduce_":
         setattr(group, name, partial(run, getattr(group, name)))

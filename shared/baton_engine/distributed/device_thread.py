@@ -2,6 +2,8 @@
 
 import threading
 
+from torch import Tensor
+
 
 class WrongThreadError(AssertionError):
     """A bug in Baton. It is no `RuntimeError`, so that nothing takes it for a lost peer."""
@@ -17,6 +19,7 @@ class DeviceThread:
     def __init__(self) -> None:
         self._owner: threading.Thread | None = None
         self._violation: str | None = None
+        self._is_loading = True
 
     def check(self) -> None:
         """After a violation it raises in every thread, since a helper's error might go unseen."""
@@ -27,6 +30,12 @@ class DeviceThread:
         if self._violation:
             raise WrongThreadError(self._violation)
 
+    def check_collective(self, x: Tensor) -> None:
+        """While a rank loads, helper threads may exchange host tensors, which go by gloo."""
+        if not (self._is_loading and x.is_cpu):
+            self.check()
+
     def hand_over(self) -> None:
-        """The present thread has made its last call, and the next caller takes its place."""
+        """The rank has loaded, and the next thread to call is the one that runs its steps."""
+        self._is_loading = False
         self._owner = None

@@ -172,7 +172,7 @@ class ProcessGroup(Group):
 
     def _backend(self, x: Tensor) -> Any:
         if self._thread:
-            self._thread.check()
+            self._thread.check_collective(x)
         return self._backends[x.device.type]
 
 

@@ -79,8 +79,9 @@ def _follow(role: Role, index: int, meeting_point: str) -> NoReturn:
     if store.add(f"rank {index}", 1) > 1:  # the addresses in the store are stale, so it would hang
         raise StartupError("the leader has met this rank before, and has to restart too")
     host = settings.peer_host if settings.node_rank == 0 else local_host_towards(store.host)
-    topology = connect(store, config, index, DeviceThread())
-    rank = load_rank(config, checkpoint, ops, topology, host)
+    thread = DeviceThread()
+    rank = load_rank(config, checkpoint, ops, connect(store, config, index, thread), host)
+    thread.hand_over()
     del checkpoint  # unmaps the files
     while True:
         # The leader's watchdog comes first. This one is for a leader that is itself frozen or cut
