@@ -9,8 +9,7 @@ import pytest
 
 from baton_core.errors import StartupError
 from baton_engine.config.memory import GIB, MemoryBudget
-from baton_engine.connector.connector import SEND_BUDGET_BYTES
-from baton_engine.handoff.receiver import INBOX_BYTES
+from baton_engine.handoff.limits import INBOX_BYTES, SEND_BUDGET_BYTES
 from baton_engine.ranks import loading
 from baton_kernels import Ops
 from tests.support.checkpoints import random_prompt
@@ -57,9 +56,10 @@ def test_graphs_and_buffers_are_counted_where_they_exist():
     assert budget_of("dp", "decode", disable_cuda_graph=True).overhead.graphs == 0
     alone = budget_of("dp", "decode", prefill_workers=0).overhead
     assert alone.transfer_buffers == 0 and 4 * GIB < alone.runtime < decode.runtime
+    assert budget_of("dp", "decode", kv_transfer="host").overhead.runtime == alone.runtime
     prefill = budget_of("dp", "prefill").overhead
-    assert (prefill.graphs, prefill.transfer_buffers) == (0, SEND_BUDGET_BYTES)
-    assert budget_of("cp", "prefill").overhead.transfer_buffers == 2 * 65_536 * 48_856
+    assert (prefill.graphs, prefill.transfer_buffers) == (0, SEND_BUDGET_BYTES + 16 * 79_608)
+    assert budget_of("cp", "prefill").overhead.transfer_buffers == (2 * 65_536 + 64) * 48_856
 
 
 def test_workers_that_share_a_gpu_leave_room_for_both_overheads():

@@ -38,7 +38,9 @@ class MemoryBudget:
 
     @property
     def overhead(self) -> Overhead:
-        return Overhead.of(self.config, self._page_bytes) if self.dedicated else Overhead()
+        if not self.dedicated:
+            return Overhead()
+        return Overhead.of(self.config, self._page_bytes, shares_gpu=self.workers > 1)
 
     @property
     def usable_bytes(self) -> int:

@@ -7,9 +7,8 @@ import torch
 
 from baton_engine.config.activations import step_bytes
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.connector.connector import SEND_BUDGET_BYTES
 from baton_engine.distributed.topology import Group
-from baton_engine.handoff.receiver import INBOX_BYTES
+from baton_engine.handoff.limits import transfer_buffer_bytes
 
 _MIB = 2**20
 # These are others' measurements, rounded up. docs/deploying.md gives their sources.
@@ -31,13 +30,16 @@ class Overhead:
     runtime: int = 0  # the CUDA context, NCCL's communicators, and the tables of running requests
 
     @classmethod
-    def of(cls, config: EngineConfig, page_bytes: int) -> Self:
+    def of(cls, config: EngineConfig, page_bytes: int, *, shares_gpu: bool) -> Self:
         """`page_bytes` are those of one page in every cache group."""
+        runtime = _CONTEXT_BYTES + _collective_bytes(config) + _request_table_bytes(config)
+        if not shares_gpu and config.settings.kv_transfer != "host":
+            runtime += _link_bytes(config)
         return cls(
             activations=config.activation_bytes,
             graphs=_graph_bytes(config),
             transfer_buffers=_transfer_buffer_bytes(config, page_bytes),
-            runtime=_CONTEXT_BYTES + _nccl_bytes(config) + _request_table_bytes(config),
+            runtime=runtime,
         )
 
     @property
@@ -59,21 +61,26 @@ def _graph_bytes(config: EngineConfig) -> int:
 
 
 def _transfer_buffer_bytes(config: EngineConfig, page_bytes: int) -> int:
-    if config.role == "decode":
-        return INBOX_BYTES if config.settings.prefill_workers else 0
+    links, _ = _peers(config)
     chunk_pages = min(config.chunk_size, config.context_limit) // config.settings.page_size
-    return max(SEND_BUDGET_BYTES, 2 * chunk_pages * page_bytes)
+    return transfer_buffer_bytes(config.role, page_bytes, chunk_pages, links) if links else 0
 
 
-def _nccl_bytes(config: EngineConfig) -> int:
+def _collective_bytes(config: EngineConfig) -> int:
+    """What NCCL takes for the groups within a worker."""
     nodes = config.settings.nnodes
     local_peers = min(config.layout.ranks // nodes - 1, _NVLINK_PEERS)
     return (
         _communicators(config) * _COMMUNICATOR_BYTES
         + local_peers * _ALL_TO_ALL_PEER_BYTES
         + (_NETWORK_BYTES if nodes > 1 else 0)
-        + _pairs(config) * _PAIR_BYTES
     )
+
+
+def _link_bytes(config: EngineConfig) -> int:
+    """What NCCL takes for hand-offs. Each link has a communicator, which may use the network."""
+    links, pairs = _peers(config)
+    return links * _NETWORK_BYTES + pairs * _PAIR_BYTES
 
 
 def _communicators(config: EngineConfig) -> int:
@@ -88,16 +95,16 @@ def _communicators(config: EngineConfig) -> int:
     return len(joined)
 
 
-def _pairs(config: EngineConfig) -> int:
-    """The most ranks of the other role that a rank exchanges pages with by NCCL."""
+def _peers(config: EngineConfig) -> tuple[int, int]:
+    """The most workers of the other role that a rank exchanges pages with, and the most ranks."""
     settings = config.settings
-    if settings.kv_transfer == "host":
-        return 0
     if config.role == "decode":
-        peers = settings.prefill_workers * (settings.prefill_tp_size or settings.tp_size)
+        workers = settings.prefill_workers
+        ranks = settings.prefill_tp_size or settings.tp_size
     else:
-        peers = settings.decode_workers * (settings.decode_tp_size or settings.tp_size)
-    return min(peers, settings.max_pairs)
+        workers = settings.decode_workers
+        ranks = settings.decode_tp_size or settings.tp_size
+    return min(workers, settings.max_pairs), min(workers * ranks, max(settings.max_pairs, ranks))
 
 
 def _request_table_bytes(config: EngineConfig) -> int:
