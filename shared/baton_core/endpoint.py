@@ -79,7 +79,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
         self._service_status = service.status
         self._journal = journal
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self.rpc.server)
-        await self.rpc.start("baton.v1.Worker", service.name)
+        await self.rpc.start("baton.v1.Worker", "baton.v1.Experts", service.name)
         try:
             await first_of(
                 self._publish(Topic.HEARTBEAT, self._heartbeats()),

@@ -25,6 +25,8 @@ Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+Quantization = Literal["int4", "int8"]
+
 _SECRETS = ("api_key", "mesh_secret")
 _EXPERTS_STAY = "experts do not move while a worker serves"
 
@@ -48,6 +50,12 @@ class ModelSettings(_Section):
     served_model_name: str | None = _setting(None, "The name in the API. Default: the model path.")
     dtype: Literal["auto", "bfloat16", "float32"] = _setting(
         "auto", "Precision of weights and caches; auto is bfloat16."
+    )
+    quantization: Quantization | None = _setting(
+        None, "Round the weights to integers while loading. Default: the checkpoint's precision."
+    )
+    quantization_cache_dir: Path | None = _setting(
+        None, "Where rounded weights are kept for later starts. Default: ~/.cache/baton/quantized."
     )
     context_length: Count | None = _setting(
         None, "Most tokens in a request. Default: the model's limit, or what the cache holds."

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from baton_kernels.activations import Activations, unquantised
 from baton_kernels.cpu._native import Context, instruction_sets
 from baton_kernels.cpu.arena import Arena, shared_arena
 from baton_kernels.cpu.recording import record
+from baton_kernels.grouped import BITS, BLOCK, Grouped
 from baton_kernels.operands import (
     ExpertShard,
     Matrix,
@@ -73,27 +75,56 @@ class CpuOps(Ops):
             self._context.pack(rows, None if scales is None else _stack(scales), matrix)
         return matrix
 
+    def pack_grouped(self, weight: Grouped) -> Matrix:
+        """The layout is described with `Matrix` and `Groups` in csrc/operands.h."""
+        row_bytes = (
+            -(-weight.inputs // BLOCK[weight.code]) * BLOCK[weight.code] * BITS[weight.code] // 8
+        )
+        across = self._context.panel_width
+        packed = replace(
+            weight,
+            codes=self._panels(weight.codes, row_bytes // 4, 4 * across, torch.uint8),
+            scales=self._pack_across(weight.scales),
+            zeros=None if weight.zeros is None else self._pack_across(weight.zeros),
+            factors=None if weight.factors is None else self._pack_across(weight.factors),
+        )
+        matrix = Matrix(weight.shape, packed.codes, grouped=packed)
+        if not weight.codes.is_meta and not self._arena.filled:
+            self._context.pack(_stack(_padded(weight.codes, row_bytes, axis=-1)), None, matrix)
+        return matrix
+
+    def _pack_across(self, part: Tensor) -> Tensor:
+        """[..., out, length] as panels, in which the rows' values are side by side."""
+        across = self._context.panel_width
+        panels = self._panels(part, part.shape[-1], across, part.dtype)
+        if not part.is_meta and not self._arena.filled:
+            rows = _padded(_stack(part), panels.shape[1] * across, axis=1)
+            panels.copy_(rows.unflatten(1, (panels.shape[1], across)).mT)
+        return panels
+
+    def _panels(self, rows: Tensor, length: int, size: int, dtype: torch.dtype) -> Tensor:
+        count, out, _ = (1, *rows.shape)[-3:]
+        shape = (count, -(-out // self._context.panel_width), length, size)
+        if rows.is_meta:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return self._arena.empty(shape, dtype)
+
     def _empty_matrix(self, weight: Tensor, scales: Tensor | None) -> Matrix:
         """The layout is described with `Matrix` in csrc/operands.h."""
         if weight.dim() not in (2, 3):
             raise ValueError(f"weight must have 2 or 3 axes, not shape {list(weight.shape)}")
         if (weight.dtype == fp8.DTYPE) != (scales is not None):
             raise ValueError("weight must have scales if it is FP8, and only then")
-        count, out, width = (1, *weight.shape)[-3:]
+        width = weight.shape[-1]
         across = self._context.panel_width
-
-        def panels(length: int, size: int, dtype: torch.dtype) -> Tensor:
-            shape = (count, -(-out // across), length, size)
-            if weight.is_meta:
-                return torch.empty(shape, dtype=dtype, device="meta")
-            return self._arena.empty(shape, dtype)
-
         # Widening is exact, so these two stay narrow whatever the precision of the arithmetic.
         stored = weight.dtype if weight.dtype in (torch.bfloat16, fp8.DTYPE) else self.dtype
         return Matrix(
             tuple(weight.shape),
-            panels(-(-width // 2), 2 * across, stored),
-            None if scales is None else panels(fp8.blocks(width), across, torch.float32),
+            self._panels(weight, -(-width // 2), 2 * across, stored),
+            None
+            if scales is None
+            else self._panels(weight, fp8.blocks(width), across, torch.float32),
         )
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
@@ -223,3 +254,14 @@ def _stack(matrices: Tensor) -> Tensor:
     """With three axes, the last of them dense."""
     stack = matrices[None] if matrices.dim() == 2 else matrices
     return stack if stack.stride(-1) == 1 else stack.contiguous()
+
+
+def _padded(x: Tensor, size: int, axis: int) -> Tensor:
+    """With zeros up to that size. torch's `pad` would copy even when there is nothing to add."""
+    if x.shape[axis] == size:
+        return x
+    shape = list(x.shape)
+    shape[axis] = size
+    padded = x.new_zeros(shape)
+    padded.narrow(axis, 0, x.shape[axis]).copy_(x)
+    return padded

@@ -24,6 +24,8 @@ from baton_engine.speculation import Proposer, proposer_for
 from baton_engine.step.graphs import graph_sizes
 from baton_engine.weights.digest import Digest
 from baton_engine.weights.loader import Inventory, Loader
+from baton_engine.weights.quantising.cache import VERSION, QuantisedCache, default_folder
+from baton_engine.weights.quantising.loader import QuantisingLoader
 from baton_engine.weights.sources import Checkpoint, PublishedLayout, Source
 from baton_engine.weights.unread import check_unread
 from baton_kernels import Ops
@@ -71,7 +73,7 @@ class EngineConfig:
             model,
             device,
             chunk_size=_chunk_size(settings, layout),
-            expert_slots=place_experts(settings, model, layout),
+            expert_slots=place_experts(settings, model, layout, role),
             all_reduces=_all_reduces(settings, device),
             graph_batch_sizes=(
                 graph_sizes(settings, _max_running(settings, layout)) if graphs else ()
@@ -155,12 +157,13 @@ class EngineConfig:
         on_read: Callable[[str], object] = lambda name: None,
         exchange: type[ExpertExchange] = ExpertExchange,
     ) -> Decoder:
-        load = Loader(source, ops, topology, on_load=on_load, on_read=on_read)
+        cache = QuantisedCache(self.settings.quantization_cache_dir or default_folder())
+        load = replace(self._loader(source, ops, topology, cache), on_load=on_load, on_read=on_read)
         return self._build(load, self.positions, exchange)
 
     def inventory(self, outline: Source, ops: Ops, rank: int = 0) -> Inventory:
         """What a rank would hold, found by building its model from meta tensors."""
-        load = Loader(outline, ops, self.topology(rank))
+        load = self._loader(outline, ops, self.topology(rank), cache=None)
         self._build(load, 0, ExpertExchange)
         return load.inventory
 
@@ -176,13 +179,23 @@ class EngineConfig:
     def page_meaning(self) -> dict[str, str]:
         """Workers of two releases compare this in an upgrade, so its text must not change."""
         config = self.model.model_dump(exclude={"dtype"})
-        return {
+        entries = {
             "page size": str(self.settings.page_size),
             "page format": str(_PAGE_FORMAT),
             "dtype": str(self.dtype).removeprefix("torch."),
             "cache dtype": self.settings.kv_cache_dtype,
             "draft layer": "on" if self.settings.uses_draft_layer else "off",
-        } | {f"config {name}": str(value) for name, value in config.items()}
+        }
+        if self.settings.quantization:
+            entries["quantization"] = f"{self.settings.quantization}, version {VERSION}"
+        return entries | {f"config {name}": str(value) for name, value in config.items()}
+
+    def _loader(
+        self, source: Source, ops: Ops, topology: Topology, cache: QuantisedCache | None
+    ) -> Loader:
+        if quantization := self.settings.quantization:
+            return QuantisingLoader(source, ops, topology, quantization=quantization, cache=cache)
+        return Loader(source, ops, topology)
 
     def _build(self, load: Loader, positions: int, exchange: type[ExpertExchange]) -> Decoder:
         options = BuildOptions(

@@ -53,6 +53,12 @@ simde__m512i cvtepu16_epi32(simde__m256i x) {
       std::array{simde_mm256_cvtepu16_epi32(halves[0]), simde_mm256_cvtepu16_epi32(halves[1])});
 }
 
+simde__m512i cvtepu8_epi32(simde__m128i x) {
+  std::array<std::uint32_t, 16> out;
+  std::ranges::copy(lanes<std::uint8_t>(x), out.begin());
+  return std::bit_cast<simde__m512i>(out);
+}
+
 simde__m512 cvtph_ps(simde__m256i x) {
   const auto halves = lanes<simde__m128i>(x);
   return std::bit_cast<simde__m512>(
@@ -64,10 +70,12 @@ simde__m512 cvtph_ps(simde__m256i x) {
 #undef _mm512_dpbf16_ps
 #undef _mm512_cvtneps_pbh
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_cvtneps_pbh emulated::cvtneps_pbh
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
+#define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define __m512bh simde__m512bh
 

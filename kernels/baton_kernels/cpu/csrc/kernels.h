@@ -12,6 +12,7 @@ struct alignas(64) Scratch {
   Buffer operands, panels, sums, scores, probabilities, softmax, selection;
   Buffer converted[3];                   // cache rows: two kinds of key, and the values
   const float* const* staged = nullptr;  // the inputs that `operands` holds, during a product
+  Code staged_for = Code::none;          // and the codes that they were rounded for
 };
 
 // A few rows of activations times a few panels of one matrix.
@@ -22,6 +23,7 @@ struct Product {
   const Matrix* weight;
   const Matrix* gate;  // if given, each output is multiplied by silu(gate·x)
   Index matrix, first_panel, panels;
+  bool may_round;  // whether inputs that meet codes may become integers
 };
 
 struct Range {
@@ -63,6 +65,8 @@ struct Kernels {
 
   // `rows` are the panel's rows of the source, in the matrix's type.
   void (*pack)(const Matrix&, Index matrix, Index panel, std::span<const void* const> rows);
+  // A panel of codes as float32 [padded inputs, panel_width].
+  void (*dequantise)(const Matrix&, Index matrix, Index panel, float* out);
   void (*multiply)(const Product&, Scratch&);
   Index (*task_panels)(Index rows);  // how many a Product should have
   // Σ weights[j] · terms[j], skipping null terms.

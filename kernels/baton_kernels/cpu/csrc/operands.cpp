@@ -34,6 +34,44 @@ Matrix::Matrix(Index count, Index out, Index in, Index panel_width, const Tensor
   this->scales = checked_scales(data, scales, {count, panels, blocks, panel_width});
 }
 
+Matrix::Matrix(Index count, Index out, Index in, Index panel_width, const GroupedParts& parts)
+    : name(parts.codes.name),
+      count(count),
+      out(out),
+      in(in),
+      panel_width(panel_width),
+      panels(ceil_div(out, panel_width)),
+      steps(round_up(in, block_inputs(parts.code)) / word_inputs(parts.code)),
+      blocks(ceil_div(in, block_inputs(parts.code))),
+      dtype(Dtype::uint8),
+      data(parts.codes.data),
+      scales(nullptr),
+      code(parts.code) {
+  require(count >= 0 && out >= 0 && in > 0, name, " must have at least one input");
+  require(parts.group >= in || (parts.group > 0 && parts.group % block_inputs(code) == 0), name,
+          " must have groups that are multiples of ", block_inputs(code), ", not ", parts.group);
+  const auto checked = [&](const Tensor& part, Dtype type, Index length, Index width) {
+    part.check(type, {count, panels, length, width});
+    part.check_contiguous();
+    return part.data;
+  };
+  checked(parts.codes, Dtype::uint8, steps, 4 * panel_width);
+  groups.count = ceil_div(in, parts.group);
+  groups.blocks = ceil_div(parts.group, block_inputs(code));
+  groups.scale_dtype = parts.scales.dtype;
+  constexpr Dtype kScaleTypes[] = {Dtype::float32, Dtype::float16, Dtype::bfloat16, Dtype::float8,
+                                   Dtype::uint8};
+  require(std::ranges::count(kScaleTypes, groups.scale_dtype), "scales have an unknown type");
+  groups.scales = checked(parts.scales, groups.scale_dtype, groups.count, panel_width);
+  if (parts.zeros) {
+    groups.zeros =
+        static_cast<std::uint8_t*>(checked(*parts.zeros, Dtype::uint8, groups.count, panel_width));
+  }
+  if (parts.factors) {
+    groups.factors = static_cast<float*>(checked(*parts.factors, Dtype::float32, 1, panel_width));
+  }
+}
+
 void Matrix::check_shape(Index expected_count, Index expected_out, Index expected_in) const {
   require(count == expected_count && out == expected_out && in == expected_in, name, " must be ",
           expected_count, " of [", expected_out, ", ", expected_in, "], not ", count, " of [", out,

@@ -12,11 +12,37 @@ namespace baton {
 constexpr Index kScaleBlock = 128;  // FP8 values that share a scale
 constexpr Index kNoWindow = std::numeric_limits<Index>::max();
 
+// The codes of grouped.py.
+enum class Code { none, int4, int8, fp4 };
+
+constexpr Index block_inputs(Code code) { return code == Code::fp4 ? 16 : 32; }
+constexpr Index word_inputs(Code code) { return code == Code::int8 ? 4 : 8; }
+
+// A `Grouped` of grouped.py, as it arrived.
+struct GroupedParts {
+  Code code;
+  Index group;
+  Tensor codes, scales;
+  std::optional<Tensor> zeros, factors;
+};
+
+// What turns a matrix's codes into weights.
+struct Groups {
+  Index count = 0, blocks = 0;  // in a row, and in a group
+  Dtype scale_dtype = Dtype::other;
+  const void* scales = nullptr;         // [matrices, panels, count, panel_width]
+  const std::uint8_t* zeros = nullptr;  // the same
+  const float* factors = nullptr;       // [matrices, panels, 1, panel_width]
+};
+
 // Packed weights [count, out, in].
 //
 // A *panel* holds as many output rows as two vectors have lanes, side by side. It is a sequence of
 // *steps*, each with two consecutive inputs of every row: [row][2] for bf16 and FP8, so that a
 // 32-bit lane holds a bf16 pair, and [2][row] for float32. An odd width ends with zeros.
+//
+// A step of codes is a 32-bit word for each row, whose first inputs are in the low halves of its
+// bytes (for 4 bits) or of its byte pairs (for 8). Rows are padded to whole blocks of steps.
 struct Matrix {
   const char* name;
   Index count, out, in;
@@ -24,9 +50,12 @@ struct Matrix {
   Dtype dtype;
   void* data;     // [count, panels, steps, 2 × panel_width]
   float* scales;  // [count, panels, blocks, panel_width], for FP8
+  Code code = Code::none;
+  Groups groups;
 
   Matrix(Index count, Index out, Index in, Index panel_width, const Tensor& data,
          const std::optional<Tensor>& scales);
+  Matrix(Index count, Index out, Index in, Index panel_width, const GroupedParts& parts);
 
   void check_shape(Index expected_count, Index expected_out, Index expected_in) const;
 
@@ -35,6 +64,10 @@ struct Matrix {
   template <class Stored>
   Stored* panel(Index matrix, Index index) const {
     return static_cast<Stored*>(data) + (matrix * panels + index) * panel_size();
+  }
+
+  std::uint32_t* panel_codes(Index matrix, Index index) const {
+    return static_cast<std::uint32_t*>(data) + (matrix * panels + index) * steps * panel_width;
   }
 
   float* panel_scales(Index matrix, Index index) const {

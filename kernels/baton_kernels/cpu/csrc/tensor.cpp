@@ -11,7 +11,8 @@ namespace {
 
 const char* describe(Dtype dtype) {
   constexpr const char* kNames[] = {"float32", "float64", "bfloat16", "float8_e4m3fn",
-                                    "uint8",   "int32",   "int64",    "another type"};
+                                    "uint8",   "int32",   "int64",    "float16",
+                                    "another type"};
   return kNames[static_cast<int>(dtype)];
 }
 

@@ -17,9 +17,10 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 enum class Bf16 : std::uint16_t {};
+enum class Half : std::uint16_t {};
 enum class Fp8 : std::uint8_t {};  // e4m3fn
 
-enum class Dtype { float32, float64, bfloat16, float8, uint8, int32, int64, other };
+enum class Dtype { float32, float64, bfloat16, float8, uint8, int32, int64, float16, other };
 
 template <class T>
 inline constexpr Dtype kDtype = Dtype::other;

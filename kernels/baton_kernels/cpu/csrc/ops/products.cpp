@@ -37,7 +37,7 @@ class Batch {
           const Index end = weight.panels * (part + 1) / parts;
           for (Index first = weight.panels * part / parts; first < end; first += wide) {
             tasks.push_back({&inputs[rows.first], &outputs[rows.first], rows.count, &weight, gate,
-                             group.matrix, first, std::min(wide, end - first)});
+                             group.matrix, first, std::min(wide, end - first), context.bfloat16});
           }
         }
       });

@@ -20,7 +20,8 @@ void pack_scales(const View<float>& scales, const Matrix& target, Index matrix, 
 
 void pack(Context& context, const Tensor& weight, const std::optional<Tensor>& scales,
           const Matrix& target) {
-  weight.check(target.dtype, {target.count, target.out, target.in});
+  const Index width = target.code == Code::none ? target.in : 4 * target.steps;
+  weight.check(target.dtype, {target.count, target.out, width});
   weight.check_dense_rows();
   require(scales.has_value() == (target.scales != nullptr), "only FP8 weights have scales");
   View<float> row_scales;
@@ -42,17 +43,23 @@ void pack(Context& context, const Tensor& weight, const std::optional<Tensor>& s
 
 Array<float> embed(Context& context, const Matrix& table, const Tensor& tokens) {
   table.check_shape(1, table.out, table.in);
-  require(table.dtype != Dtype::float8, "table must not be quantised");
+  require(table.dtype != Dtype::float8, "table must not be FP8");
   const auto ids = tokens.list<std::int32_t>(kAny);
   check_indices(ids, table.out, "tokens");
   auto out = context.result<float>({ids.size, table.in});
   const Index width = table.panel_width;
-  context.for_rows(ids.size, table.in * width, [&](Index token, Scratch&) {
+  context.for_rows(ids.size, table.in * width, [&](Index token, Scratch& own) {
     const Index panel = ids[token] / width, lane = ids[token] % width;
     float* row = out.row(token);
-    if (table.dtype == Dtype::float32) {
-      const float* source = table.panel<float>(0, panel) + lane;
-      for (Index k = 0; k < table.in; ++k) row[k] = source[k * width];
+    const auto take_lane = [&](const float* source) {
+      for (Index k = 0; k < table.in; ++k) row[k] = source[k * width + lane];
+    };
+    if (table.code != Code::none) {
+      float* values = own.panels.as<float>(table.blocks * block_inputs(table.code) * width);
+      context.kernels.dequantise(table, 0, panel, values);
+      take_lane(values);
+    } else if (table.dtype == Dtype::float32) {
+      take_lane(table.panel<float>(0, panel));
     } else {
       const Bf16* source = table.panel<Bf16>(0, panel) + 2 * lane;
       for (Index k = 0; k < table.in; ++k) {

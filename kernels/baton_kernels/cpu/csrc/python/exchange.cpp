@@ -44,7 +44,7 @@ constexpr nb::dlpack::dtype kTypes[] = {
     dlpack_type(Code::Float, 32),  dlpack_type(Code::Float, 64),
     dlpack_type(Code::Bfloat, 16), dlpack_type(Code::Float8_E4M3FN, 8),
     dlpack_type(Code::UInt, 8),    dlpack_type(Code::Int, 32),
-    dlpack_type(Code::Int, 64)};
+    dlpack_type(Code::Int, 64),    dlpack_type(Code::Float, 16)};
 static_assert(std::size(kTypes) == std::size_t(Dtype::other));
 
 struct Published {

@@ -27,7 +27,8 @@ nb::dict instruction_sets() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+  if (has_avx512 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16") &&
+      __builtin_cpu_supports("avx512vnni")) {
     sets["avx512"] = nb::capsule(&avx512::kInstructionSet, kCapsuleName);
   }
   if (has_avx512) sets["avx512f"] = nb::capsule(&avx512f::kInstructionSet, kCapsuleName);
@@ -39,14 +40,32 @@ nb::dict instruction_sets() {
 
 // The dataclasses of operands.py are frozen, so they keep their tensors alive during a call.
 
+GroupedParts grouped_parts(handle object, const char* name) {
+  const nb::str text(object.attr("code"));
+  const std::string_view code = text.c_str();
+  require(code == "int4" || code == "int8" || code == "fp4", name, " has an unknown code");
+  return {code == "int4"   ? Code::int4
+          : code == "int8" ? Code::int8
+                           : Code::fp4,
+          nb::cast<Index>(object.attr("group")),
+          borrow(object.attr("codes"), name),
+          borrow(object.attr("scales"), "scales"),
+          borrow_optional(object.attr("zeros"), "zeros"),
+          borrow_optional(object.attr("factors"), "factors")};
+}
+
 Matrix matrix(const Context& context, handle object, const char* name) {
   const auto shape = nb::cast<nb::tuple>(object.attr("shape"));
   const std::size_t rank = shape.size();
   require(rank == 2 || rank == 3, name, " must be a matrix or a stack of matrices");
-  return {
-      rank == 3 ? nb::cast<Index>(shape[0]) : 1, nb::cast<Index>(shape[rank - 2]),
-      nb::cast<Index>(shape[rank - 1]),          context.kernels.panel_width,
-      borrow(object.attr("data"), name),         borrow_optional(object.attr("scales"), "scales")};
+  const Index count = rank == 3 ? nb::cast<Index>(shape[0]) : 1;
+  const Index out = nb::cast<Index>(shape[rank - 2]), in = nb::cast<Index>(shape[rank - 1]);
+  const Index panel_width = context.kernels.panel_width;
+  if (const nb::object grouped = object.attr("grouped"); !grouped.is_none()) {
+    return {count, out, in, panel_width, grouped_parts(grouped, name)};
+  }
+  return {count, out, in, panel_width, borrow(object.attr("data"), name),
+          borrow_optional(object.attr("scales"), "scales")};
 }
 
 Paged paged(handle object, const char* name) {

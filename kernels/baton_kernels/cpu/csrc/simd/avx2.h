@@ -61,4 +61,38 @@ BATON_INLINE Across<Floats> load_step(const Decoded* step) {
   return {_mm256_cvtph_ps(read<__m128i>(inputs)), _mm256_cvtph_ps(read<__m128i>(inputs + kLanes))};
 }
 
+BATON_INLINE Floats load(const Half* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
+
+BATON_INLINE Words extend(const std::uint8_t* source) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<long long>(source))));
+}
+
+BATON_INLINE Words fp4_levels(Words codes) {
+  const __m256i table = _mm256_broadcastsi128_si256(read<__m128i>(kFp4Levels));
+  return Words(_mm256_shuffle_epi8(table, __m256i(codes)));
+}
+
+constexpr int kIntegerRows = 5;
+
+// In assembly, or the compiler would reorder the additions, and spill their terms.
+BATON_INLINE void add_byte_products(Words& sum, Words weights, Words inputs) {
+  Words in_register = sum, products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+x"(in_register), "=&x"(products)
+               : "x"(weights), "x"(inputs));
+  sum = in_register;
+}
+
+BATON_INLINE void add_half_products(Words& sum, Words weights, Words inputs) {
+  Words in_register = sum, products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+x"(in_register), "=&x"(products)
+               : "x"(weights), "x"(inputs));
+  sum = in_register;
+}
+
+BATON_INLINE Ints total_of_byte_products(Words sum) {
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+}
+
 }  // namespace baton::avx2

@@ -8,7 +8,8 @@
 
 #include "simd/prelude.h"
 
-BATON_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
+BATON_BEGIN_TARGET(
+    "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16,avx512vnni")
 #include "simd/avx512.h"
 
 #include "simd/instruction_set.h"

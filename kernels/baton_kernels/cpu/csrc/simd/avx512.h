@@ -1,4 +1,4 @@
-// The primitives of portable.h, for AVX-512 with BF16 and VBMI, and two more for bf16 products.
+// The primitives of portable.h, for AVX-512 with BF16, VBMI and VNNI, and two more for bf16.
 #pragma once
 
 #define BATON_ISA avx512
@@ -59,6 +59,16 @@ BATON_INLINE void decode_step(const Fp8* step, Decoded* target) {
   const Across<Words> pairs = load_pairs(step);
   write(target, pairs.low);
   write(target + kPanelWidth, pairs.high);
+}
+
+BATON_INLINE void add_byte_products(Words& sum, Words weights, Words inputs) {
+  sum = Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
+}
+
+BATON_INLINE Ints total_of_byte_products(Words sum) { return Ints(sum); }
+
+BATON_INLINE void add_half_products(Words& sum, Words weights, Words inputs) {
+  sum = Words(_mm512_dpwssd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
 }
 
 }  // namespace baton::avx512

@@ -30,4 +30,17 @@ BATON_INLINE Floats load(const Fp8* source) {
   return _mm512_cvtph_ps(_mm256_slli_epi16(codes, 7) & _mm256_set1_epi16(kFp8InHalf));
 }
 
+BATON_INLINE Floats load(const Half* source) { return _mm512_cvtph_ps(read<__m256i>(source)); }
+
+BATON_INLINE Words extend(const std::uint8_t* source) {
+  return Words(_mm512_cvtepu8_epi32(read<__m128i>(source)));
+}
+
+BATON_INLINE Words fp4_levels(Words codes) {
+  const __m512i table = _mm512_broadcast_i32x4(read<__m128i>(kFp4Levels));
+  return Words(_mm512_shuffle_epi8(table, __m512i(codes)));
+}
+
+constexpr int kIntegerRows = 6;
+
 }  // namespace baton::BATON_ISA

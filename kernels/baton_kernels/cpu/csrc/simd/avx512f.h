@@ -41,4 +41,25 @@ BATON_INLINE void decode_step(const Fp8* step, Decoded* target) {
   write(target + kPanelWidth, second.low), write(target + kPanelWidth + kLanes, second.high);
 }
 
+// In assembly, or the compiler would reorder the additions, and spill their terms.
+BATON_INLINE void add_byte_products(Words& sum, Words weights, Words inputs) {
+  Words in_register = sum, products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+v"(in_register), "=&v"(products)
+               : "v"(weights), "v"(inputs));
+  sum = in_register;
+}
+
+BATON_INLINE void add_half_products(Words& sum, Words weights, Words inputs) {
+  Words in_register = sum, products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(in_register), "=&v"(products)
+               : "v"(weights), "v"(inputs));
+  sum = in_register;
+}
+
+BATON_INLINE Ints total_of_byte_products(Words sum) {
+  return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
+}
+
 }  // namespace baton::avx512f

@@ -6,6 +6,8 @@
 #include "simd/vector.h"
 #include "simd/panels.h"
 #include "simd/tile.h"
+#include "simd/codes.h"
+#include "simd/integer_products.h"
 #include "simd/products.h"
 #include "simd/rowwise.h"
 #include "simd/key_block.h"
@@ -20,6 +22,7 @@ template <class Operand>
 constexpr Kernels kKernels{
     .panel_width = kPanelWidth,
     .pack = pack,
+    .dequantise = dequantise,
     .multiply = multiply_product<Operand>,
     .task_panels = task_panels,
     .sum_to_float = sum_terms<float>,

@@ -67,4 +67,39 @@ BATON_INLINE void decode_step(const Fp8* step, Decoded* target) {
   }
 }
 
+// Finite values only.
+BATON_INLINE Floats load(const Half* source) {
+  const Words bits = __builtin_convertvector(read<Halves>(source), Words);
+  return Floats((bits & 0x7FFF) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+}
+
+BATON_INLINE Words extend(const std::uint8_t* source) {
+  return __builtin_convertvector(read<Bytes>(source), Words);
+}
+
+// Each byte holds an FP4 code, and becomes its entry of kFp4Levels.
+BATON_INLINE Words fp4_levels(Words codes) {
+  auto bytes = std::bit_cast<std::array<std::uint8_t, sizeof codes>>(codes);
+  for (std::uint8_t& byte : bytes) byte = kFp4Levels[byte];
+  return std::bit_cast<Words>(bytes);
+}
+
+constexpr int kIntegerRows = 4;  // the most in a tile of integer products
+
+// Adds the four products of each lane's bytes: unsigned weights, and signed inputs. A sum may be
+// held in any form that `total_of_byte_products` reads, such as two of 16 bits.
+BATON_INLINE void add_byte_products(Words& sum, Words weights, Words inputs) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += Words(Ints(weights >> shift & 0xFF) * (Ints(inputs << (24 - shift)) >> 24));
+  }
+}
+
+BATON_INLINE Ints total_of_byte_products(Words sum) { return Ints(sum); }
+
+// Adds the two products of each lane's signed halves.
+BATON_INLINE void add_half_products(Words& sum, Words weights, Words inputs) {
+  sum += Words((Ints(weights << 16) >> 16) * (Ints(inputs << 16) >> 16));
+  sum += Words((Ints(weights) >> 16) * (Ints(inputs) >> 16));
+}
+
 }  // namespace baton::portable

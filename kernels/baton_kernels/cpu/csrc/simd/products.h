@@ -8,6 +8,7 @@ constexpr Index kStreamAhead = 4096;  // bytes by which a single pass reads ahea
 
 inline void pack(const Matrix& matrix, Index index, Index panel,
                  std::span<const void* const> rows) {
+  if (matrix.code != Code::none) return pack_codes(matrix, index, panel, rows);
   const auto fill = [&](auto* target) {
     panel_from_rows(rows.data(), rows.size(), matrix.in, target);
   };
@@ -91,13 +92,59 @@ void sweep_as(const Product& task, const Matrix& matrix, const Operand* x, float
   }
 }
 
+// In float32, a panel of codes is widened and then multiplied like any other.
+inline void sweep_widened(const Product& task, const Matrix& matrix, const float* x, float* sums,
+                          Scratch& scratch) {
+  float* weights = scratch.panels.as<float>(matrix.blocks * block_inputs(matrix.code) * kPanelWidth);
+  for (Index panel = 0; panel < task.panels; ++panel) {
+    dequantise(matrix, task.matrix, task.first_panel + panel, weights);
+    const Tile<float, float> tile{.x = x,
+                                  .x_stride = padded_stride<float>(matrix.in + 1),
+                                  .w = weights,
+                                  .panel_stride = 0,
+                                  .steps = ceil_div(matrix.in, 2),
+                                  .sums = sums + panel * kPanelWidth,
+                                  .sums_stride = task.panels * kPanelWidth};
+    multiply_rows(tile, task.rows, 1, [](Index, Index) {});
+  }
+}
+
+// The task's inputs as rows of T, which write(row, target) makes unless the task before left them.
+template <class T, class Write>
+const T* staged(const Product& task, Code code, Index stride, Scratch& scratch,
+                const Write& write) {
+  T* x = scratch.operands.as<T>(task.rows * stride);
+  if (scratch.staged != task.inputs || scratch.staged_for != code) {
+    for (Index r = 0; r < task.rows; ++r) write(task.inputs[r], x + r * stride);
+    scratch.staged = task.inputs;
+    scratch.staged_for = code;
+  }
+  return x;
+}
+
 template <class Operand, class Done>
-void sweep(const Product& task, const Matrix& matrix, const Operand* x, float* sums,
-           Scratch& scratch, const Done& done) {
+void sweep(const Product& task, const Matrix& matrix, float* sums, Scratch& scratch,
+           const Done& done) {
+  const Range all_rows{0, task.rows}, all_columns{0, task.panels * kPanelWidth};
+  if (matrix.code != Code::none && task.may_round) {
+    with_code(matrix.code, [&](auto code) {
+      const auto round = [&](const float* row, auto* target) { round_row(row, matrix.in, target); };
+      const auto* x = staged<InputBlock<code>>(task, code, matrix.blocks, scratch, round);
+      sweep_codes(task, matrix, x, sums);
+    });
+    return done(all_rows, all_columns);
+  }
+  const auto convert = [&](const float* row, Operand* target) { stage(row, matrix.in, 1, target); };
+  const Index stride = padded_stride<Operand>(matrix.in + 1);
+  const Operand* x = staged<Operand>(task, Code::none, stride, scratch, convert);
   if (matrix.dtype == Dtype::float8) sweep_as<Fp8>(task, matrix, x, sums, scratch, done);
   if (matrix.dtype == Dtype::bfloat16) sweep_as<Bf16>(task, matrix, x, sums, scratch, done);
   if constexpr (std::is_same_v<Operand, float>) {
     if (matrix.dtype == Dtype::float32) sweep_as<float>(task, matrix, x, sums, scratch, done);
+    if (matrix.code != Code::none) {
+      sweep_widened(task, matrix, x, sums, scratch);
+      done(all_rows, all_columns);
+    }
   }
 }
 
@@ -108,17 +155,11 @@ inline Index task_panels(Index rows) {
 template <class Operand>
 void multiply_product(const Product& task, Scratch& scratch) {
   const Matrix& weight = *task.weight;
-  const Index x_stride = padded_stride<Operand>(weight.in + 1);
-  Operand* x = scratch.operands.as<Operand>(task.rows * x_stride);
-  if (std::exchange(scratch.staged, task.inputs) != task.inputs) {
-    for (Index r = 0; r < task.rows; ++r) stage(task.inputs[r], weight.in, 1, x + r * x_stride);
-  }
-
   const Index width = task.panels * kPanelWidth, origin = task.first_panel * kPanelWidth;
   float* sums = scratch.sums.as<float>(2 * task.rows * width);
   float* gates = task.gate ? sums + task.rows * width : nullptr;
-  if (gates) sweep(task, *task.gate, x, gates, scratch, [](Range, Range) {});
-  sweep(task, weight, x, sums, scratch, [&](Range rows, Range columns) {
+  if (gates) sweep<Operand>(task, *task.gate, gates, scratch, [](Range, Range) {});
+  sweep<Operand>(task, weight, sums, scratch, [&](Range rows, Range columns) {
     const Index end = std::min(columns.first + columns.count, weight.out - origin);
     for (Index r = rows.first; r < rows.first + rows.count; ++r) {
       for (Index c = columns.first; c < end; c += kLanes) {

@@ -14,6 +14,11 @@ using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
+// FP4's levels, doubled and raised by kFp4Zero, so that they are unsigned integers.
+constexpr int kFp4Zero = 12;
+alignas(16) constexpr std::uint8_t kFp4Levels[] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                   12, 11, 10, 9,  8,  6,  4,  0};
+
 // One value for each row of a panel.
 template <class Vector>
 struct Across {

@@ -1,0 +1,1 @@
+"""`--quantization`: integer weights made while loading, with no calibration data."""
