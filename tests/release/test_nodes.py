@@ -1,11 +1,14 @@
-"""`baton serve` on several nodes: workers that span some of them, and nodes that come back."""
+"""`baton serve` on several nodes, which are launchers on loopback or on hosts of their own."""
 
 from contextlib import ExitStack
+
+import psutil
 
 from baton_core.network import LOOPBACK, free_port
 from tests.support.checkpoints import RECALL, random_prompt
 from tests.support.hosts import Network
 from tests.support.mesh import Command, Gateway
+from tests.support.oracle import oracle
 from tests.support.waiting import wait_for
 
 
@@ -13,6 +16,24 @@ def check_hand_off(mesh, length):
     before = mesh.total("kv_bytes_received")
     mesh.complete(random_prompt(length))
     wait_for(lambda: mesh.total("kv_bytes_received") > before)
+
+
+def test_each_role_gets_a_node(served_v32):
+    port = free_port()
+    flags = [served_v32, "--dtype", "float32", "--port", port, "--mesh-secret", "hush"]
+    flags += ["--nnodes", 2, "--dist-init-addr", f"{LOOPBACK}:{free_port()}"]
+    with Command("serve", *flags, "--node-rank", 1) as second, Command("serve", *flags) as first:
+        first.wait_for_log("baton: serving")
+        mesh = Gateway(port)
+        launchers = {each["role"]: psutil.Process(each["pid"]).ppid() for each in mesh.workers()}
+        assert launchers == {"decode": first.process.pid, "prefill": second.process.pid}
+        prompt = random_prompt(300)
+        oracle(served_v32).check(prompt, mesh.score(prompt))
+        wait_for(lambda: mesh.total("kv_bytes_received"))
+
+        second.process.terminate()
+        assert second.process.wait(20) == 0 and "prefill: draining" in second.log
+        assert mesh.complete(random_prompt(301))["usage"]["completion_tokens"] > 0
 
 
 def test_each_worker_spans_two_of_four_nodes():
