@@ -65,7 +65,7 @@ def random_plans(rng, config, cache):
 @pytest.mark.parametrize(
     ("role", "flags", "rank"),
     [
-        ("decode", DP, 2),
+        ("decode", DP | {"cuda_graph_max_bs": 2}, 2),
         ("prefill", CP, 7),
         ("decode", {"tp_size": 8, "max_running_requests": 40, "cuda_graph_max_bs": 2}, 1),
     ],

@@ -7,11 +7,9 @@ contexts. Triton also has a variant for an argument of 1, and one for a multiple
 from collections.abc import Hashable, Iterator
 from copy import copy
 
-import torch
 from torch import Tensor
 
 from baton_core.generation import Sampling
-from baton_engine.cache.description import page_bytes
 from baton_engine.cache.groups import CacheGroup
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
@@ -72,7 +70,8 @@ def ladder(config: EngineConfig, cache: KVCache) -> Iterator[SyntheticStep]:
     doubling = _powers(2, _SMALLEST_TILE, -(-most // config.layout.cp_size))
     for own_tokens in (1, 2, *doubling):
         yield prompts(own_tokens, longest)
-    for own_tokens in (1, 2, *(size * 3 // 4 | 1 for size in doubling), doubling[-1]):
+    between = [size * 3 // 4 for size in doubling]
+    for own_tokens in (1, 2, *map(_unaligned, [*between, doubling[-1]])):
         yield prompts(own_tokens, 0)
     yield prompts(_MOST_SCORED, 0, count=3)
     for context in _powers(16, _SMALLEST_TILE * 4, longest)[:-1]:
@@ -91,15 +90,16 @@ def _powers(factor: int, first: int, last: int) -> list[int]:
     return [first, *_powers(factor, first * factor, last)] if first < last else [last]
 
 
+def _unaligned(size: int) -> int:
+    """A little less, so that neither it nor its half is even. A slice of it is then unaligned."""
+    return max(size - size % 4 - 1, 1)
+
+
 def _copy_spare_page(cache: KVCache) -> None:
     """Compiles the hand-off's copies. It also zeroes the page: NaN would skew the routing."""
     for shard in cache.groups.values():
-        for count in (1, 2, 16):
-            pages = [cache.spare_page] * count
-            size = count * page_bytes(shard, cache.page_size)
-            zeros = torch.zeros(size, dtype=torch.uint8, device=cache.ops.device)
-            cache.write_pages(pages, shard, zeros)
-            cache.read_pages(pages, shard)
+        page = cache.read_pages([cache.spare_page], shard)
+        cache.write_pages([cache.spare_page], shard, page.zero_())
 
 
 def _shallow_view(model: Decoder) -> Decoder:

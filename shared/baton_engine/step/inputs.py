@@ -81,15 +81,15 @@ class StepInputs:
     @classmethod
     def of(cls, segments: list[Segment], padding: Padding | None = None) -> Self:
         """On the host."""
-        widths = [len(segment.tokens) for segment in segments]
-        if padding:
-            widths = [padding.rows_for(segment) * padding.width for segment in segments]
-            if unused := padding.rows * padding.width - sum(widths):
-                segments = [*segments, Segment(padding.spare_row, [0], 0, next_token=0)]
-                widths.append(unused)
+        if padding and sum(map(padding.rows_for, segments)) < padding.rows:
+            segments = [*segments, Segment(padding.spare_row, [0], 0, next_token=0)]
         lengths = _integers([len(segment.tokens) for segment in segments])
-        firsts = np.cumsum(_integers(widths)) - _integers(widths)
-        owners = np.repeat(np.arange(len(segments)), _integers(widths))
+        widths = lengths
+        if padding:
+            widths = lengths + -lengths % padding.width
+            widths[-1] += padding.rows * padding.width - widths.sum()  # the filler takes the rest
+        firsts = np.cumsum(widths) - widths
+        owners = np.repeat(np.arange(len(segments)), widths)
         offsets = np.arange(len(owners)) - firsts[owners]
         last_offsets = lengths[owners] - 1
         is_padding = offsets > last_offsets

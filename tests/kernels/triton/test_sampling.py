@@ -65,3 +65,9 @@ def test_logprobs(exact, reference, rows, count):
     torch.testing.assert_close(actual[1], expected[1])
     assert_close(actual[0], expected[0])
     assert_close(actual[2], expected[2])
+
+
+def test_a_row_draws_the_same_token_alone_and_in_a_batch(exact):
+    logits, rows = torch.randn(3, 301), rows_of(RULES[3:6])
+    last = SamplingRows(*(getattr(rows, name)[2:] for name in rows.__slots__))
+    assert exact.sample(logits[2:], last) == exact.sample(logits, rows)[2]
