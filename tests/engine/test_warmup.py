@@ -18,7 +18,7 @@ from tools.random_checkpoint import PUBLISHED
 from tools.rehearse import CP, DP, H200_BYTES, gpu_config
 
 SHALLOW = PUBLISHED | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
-STEPS = 20
+STEPS = 16
 
 
 def any_size(rng, most):

@@ -123,4 +123,4 @@ def _kind(part: object) -> Hashable:
     if type(part).__module__.startswith(_LAYER_MODULES):
         names = getattr(part, "__dict__", None) or getattr(part, "__slots__", ())
         return type(part), *(_kind(getattr(part, name)) for name in names)
-    return type(part)
+    return type(part).__qualname__

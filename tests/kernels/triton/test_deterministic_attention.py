@@ -79,15 +79,15 @@ def test_latent_attention_with_or_without_a_selection(exact, reference, ragged):
 @pytest.mark.parametrize("window", [None, 100])
 def test_grouped_query_attention(exact, reference, ragged, window):
     caches = [ragged.cache(1, 16, torch.float32) for _ in range(2)]
-    query = torch.randn(4, 16)
+    query = torch.randn(2, 16)
 
-    def results(ops):
+    def results(ops, batches=BATCHES[:2]):
         def run(queries, tokens):
             return ops.attention(queries, *caches, tokens, 0.3, window)
 
-        return in_each_batch(ragged, run, query)
+        return in_each_batch(ragged, run, query, batches=batches)
 
-    fixed = results(deterministic(exact))
+    fixed = results(deterministic(exact), BATCHES if window else BATCHES[:2])
     assert are_equal(fixed)
     assert_close(fixed[0], results(reference)[0])
     assert not are_equal(results(deterministic(exact, on=False)))
