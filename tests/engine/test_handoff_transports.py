@@ -10,12 +10,15 @@ import torch
 
 from baton_core.network import LOOPBACK
 from baton_engine.cache.storage import KVCache
+from baton_engine.connector.links import LinkTable
+from baton_engine.connector.sending import SendBudget
 from baton_engine.distributed import nccl
 from baton_engine.distributed.device_thread import DeviceThread, WrongThreadError
 from baton_engine.distributed.process_groups import Interface, ProcessGroup, host_store
 from baton_engine.handoff import communicators, receiver, sender
 from baton_engine.handoff.communicators import Communicator, GlooCommunicator
 from baton_engine.handoff.inbox import Inbox
+from baton_engine.handoff.limits import SEND_BUDGET_BYTES, transfer_buffer_bytes
 from baton_engine.handoff.pairs import SENDER, SendingEnd
 from baton_engine.handoff.transports import HOST_ONLY, can_link_directly
 from baton_engine.models.decoder import DecoderLayer
@@ -163,6 +166,15 @@ async def test_the_inbox_holds_no_more_than_its_limit(llama, monkeypatch):
         is_full.set()
         assert await asking
     assert max(held) == 3 * chunk_bytes
+
+
+@pytest.mark.parametrize("links", [1, 4, 32])
+def test_links_that_never_drain_stay_within_the_planned_send_buffers(links):
+    page_bytes = 3 << 20
+    budget = SendBudget(SEND_BUDGET_BYTES, LinkTable(lambda: None))
+    pages = sum(budget.take(f"{link}", 9999, page_bytes) for link in [*range(links)] * 3)
+    planned = transfer_buffer_bytes("prefill", page_bytes, chunk_pages=128, links=links)
+    assert planned / 3 < pages * page_bytes <= planned
 
 
 async def test_a_frozen_peer_is_aborted_on_the_step_thread_while_others_are_served(
