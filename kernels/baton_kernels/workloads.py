@@ -19,6 +19,7 @@ from baton_kernels import (
     TokenMap,
     fp8,
 )
+from baton_kernels.grouped import BITS, Code, Grouped
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,23 @@ TOY = Sizes(
 
 
 @dataclass(frozen=True)
+class WeightFormat:
+    """FP8 or unquantised weights if it has no code."""
+
+    name: str
+    code: Code | None = None
+    group: int = 0
+    scales: torch.dtype = torch.float32
+
+
+UNQUANTISED = WeightFormat("")
+FP8 = WeightFormat("FP8")
+INT4 = WeightFormat("int4", "int4", 128, torch.float16)  # with zeros, as in AWQ
+INT8 = WeightFormat("int8", "int8", 32, torch.float16)
+NVFP4 = WeightFormat("NVFP4", "fp4", 16, fp8.DTYPE)  # with factors
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     run: Callable[[], object]
@@ -73,8 +91,8 @@ def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
     for step in prefill, decode, single:
         yield step.linear(sizes.query_rank + sizes.latent + sizes.rope, sizes.hidden)
         yield step.swiglu()
-        yield step.experts(quantised=True)
-        yield step.experts(quantised=False)
+        yield step.experts(FP8)
+        yield step.experts(UNQUANTISED)
     for step in prefill, single:
         for heads in sizes.heads, sizes.heads // sizes.ranks:
             yield step.latent_attention(heads, ops.dtype, sparse=True)
@@ -86,6 +104,10 @@ def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
         yield step.attention(sizes.window)
     yield decode.latent_attention(sizes.heads, fp8.DTYPE, sparse=True)
     yield prefill.linear(sizes.hidden, sizes.heads * sizes.head_width)
+    yield prefill.experts(INT4)
+    yield single.experts(INT4)
+    yield decode.experts(NVFP4)
+    yield single.linear(sizes.query_rank + sizes.latent + sizes.rope, sizes.hidden, INT8)
     short_prompt = _Step(
         ops, replace(sizes, context=sizes.short_prompt), "short prompt", 1, sizes.short_prompt
     )
@@ -117,13 +139,13 @@ class _Step:
         table = self._random(self.pages).argsort().int().view(sequences, -1)
         self.tokens = TokenMap(sizes.context - length + index % length, index // length, table)
 
-    def linear(self, outputs: int, inputs: int) -> Workload:
+    def linear(self, outputs: int, inputs: int, form: WeightFormat = FP8) -> Workload:
         x = self._activations(inputs)
-        weight = self._matrix(outputs, inputs)
+        weight = self._matrix(outputs, inputs, form=form)
         run = partial(self.ops.linear, x, weight)
         moved = x.nbytes + weight.nbytes + self.count * outputs * x.itemsize
         return self._workload(
-            f"FP8 linear {outputs}×{inputs}", run, x.numel() * outputs, moved, True
+            f"{form.name} linear {outputs}×{inputs}", run, x.numel() * outputs, moved, form is FP8
         )
 
     def linear_per_head(self) -> Workload:
@@ -142,21 +164,21 @@ class _Step:
         moved = x.nbytes + 2 * gate.nbytes + self.count * width * x.itemsize
         return self._workload("FP8 SwiGLU", run, 2 * x.numel() * width, moved, True)
 
-    def experts(self, *, quantised: bool) -> Workload:
+    def experts(self, form: WeightFormat) -> Workload:
         """One rank's share, when the tokens of all the ranks spread evenly over the experts."""
         s = self.sizes
         x = self._random(self.count * s.ranks, s.hidden).to(self.ops.activation_dtype)
         held = s.experts // s.ranks
         pairs = self.count * s.experts_per_token
-        gate, up = (self._matrix(held, s.expert_width, s.hidden, quantised=quantised) for _ in "gu")
-        down = self._matrix(held, s.hidden, s.expert_width, quantised=quantised)
+        gate, up = (self._matrix(held, s.expert_width, s.hidden, form=form) for _ in "gu")
+        down = self._matrix(held, s.hidden, s.expert_width, form=form)
         weights = self._random(len(x), s.experts_per_token)
         chosen = (torch.arange(weights.numel(), device=x.device) % s.experts).int()
         operands = self.ops.input_for(x, gate), chosen.view(weights.shape), weights, gate, up, down
         run = partial(self.ops.experts, *operands, None, ExpertShard(0, s.experts))
         moved = 2 * x.nbytes + 3 * gate.nbytes // held * min(held, pairs)
-        name = "FP8 experts" if quantised else "experts"
-        return self._workload(name, run, 3 * pairs * s.hidden * s.expert_width, moved, quantised)
+        name = f"{form.name} experts".lstrip()
+        return self._workload(name, run, 3 * pairs * s.hidden * s.expert_width, moved, form is FP8)
 
     def latent_attention(self, heads: int, dtype: torch.dtype, *, sparse: bool) -> Workload:
         s = self.sizes
@@ -180,7 +202,7 @@ class _Step:
         s = self.sizes
         queries = self._activations(s.heads, s.head_width + s.rope)
         caches = self._cache(1, s.latent, dtype), self._cache(1, s.rope, self.ops.dtype)
-        key_weight = self._matrix(s.heads, s.latent, s.head_width, quantised=False)
+        key_weight = self._matrix(s.heads, s.latent, s.head_width, form=UNQUANTISED)
         weights = key_weight, self._matrix(s.heads, s.head_width, s.latent)
         scale = (s.latent * s.head_width) ** -0.5  # the weights are not scaled down
         operands = queries, *caches, *weights, self.tokens, self.cached, scale
@@ -287,8 +309,24 @@ class _Step:
             return values, None
         return values, torch.ones(*shape[:-1], fp8.blocks(shape[-1]), device=values.device)
 
-    def _matrix(self, *shape: int, quantised: bool = True) -> Matrix:
-        return self.ops.pack(*self._stored(shape, fp8.DTYPE if quantised else self.ops.dtype))
+    def _matrix(self, *shape: int, form: WeightFormat = FP8) -> Matrix:
+        if form.code is None:
+            return self.ops.pack(*self._stored(shape, fp8.DTYPE if form is FP8 else self.ops.dtype))
+        *rows, inputs = shape
+        groups = -(-inputs // form.group)
+        weight = Grouped(
+            form.code,
+            inputs,
+            form.group,
+            codes=self._bytes(*rows, -(-inputs * BITS[form.code] // 8)),
+            scales=(self._random(*rows, groups).abs() / 8).to(form.scales),
+            zeros=self._bytes(*rows, groups) if form is INT4 else None,
+            factors=self._random(*rows, 1) if form is NVFP4 else None,
+        )
+        return self.ops.pack_grouped(weight)
+
+    def _bytes(self, *shape: int) -> Tensor:
+        return torch.randint(256, shape, dtype=torch.uint8, device=self.ops.device)
 
     def _cache(self, heads: int, width: int, dtype: torch.dtype) -> Paged:
         return Paged(*self._stored((self.pages, heads, self.sizes.page_size, width), dtype))

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_kernels.activations import Activations
+from baton_kernels.gpu.matrices import Operand
 from baton_kernels.gpu.numerics import Block, Pointer, Scalar
 from baton_kernels.gpu.products import (
-    Operand,
     Output,
     product_constants,
     program_tile,
@@ -157,5 +157,5 @@ def expert_product(
         pairs.counts,
         EXPERTS=experts,
         PADDED_EXPERTS=padded(experts),
-        **product_constants(weight, up, tile),
+        **product_constants(x, weight, up, tile),
     )

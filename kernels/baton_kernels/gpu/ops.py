@@ -20,10 +20,11 @@ from baton_kernels.gpu import (
 from baton_kernels.gpu.cache_writes import write_caches
 from baton_kernels.gpu.expanded_attention import expanded_attention, read_latents
 from baton_kernels.gpu.experts import SortedPairs, expert_product, sort_pairs
+from baton_kernels.gpu.matrices import Operand
 from baton_kernels.gpu.pages import copy_pages
-from baton_kernels.gpu.products import Operand
 from baton_kernels.gpu.sums import sum_rows
 from baton_kernels.gpu.target import Target, cdiv
+from baton_kernels.grouped import Grouped
 from baton_kernels.operands import (
     CacheWrite,
     ExpertShard,
@@ -45,7 +46,8 @@ class TritonOps(Ops):
     """No op reads a tensor on the host, so a CUDA graph can capture any of them.
 
     In bf16, whatever is multiplied by FP8 weights or index keys is first quantised to FP8, as the
-    model was trained. In float32 nothing is, and every product is IEEE.
+    model was trained. `Grouped` weights are unpacked to bf16 instead. In float32 nothing is
+    quantised, and every product is IEEE.
     """
 
     name = "Triton"
@@ -68,8 +70,22 @@ class TritonOps(Ops):
         dtype = self.dtype if scales is None else weight.dtype
         data = torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight)
         if scales is not None:
-            scales = torch.empty(scales.mT.shape, device=device).mT.copy_(scales)
+            scales = _column_major(scales.float(), device)
         return Matrix(tuple(weight.shape), data, scales)
+
+    def pack_grouped(self, weight: Grouped) -> Matrix:
+        """The zeros lie as the scales do."""
+        device = "meta" if weight.codes.is_meta else self.device
+        own = replace(
+            weight,
+            codes=torch.empty(weight.codes.shape, dtype=torch.uint8, device=device).copy_(
+                weight.codes
+            ),
+            scales=_column_major(weight.scales, device),
+            zeros=None if weight.zeros is None else _column_major(weight.zeros, device),
+            factors=None if weight.factors is None else _column_major(weight.factors, device),
+        )
+        return Matrix(weight.shape, own.codes, grouped=own)
 
     def input_for(self, x: Activations, weight: Matrix) -> Activations:
         if weight.scales is None or not self._multiplies_in_fp8:
@@ -82,10 +98,9 @@ class TritonOps(Ops):
         dtype = dtype or self.dtype
         if self._uses_cublas(weight):
             return self._cublas_linear(unquantised(x), weight, dtype)
-        outputs, depth = weight.shape
-        splits = products.depth_splits(self.target, len(x), outputs, depth, self.dtype)
+        splits = products.depth_splits(self.target, len(x), weight, self.dtype)
         inputs = Operand.of_input(self.input_for(x, weight), splits)
-        weights = _operand(weight, splits)
+        weights = Operand.of_weight(weight, splits)
         if splits == 1:
             return products.product(self.target, inputs, weights, None, dtype)[:, 0]
         terms = products.product(self.target, inputs, weights, None, torch.float32)
@@ -96,14 +111,14 @@ class TritonOps(Ops):
         by_head = x.transpose(0, 1)
         if not self._uses_cublas(weight):
             return products.product(
-                self.target, Operand.of(by_head), _operand(weight), None, x.dtype
+                self.target, Operand.of(by_head), Operand.of_weight(weight), None, x.dtype
             )
         out = x.new_empty(*x.shape[:2], weight.shape[1])
         torch.bmm(by_head, weight.data.mT, out=out.transpose(0, 1))
         return out
 
     def merge_heads(self, x: Tensor, weight: Matrix, *, for_fp8: bool = False) -> Activations:
-        weights = _operand(weight)
+        weights = Operand.of_weight(weight)
         tile = products.quantising_tile(self.target, len(x), weights, self.dtype)
         if not (tile and for_fp8 and self._multiplies_in_fp8):
             return super().merge_heads(x, weight)
@@ -115,8 +130,15 @@ class TritonOps(Ops):
         return out
 
     def swiglu(self, x: Activations, gate: Matrix, up: Matrix) -> Tensor:
-        inputs = Operand.of_input(self.input_for(x, gate))
-        return products.product(self.target, inputs, _operand(gate), _operand(up), self.dtype)[:, 0]
+        inputs = self._input_operand(x, gate, up)
+        weights = Operand.of_weight(gate), Operand.of_weight(up)
+        return products.product(self.target, inputs, *weights, self.dtype)[:, 0]
+
+    def _input_operand(self, x: Activations, weight: Matrix, up: Matrix | None) -> Operand:
+        """Gate and up share one input, which is FP8 only if they both are."""
+        if up and up.scales is None:
+            weight = up
+        return Operand.of_input(self.input_for(x, weight))
 
     @property
     def _multiplies_in_fp8(self) -> bool:
@@ -124,7 +146,8 @@ class TritonOps(Ops):
 
     def _uses_cublas(self, weight: Matrix) -> bool:
         """It chooses its algorithm, and so its rounding, by the number of rows."""
-        return weight.scales is None and not self.target.deterministic
+        is_unquantised = weight.scales is None and weight.grouped is None
+        return is_unquantised and not self.target.deterministic
 
     def _cublas_linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:
         if dtype == x.dtype:
@@ -306,7 +329,7 @@ class TritonOps(Ops):
         reader: Matrix | None = None,
     ) -> Activations:
         """`reader` is the matrix that will multiply the result."""
-        weights = _operand(weight)
+        weights = Operand.of_weight(weight)
         shape = len(pairs.tokens), weight.shape[1]
         tile = products.quantising_tile(self.target, rows_each, weights, self.dtype)
         out: Activations
@@ -315,10 +338,10 @@ class TritonOps(Ops):
         else:
             out = pairs.tokens.new_empty(shape, dtype=self.dtype)
             tile = products.product_tile(
-                self.target, rows_each, self.dtype, quantised=weights.quantised, gated=bool(up)
+                self.target, rows_each, self.dtype, weights, gated=bool(up)
             )
-        inputs = Operand.of_input(self.input_for(x, weight))
-        up_weights = _operand(up) if up else None
+        inputs = self._input_operand(x, weight, up)
+        up_weights = Operand.of_weight(up) if up else None
         expert_product(self.target, inputs, pairs, weights, up_weights, out, tile)
         return out
 
@@ -341,8 +364,8 @@ class TritonOps(Ops):
         )
 
 
-def _operand(matrix: Matrix, splits: int = 1) -> Operand:
-    return Operand.of(matrix.data, matrix.scales, splits=splits)
+def _column_major(part: Tensor, device: torch.device | str) -> Tensor:
+    return torch.empty(part.mT.shape, dtype=part.dtype, device=device).mT.copy_(part)
 
 
 def _dense(tokens: TokenMap) -> TokenMap:

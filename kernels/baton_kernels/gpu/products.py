@@ -1,10 +1,11 @@
-"""Matrix products that cuBLAS lacks: block-scaled FP8, and gate and up with SwiGLU fused.
+"""Matrix products that cuBLAS lacks: quantised weights, and gate and up with SwiGLU fused.
 
 The tensor cores multiply 128 columns of FP8 at a time. Each such partial product is scaled into a
 float32 total, which also keeps Hopper's short FP8 accumulator from drifting over a long row.
+`Grouped` weights are unpacked to the type of the activations, and their factors scale the total.
 """
 
-from math import gcd
+from math import gcd, lcm
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +15,13 @@ from torch import Tensor
 
 from baton_kernels import fp8
 from baton_kernels.activations import Activations
+from baton_kernels.gpu.matrices import (
+    Operand,
+    load_factors,
+    load_fp8_scales,
+    load_grouped,
+    load_values,
+)
 from baton_kernels.gpu.numerics import (
     FP8_BLOCK,
     Block,
@@ -25,37 +33,13 @@ from baton_kernels.gpu.numerics import (
     store,
 )
 from baton_kernels.gpu.target import Target, cdiv
-from baton_kernels.gpu.tiles import Tile
+from baton_kernels.gpu.tiles import Tile, Work
+from baton_kernels.operands import Matrix
 
 _BAND = tl.constexpr(8)  # row tiles that sweep the weights together, and so share them in L2
+_FEW_ROWS = 16
+_SOME_ROWS = 128
 _QUANTISING_ROWS = 32
-
-
-class Operand(NamedTuple):
-    """A stack of matrices [groups, rows, depth], as one argument of a kernel."""
-
-    data: Any
-    scales: Any  # [groups, rows, ⌈depth/128⌉], or None
-    strides: Any  # of a group and of a row
-    scale_strides: Any
-
-    @classmethod
-    def of(cls, data: Tensor, scales: Tensor | None = None, *, splits: int = 1) -> Self:
-        """A lone matrix becomes a stack of its `splits` ranges of columns."""
-        if data.ndim == 2:
-            data = data.unflatten(1, (splits, -1)).transpose(0, 1)
-            scales = None if scales is None else scales.unflatten(1, (splits, -1)).transpose(0, 1)
-        return cls(data, scales, data.stride()[:2], None if scales is None else scales.stride())
-
-    @classmethod
-    def of_input(cls, x: Activations, splits: int = 1) -> Self:
-        if isinstance(x, Tensor):
-            return cls.of(x, splits=splits)
-        return cls.of(x.values, x.scales, splits=splits)
-
-    @property
-    def quantised(self) -> bool:
-        return self.scales is not None
 
 
 class Output(NamedTuple):
@@ -73,27 +57,13 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def _load(
-    matrix: Operand,
-    group: Scalar,
-    rows: Block,
-    step: Scalar,
-    DEPTH: tl.constexpr,
-    STEP: tl.constexpr,
-) -> Block:
-    inner = step * STEP + tl.arange(0, STEP)[None, :]
-    starts = matrix.data + group * matrix.strides[0] + rows.to(tl.int64) * matrix.strides[1]
-    if DEPTH % STEP == 0:
-        values = tl.load(starts[:, None] + inner)
+def _start(weight: Operand, rows: Block, columns: Block) -> Block:
+    """Unpacked weights must be the left operand, the only one that `wgmma` takes from registers."""
+    if weight.code is None:
+        total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     else:
-        values = tl.load(starts[:, None] + inner, inner < DEPTH, 0.0)
-    return values
-
-
-@triton.jit
-def _load_scales(matrix: Operand, group: Scalar, rows: Block, step: Scalar) -> Block:
-    strides = matrix.scale_strides
-    return tl.load(matrix.scales + group * strides[0] + rows * strides[1] + step * strides[2])
+        total = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
+    return total
 
 
 @triton.jit
@@ -108,14 +78,28 @@ def _accumulate(
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
 ) -> Block:
-    b = _load(weight, group, columns, step, DEPTH, STEP)
-    if weight.scales is None:
+    if weight.code is not None:
+        b = load_grouped(weight, group, columns, step, a.dtype, DEPTH, STEP)
+        total = dot(b, tl.trans(a), total)
+    elif weight.scales is None:
+        b = load_values(weight, group, columns, step, DEPTH, STEP)
         total = dot(a, tl.trans(b), total)
     else:
+        b = load_values(weight, group, columns, step, DEPTH, STEP)
         if a.dtype != b.dtype:  # unquantised activations: FP8 widens exactly
             b = narrow(b.to(tl.float32), a.dtype)
         partial = dot(a, tl.trans(b), tl.zeros_like(total))
-        total += partial * a_scales * _load_scales(weight, group, columns, step)[None, :]
+        total += partial * a_scales * load_fp8_scales(weight, group, columns, step)[None, :]
+    return total
+
+
+@triton.jit
+def _finish(total: Block, weight: Operand, group: Scalar, columns: Block) -> Block:
+    """As [rows, columns]."""
+    if weight.factors is not None:
+        total *= load_factors(weight, group, columns)[:, None]
+    if weight.code is not None:
+        total = tl.trans(total)
     return total
 
 
@@ -134,16 +118,18 @@ def tile_product(
     GATED: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
 ) -> Block:
     """x·weightᵀ, or silu(x·weightᵀ) ⊙ x·upᵀ: float32 [rows, columns]. Every index must exist."""
-    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    up_total = tl.zeros_like(total)
+    total = _start(weight, rows, columns)
+    if GATED:
+        up_total = _start(up, rows, columns)
     for step in tl.range((DEPTH + STEP - 1) // STEP, num_stages=STAGES):
-        a = _load(x, x_group, rows, step, DEPTH, STEP)
-        a_scales = 1.0 if x.scales is None else _load_scales(x, x_group, rows, step)[:, None]
+        a = load_values(x, x_group, rows, step, DEPTH, STEP)
+        a_scales = 1.0 if x.scales is None else load_fp8_scales(x, x_group, rows, step)[:, None]
         total = _accumulate(total, a, a_scales, weight, group, columns, step, DEPTH, STEP)
         if GATED:
             up_total = _accumulate(up_total, a, a_scales, up, group, columns, step, DEPTH, STEP)
+    total = _finish(total, weight, group, columns)
     if GATED:
-        total *= tl.sigmoid(total) * up_total
+        total *= tl.sigmoid(total) * _finish(up_total, up, group, columns)
     return total
 
 
@@ -209,43 +195,56 @@ def product_kernel(
 
 
 def product_tile(
-    target: Target, rows: int, dtype: torch.dtype, *, quantised: bool, gated: bool
+    target: Target, rows: int, dtype: torch.dtype, weight: Operand, *, gated: bool
 ) -> Tile:
+    return target.tile(_work(target, rows, weight, gated=gated), dtype)
+
+
+def _work(target: Target, rows: int, weight: Operand, *, gated: bool) -> Work:
     """Few rows are bound by reading the weights, so they get many narrow tiles."""
-    if target.deterministic:  # another shape may use other instructions, which round otherwise
-        return target.tile("product, some rows", dtype)
-    if rows <= 16 and not quantised:
-        return target.tile("product, few rows, unquantised", dtype)
-    if rows <= 16:
-        return target.tile("product, few rows", dtype)
-    if rows <= 128:
-        return target.tile("product, some rows", dtype)
-    return target.tile("gated product" if gated else "product", dtype)
+    # Another shape may use other instructions, which round otherwise.
+    if target.deterministic or _FEW_ROWS < rows <= _SOME_ROWS:
+        return "unpacking product, some rows" if weight.is_grouped else "product, some rows"
+    if weight.is_grouped:
+        if rows <= _FEW_ROWS:
+            return "unpacking product, few rows"
+        return "unpacking gated product" if gated else "unpacking product"
+    if rows <= _FEW_ROWS:
+        return "product, few rows" if weight.is_fp8 else "product, few rows, unquantised"
+    return "gated product" if gated else "product"
 
 
 def quantising_tile(target: Target, rows: int, weight: Operand, dtype: torch.dtype) -> Tile | None:
     """One that can store its result in FP8, if there are so few rows that a launch matters."""
-    is_whole_blocks = weight.quantised and weight.data.shape[1] % fp8.BLOCK == 0
+    is_whole_blocks = weight.is_fp8 and weight.data.shape[1] % fp8.BLOCK == 0
     if rows > _QUANTISING_ROWS or not is_whole_blocks or target.deterministic:
         return None
     return target.tile("product, few rows", dtype)._replace(columns=fp8.BLOCK, warps=8, stages=4)
 
 
-def product_constants(weight: Operand, up: Operand | None, tile: Tile) -> dict[str, int]:
-    _, outputs, depth = weight.data.shape
-    step = 64 if weight.scales is None else fp8.BLOCK  # 128 bytes, the widest swizzle
+def product_constants(
+    x: Operand, weight: Operand, up: Operand | None, tile: Tile
+) -> dict[str, int]:
+    outputs = weight.data.shape[1]
+    depth = x.data.shape[2]
+    is_unquantised = weight.scales is None and (up is None or up.scales is None)
+    step = 64 if is_unquantised else fp8.BLOCK  # 128 bytes, the widest swizzle
     shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STEP": step}
     return {"OUTPUTS": outputs, "DEPTH": depth, "GATED": up is not None, **shape, **tile.options}
 
 
-def depth_splits(target: Target, tokens: int, outputs: int, depth: int, dtype: torch.dtype) -> int:
+def depth_splits(target: Target, tokens: int, weight: Matrix, dtype: torch.dtype) -> int:
     """How to cut the depth of a product that has too few tiles to occupy the GPU."""
-    if depth % fp8.BLOCK:
+    outputs, depth = weight.shape
+    unit = fp8.BLOCK  # a cut falls between two steps, and between two scales
+    if weight.grouped and weight.grouped.group < depth:
+        unit = lcm(unit, weight.grouped.group)
+    if depth % unit:
         return 1
-    tile = product_tile(target, tokens, dtype, quantised=True, gated=False)
+    tile = product_tile(target, tokens, dtype, Operand.of_weight(weight), gated=False)
     row_tiles = 1 if target.deterministic else cdiv(tokens, tile.rows)
     programs = row_tiles * cdiv(outputs, tile.columns)
-    return gcd(target.splits(programs, most=depth // (4 * fp8.BLOCK)), depth // fp8.BLOCK)
+    return gcd(target.splits(programs, most=depth // (4 * fp8.BLOCK)), depth // unit)
 
 
 def product(
@@ -253,9 +252,7 @@ def product(
 ) -> Tensor:
     """Each group of x by its own weight, or its own gate and up: [tokens, groups, outputs]."""
     groups, tokens, _ = x.data.shape
-    tile = product_tile(
-        target, tokens, x.data.dtype, quantised=weight.quantised, gated=up is not None
-    )
+    tile = product_tile(target, tokens, x.data.dtype, weight, gated=up is not None)
     out: Tensor = x.data.new_empty(tokens, groups, weight.data.shape[1], dtype=dtype)
     launch_product(target, x, weight, up, out, tile)
     return out
@@ -266,5 +263,5 @@ def launch_product(
 ) -> None:
     groups, tokens, _ = x.data.shape
     grid = cdiv(tokens, tile.rows) * cdiv(weight.data.shape[1], tile.columns), groups
-    constants = product_constants(weight, up, tile)
+    constants = product_constants(x, weight, up, tile)
     target.launch(product_kernel, grid, x, weight, up, Output.of(out), tokens, **constants)

@@ -27,6 +27,10 @@ Work = Literal[
     "product, few rows",
     "product, few rows, unquantised",  # Triton 3.6 cannot pipeline this one with 16 rows
     "product, some rows",
+    "unpacking gated product",  # these four are for `Grouped` weights
+    "unpacking product",
+    "unpacking product, few rows",
+    "unpacking product, some rows",
 ]
 
 

@@ -48,8 +48,8 @@ def test_linear(ops, reference, tokens, outputs, depth, quantised):
 
 
 def test_a_small_product_is_split_along_its_depth(ops, reference):
-    assert depth_splits(ops.target, 3, 40, 1536, ops.dtype) > 1
     x, (packed, plain) = strided(3, 1536, dtype=ops.dtype), matrices(ops, True, 40, 1536)
+    assert depth_splits(ops.target, 3, packed, ops.dtype) > 1
     expected = reference.linear(as_multiplied(x, True), plain)
     assert_product(ops.linear(x, packed), expected, ops.dtype == torch.bfloat16)
 
