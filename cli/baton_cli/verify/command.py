@@ -18,7 +18,9 @@ def verify(
     model: options.Model = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Also compare with transformers on this checkpoint."),
+        typer.Option(
+            metavar="MODEL", help="Also compare with transformers on this unquantised checkpoint."
+        ),
     ] = None,
     record: Annotated[
         Path | None, typer.Option(help="Save this server's answers, for a later --against.")
@@ -72,10 +74,13 @@ def verify(
                 oracle = import_extra(
                     "baton_cli.verify.checks.reference", "reference", "--reference"
                 )
-                baselines["reference"] = oracle.Reference(reference)
+                original = oracle.Reference(reference)
+                baselines["reference"] = original
             for name, baseline in baselines.items():
                 checks[f"{name} prompts"] = baseline.check_prompts
                 checks[f"{name} scores"] = baseline.check_scores
+            if reference:
+                checks["reference KL"] = original.check_divergence
             say("")
             report = await run_checks(probe, checks, lambda finding: say(str(finding)))
             show(report.as_json(indent=2) if as_json else report.conclusion())

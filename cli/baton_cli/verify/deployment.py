@@ -14,6 +14,8 @@ _FAR_PAST_TOPK = 1024
 class Worker(BaseModel):
     id: str
     role: str
+    device: str
+    ranks: int
     cp_size: int
     dp_size: int
     page_size: int
@@ -27,6 +29,7 @@ class Worker(BaseModel):
     prefix_cache: bool
     kv_bytes_sent: int
     refused_peers: dict[str, str]
+    quantization: str = ""  # release 0.1.0 does not say
 
     @property
     def precision(self) -> Precision:
@@ -34,12 +37,20 @@ class Worker(BaseModel):
             return "fp8"
         return "float32" if self.dtype == "float32" else "bfloat16"
 
+    def rounds_like(self, other: Self) -> bool:
+        """A GPU's deterministic kernels give the same bits only within one layout."""
+        if not (self.batch_invariant and other.batch_invariant and self.kernels == other.kernels):
+            return False
+        layouts = {(each.ranks, each.dp_size, each.cp_size) for each in (self, other)}
+        return self.device == "cpu" or len(layouts) == 1
+
 
 class Deployment(BaseModel):
     """The defaults stand for a server that lists no workers as Baton does."""
 
     workers: list[Worker] = []
     precision: Precision = "bfloat16"
+    quantization: str = ""  # of the weights
     is_exact: bool = False  # whether every path through it should give the same bits
     page_size: int = 16
     chunk_size: int = 0  # these two are 0 if there is none, or it is not known
@@ -58,7 +69,8 @@ class Deployment(BaseModel):
         return cls(
             workers=workers,
             precision=coarsest(worker.precision for worker in workers),
-            is_exact=all(w.batch_invariant and w.kernels == workers[0].kernels for w in workers),
+            quantization=max(worker.quantization for worker in workers),
+            is_exact=all(worker.rounds_like(workers[0]) for worker in workers),
             page_size=decoders[0].page_size,
             chunk_size=max(0, *(worker.chunk_size for worker in workers)),
             index_topk=decoders[0].index_topk,
@@ -86,6 +98,7 @@ class Deployment(BaseModel):
         facts = [
             f"{len(self.of_role('prefill'))} prefill and {len(self.of_role('decode'))} decode",
             self.precision,
+            f"{self.quantization} weights" if self.quantization else "",
             "batch-invariant" if self.is_exact else "",
             f"pages of {self.page_size}",
             f"chunks of {self.chunk_size}" if self.chunk_size else "",

@@ -1,4 +1,4 @@
-"""How large a gap in log-probability rounding can explain."""
+"""How large a gap in log-probability rounding can explain, and how large a KL quantisation can."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,6 +10,12 @@ Precision = Literal["float32", "bfloat16", "fp8"]
 _MOST: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.2, "fp8": 0.3}
 _LEAST: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.04, "fp8": 0.06}
 _MARGIN = 3  # times the largest gap that rounding was seen to make
+_EIGHT_BITS = ("int8", "fp8")  # any other name may stand for four
+
+
+def most_kl(quantization: str) -> float:
+    """From an unquantised reference, in nats."""
+    return 0.1 if quantization in _EIGHT_BITS else 0.7
 
 
 def coarsest(precisions: Iterable[Precision]) -> Precision:

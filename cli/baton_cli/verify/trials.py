@@ -26,11 +26,13 @@ class Results(Generic[Case]):
     def usual_gaps(self) -> list[float]:
         return [gap.size for gap in self.passed.values()]
 
-    def finding(self, subject: str, part: str) -> Finding:
+    def finding(self, subject: str, part: str, measure: str = "gap") -> Finding:
         """`subject` names what was compared, and `part` what is at fault if they differ."""
         gaps = self.passed | self.doubtful | self.failed
         worst = max((self.failed or gaps).values(), key=lambda gap: gap.size)
-        amount = worst.problem or f"gap {worst.size:.2g}, where {self.tolerance:.2g} is allowed"
+        amount = (
+            worst.problem or f"{measure} {worst.size:.2g}, where {self.tolerance:.2g} is allowed"
+        )
         if self.failed:
             others = f", but not {_named(self.passed)}" if self.passed else ""
             detail = f"{subject} differ {_named(self.failed)}{others}: {amount}"

@@ -128,9 +128,11 @@ def load_grouped(
         pairs = load_values(matrix, group, rows, step, (DEPTH + 1) // 2, STEP // 2)
         codes = tl.interleave(pairs & 15, pairs >> 4)
 
-    places = _scale_places(matrix, group, rows, step, DEPTH, STEP)
-    scales = _scales_as_floats(_load_as_words(matrix.scales + places))
-    codes = tl.reshape(codes, (places.shape[0], places.shape[1], STEP // places.shape[1]))
+    strides = matrix.scale_strides
+    starts = group * strides[0] + rows * strides[1]
+    offsets = _scale_indices(step, matrix.scale_width, DEPTH, STEP) * strides[2]
+    scales = _scales_as_floats(_load_as_words(matrix.scales + starts, offsets))  # [rows, runs]
+    codes = tl.reshape(codes, (rows.shape[0], offsets.shape[0], STEP // offsets.shape[0]))
     if matrix.code == "fp4":
         # With its bits in a float16's places, E2M1 reads as 2^−14 of its value.
         bits = codes.to(tl.uint16)
@@ -140,44 +142,41 @@ def load_grouped(
     else:
         steps: tl.constexpr = _INT4_STEPS if matrix.code == "int4" else 1
         if matrix.zeros is None:
-            zeros = tl.full(places.shape, _INT4_ZERO if steps > 1 else _INT8_ZERO, tl.uint8)
+            zeros = tl.full(scales.shape, _INT4_ZERO if steps > 1 else _INT8_ZERO, tl.uint8)
         else:
-            zeros = _load_as_words(matrix.zeros + places)
+            zeros = _load_as_words(matrix.zeros + starts, offsets)
         levels = _plus_2_to_the_23(codes * steps) - _plus_2_to_the_23(zeros)[:, :, None]
         scales *= 1.0 / steps
     return narrow(tl.reshape(levels * scales[:, :, None], (rows.shape[0], STEP)), dtype)
 
 
 @triton.jit
-def _scale_places(
-    matrix: Operand,
-    group: Scalar,
-    rows: Block,
-    step: Scalar,
-    DEPTH: tl.constexpr,
-    STEP: tl.constexpr,
+def _scale_indices(
+    step: Scalar, WIDTH: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr
 ) -> Block:
-    """[rows, runs], for the step cut into equal runs of columns that each have one scale."""
-    strides = matrix.scale_strides
-    places = (group * strides[0] + rows * strides[1])[:, None]
-    if matrix.scale_width is not None:
-        width: tl.constexpr = matrix.scale_width
-        run: tl.constexpr = min(width & -width, STEP)  # their greatest common divisor
-        starts = step * STEP + run * tl.arange(0, STEP // run)
-        places += (tl.minimum(starts, DEPTH - 1) // width * strides[2])[None, :]
-    return places
+    """[runs], for the step cut into equal runs of columns that each have one scale."""
+    if WIDTH is None:
+        indices = tl.zeros((1,), tl.int32)
+    else:
+        run: tl.constexpr = min(WIDTH & -WIDTH, STEP)  # their greatest common divisor
+        indices = tl.minimum(step * STEP + run * tl.arange(0, STEP // run), DEPTH - 1) // WIDTH
+    return indices
 
 
 @triton.jit
-def _load_as_words(pointers: Block) -> Block:
-    """`tl.load`, by way of the aligned 4 bytes around each value: Triton prefetches no fewer."""
-    dtype: tl.constexpr = pointers.dtype.element_ty
+def _load_as_words(starts: Block, offsets: Block) -> Block:
+    """[starts, offsets], from the aligned 4 bytes around each value: Triton prefetches no fewer."""
+    dtype: tl.constexpr = starts.dtype.element_ty
+    pointers = starts[:, None] + offsets[None, :]
     if dtype.primitive_bitwidth == 32:
         values = tl.load(pointers)
     else:
-        addresses = pointers.to(tl.int64, bitcast=True)
-        words = tl.load((addresses & -4).to(tl.pointer_type(tl.uint32), bitcast=True))
-        bits = words >> (addresses.to(tl.uint32) & 3) * 8
+        aligned = pointers.to(tl.int64, bitcast=True) & -4
+        words = tl.load(aligned.to(tl.pointer_type(tl.uint32), bitcast=True))
+        # Not from `pointers`, which every stage of the pipeline would then keep in registers.
+        start_bits = starts.to(tl.int64, bitcast=True).to(tl.uint32) * 8
+        offset_bits = offsets.to(tl.uint32) * dtype.primitive_bitwidth
+        bits = words >> ((start_bits[:, None] + offset_bits[None, :]) & 31)
         bits = bits.to(tl.uint8 if dtype.primitive_bitwidth == 8 else tl.uint16)
         values = bits.to(dtype, bitcast=True)
     return values

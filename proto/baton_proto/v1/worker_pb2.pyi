@@ -121,6 +121,7 @@ class WorkerStatus(_message.Message):
     BATCH_INVARIANT_FIELD_NUMBER: _builtins.int
     SUPPORTS_MIN_TOKENS_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     RANK_EXPERT_TOKENS_FIELD_NUMBER: _builtins.int
     EXPERT_IMBALANCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -180,11 +181,13 @@ class WorkerStatus(_message.Message):
     max_queued: _builtins.int
     kernels: _builtins.str
     batch_invariant: _builtins.bool
-    """whether those kernels give the same bits on every path"""
+    """Whether it gives the same bits on every path. On a GPU, that holds only within one layout."""
     supports_min_tokens: _builtins.bool
     """an older worker would ignore that field"""
     weights_digest: _builtins.str
     """of every byte of the weights; empty from release 0.1.0"""
+    quantization: _builtins.str
+    """its --quantization, or else the checkpoint's quant_method, if any"""
     expert_imbalance: _builtins.float
     """The busiest rank's tokens over the mean, each summed over the layers, since the record was
     last started. It is 0 until there are tokens.
@@ -256,12 +259,13 @@ class WorkerStatus(_message.Message):
         batch_invariant: _builtins.bool = ...,
         supports_min_tokens: _builtins.bool = ...,
         weights_digest: _builtins.str = ...,
+        quantization: _builtins.str = ...,
         rank_expert_tokens: _abc.Iterable[_builtins.int] | None = ...,
         expert_imbalance: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "address", b"address", "batch_invariant", b"batch_invariant", "cache_events", b"cache_events", "checkpoint", b"checkpoint", "chunk_size", b"chunk_size", "context_length", b"context_length", "cp_size", b"cp_size", "device", b"device", "dp_size", b"dp_size", "draft_tokens", b"draft_tokens", "draining", b"draining", "dtype", b"dtype", "expert_imbalance", b"expert_imbalance", "handoff_failures", b"handoff_failures", "handoff_seconds", b"handoff_seconds", "handoffs", b"handoffs", "id", b"id", "index_topk", b"index_topk", "kernels", b"kernels", "key_lookahead", b"key_lookahead", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_cache_dtype", b"kv_cache_dtype", "kv_sources", b"kv_sources", "max_queued", b"max_queued", "max_running", b"max_running", "min_handoff_tokens", b"min_handoff_tokens", "model", b"model", "page_size", b"page_size", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "preemptions", b"preemptions", "prefix_cache", b"prefix_cache", "rank_expert_tokens", b"rank_expert_tokens", "ranks", b"ranks", "refused_peers", b"refused_peers", "replica_loads", b"replica_loads", "role", b"role", "running", b"running", "speculation", b"speculation", "supports_min_tokens", b"supports_min_tokens", "verify_steps", b"verify_steps", "waiting", b"waiting", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "address", b"address", "batch_invariant", b"batch_invariant", "cache_events", b"cache_events", "checkpoint", b"checkpoint", "chunk_size", b"chunk_size", "context_length", b"context_length", "cp_size", b"cp_size", "device", b"device", "dp_size", b"dp_size", "draft_tokens", b"draft_tokens", "draining", b"draining", "dtype", b"dtype", "expert_imbalance", b"expert_imbalance", "handoff_failures", b"handoff_failures", "handoff_seconds", b"handoff_seconds", "handoffs", b"handoffs", "id", b"id", "index_topk", b"index_topk", "kernels", b"kernels", "key_lookahead", b"key_lookahead", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_cache_dtype", b"kv_cache_dtype", "kv_sources", b"kv_sources", "max_queued", b"max_queued", "max_running", b"max_running", "min_handoff_tokens", b"min_handoff_tokens", "model", b"model", "page_size", b"page_size", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "preemptions", b"preemptions", "prefix_cache", b"prefix_cache", "quantization", b"quantization", "rank_expert_tokens", b"rank_expert_tokens", "ranks", b"ranks", "refused_peers", b"refused_peers", "replica_loads", b"replica_loads", "role", b"role", "running", b"running", "speculation", b"speculation", "supports_min_tokens", b"supports_min_tokens", "verify_steps", b"verify_steps", "waiting", b"waiting", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

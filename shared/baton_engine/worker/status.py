@@ -12,6 +12,9 @@ def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
     config = leader.config
     settings = config.settings
     cache = leader.cache
+    published = config.model.quantization_config
+    # The fast collectives round each rank's term, of split heads and of split experts alike.
+    rounds_by_layout = config.all_reduces and config.layout.ranks > 1
     return WorkerStatus(
         **asdict(config.layout),
         context_length=leader.context_length,
@@ -20,6 +23,7 @@ def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
         weights_digest=fingerprint.weights_digest,
         device=config.device.type,
         dtype=fingerprint.entries["dtype"],
+        quantization=settings.quantization or (published.quant_method if published else ""),
         kv_cache_dtype=settings.kv_cache_dtype,
         speculation=settings.speculative_algorithm or "",
         page_size=settings.page_size,
@@ -31,6 +35,6 @@ def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
         max_running=settings.max_running_requests,
         max_queued=settings.max_queued_requests,
         kernels=cache.ops.name,
-        batch_invariant=cache.ops.batch_invariant,
+        batch_invariant=cache.ops.batch_invariant and not rounds_by_layout,
         supports_min_tokens=True,
     )

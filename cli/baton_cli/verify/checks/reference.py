@@ -1,32 +1,44 @@
 """transformers as the baseline. These commands need it, and torch, for nothing else."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from baton_cli.client.reply import Position
 from baton_cli.verify.checks.computing import needs_the_indexer
 from baton_cli.verify.checks.prompts import compare_prompts, rendered
 from baton_cli.verify.conversations import CONVERSATIONS, TOOL
+from baton_cli.verify.divergence import divergence
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.mistakes import mistakes
-from baton_cli.verify.probe import Probe
+from baton_cli.verify.passages import PASSAGES
+from baton_cli.verify.probe import NEW_TOKENS, Probe
+from baton_cli.verify.tolerances import most_kl
 from baton_cli.verify.traces import TOP_LOGPROBS, Gap, prompt_gap
 from baton_cli.verify.trials import run_lengths
 from baton_core.checkpoint import locate, read_json
 from baton_core.errors import StartupError
+from baton_core.generation import MAX_LOGPROBS
 
 _Scored = tuple[list[int], list[Position]]  # tokens, and the server's scores of all but the first
+_FOR_KL = {"logprobs": MAX_LOGPROBS, "return_tokens_as_token_ids": True}
+_SHARED_FAULT = "the model's weights or code"
 
 
 class Reference:
     def __init__(self, name: str) -> None:
-        if "quantization_config" in read_json(locate(name, weights=False) / "config.json"):
+        folder = locate(name, weights=False)
+        is_modelopt = (folder / "hf_quant_config.json").exists()
+        if is_modelopt or read_json(folder / "config.json").get("quantization_config"):
             # It takes a block's size from the grid of scales, which is wrong for a partial block.
-            raise StartupError(f"transformers may misread {name}; give an unquantised copy")
+            raise StartupError(f"transformers may misread {name}; give its unquantised original")
         self._folder = locate(name, weights=True)
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -62,38 +74,81 @@ class Reference:
         return compare_prompts(await rendered(probe), expected, "transformers")
 
     async def check_scores(self, probe: Probe) -> Finding:
+        """A quantised server differs by design, so it is judged by KL unless a gap was given."""
+        quantization = probe.deployment.quantization
+        by_kl = bool(quantization) and probe.tolerances.given is None
+        measure = self._kl if by_kl else self._gap
+        tolerance = most_kl(quantization) if by_kl else probe.tolerances.beside("float32")
+        fields = _FOR_KL if by_kl else None
         scored: dict[int, _Scored] = {}
 
         async def trial(length: int) -> Gap:
-            trace = await probe.trace(await probe.prompt(length), echo=True)
+            trace = await probe.trace(await probe.prompt(length), NEW_TOKENS, fields, echo=True)
             tokens = trace.prompt + trace.tokens
             if max(tokens) >= self._model.config.vocab_size:
                 return Gap(problem="the reference has a smaller vocabulary")
             answer = tokens, (trace.read + trace.written)[1:]
             scored.setdefault(length, answer)
-            return await asyncio.to_thread(self._gap, answer)
+            return await asyncio.to_thread(measure, answer)
 
-        results = await run_lengths(probe, trial, probe.tolerances.beside("float32"))
-        part = "the indexer" if needs_the_indexer(results, probe) else "the model's weights or code"
+        results = await run_lengths(probe, trial, tolerance)
+        part = "the indexer" if needs_the_indexer(results, probe) else _SHARED_FAULT
         if failures := [scored[length] for length in results.failed if length in scored]:
-            mistake = await asyncio.to_thread(self._known_mistake, failures, results.tolerance)
-            part = mistake or part
-        return results.finding("its scores and transformers'", part)
+            part = (
+                await asyncio.to_thread(self._known_mistake, failures, measure, tolerance) or part
+            )
+        return results.finding("its scores and transformers'", part, "KL" if by_kl else "gap")
+
+    async def check_divergence(self, probe: Probe) -> Finding:
+        """What quantisation and rounding cost, on ordinary text."""
+        tables = []
+        served = []
+        for passage in PASSAGES:
+            tokens = (await probe.tokenize(prompt=passage))[: probe.longest]
+            if not tokens:
+                raise Unchecked("the server has no /tokenize")
+            if max(tokens) >= self._model.config.vocab_size:
+                raise Unchecked("the reference has a smaller vocabulary")
+            served += (await probe.trace(tokens, 1, _FOR_KL, echo=True)).read[1:]
+            tables.append(await asyncio.to_thread(self._logprobs, tokens))
+        found = divergence(torch.cat(tables), served)
+        limit = most_kl(probe.deployment.quantization)
+        is_sound = found.mean_kl <= limit
+        return Finding(
+            status="ok" if is_sound else "fail",
+            detail=(
+                f"mean KL from transformers {found.mean_kl:.2g}, where {limit:.2g} is allowed; "
+                f"the same top token at {found.same_top_token:.1%} of {found.positions} positions"
+            ),
+            part=None if is_sound else _SHARED_FAULT,
+            tolerance=limit,
+            figures={name: each for name, each in asdict(found).items() if math.isfinite(each)},
+        )
+
+    @torch.no_grad()
+    def _logprobs(self, tokens: list[int]) -> Tensor:
+        """[tokens − 1, vocabulary], for each token but the first."""
+        logits: Tensor = self._model(torch.tensor([tokens])).logits
+        return logits[0, :-1].log_softmax(-1)
+
+    def _kl(self, answer: _Scored) -> Gap:
+        tokens, served = answer
+        return Gap([divergence(self._logprobs(tokens), served).mean_kl])
 
     def _gap(self, answer: _Scored) -> Gap:
         tokens, served = answer
-        with torch.no_grad():
-            table = self._model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         positions = []
-        for token, row in zip(tokens[1:], table, strict=True):
+        for token, row in zip(tokens[1:], self._logprobs(tokens), strict=True):
             listed = [*row.topk(TOP_LOGPROBS).indices.tolist(), token]
             positions.append(Position(str(token), {str(each): float(row[each]) for each in listed}))
         return prompt_gap(served, positions)
 
-    def _known_mistake(self, failures: list[_Scored], tolerance: float) -> str | None:
+    def _known_mistake(
+        self, failures: list[_Scored], measure: Callable[[_Scored], Gap], tolerance: float
+    ) -> str | None:
         """The one that, made on purpose here, gives the server's scores."""
         for description, mistake in mistakes(self._model, max(len(each) for each, _ in failures)):
             with mistake:
-                if all(self._gap(answer).size <= tolerance for answer in failures):
+                if all(measure(answer).size <= tolerance for answer in failures):
                     return description
         return None
