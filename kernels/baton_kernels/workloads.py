@@ -105,7 +105,6 @@ def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
     yield decode.latent_attention(sizes.heads, fp8.DTYPE, sparse=True)
     yield prefill.linear(sizes.hidden, sizes.heads * sizes.head_width)
     yield prefill.experts(INT4)
-    yield single.experts(INT4)
     yield decode.experts(NVFP4)
     yield single.linear(sizes.query_rank + sizes.latent + sizes.rope, sizes.hidden, INT8)
     short_prompt = _Step(

@@ -61,7 +61,6 @@ def test_the_estimate_is_a_close_lower_bound_of_the_exact_kl(tmp_path):
     q = logprobs_of_the_passages(noisy)
     exact = float((p.exp() * (p - q)).sum(1).mean())
     figures = finding(ran, "reference KL")["figures"]
-    print(exact, figures)
     assert 0.8 * exact < figures["mean_kl"] <= exact
     assert figures["positions"] == len(p)
     assert figures["same_top_token"] == int((p.argmax(1) == q.argmax(1)).sum()) / len(p) < 1
@@ -77,7 +76,6 @@ def test_a_quantised_server_passes_with_its_cost_and_a_broken_one_fails(tmp_path
     assert statuses(sound)["reference scores"] == "ok"
     assert finding(sound, "decoding")["tolerance"] == 1e-3
     cost = finding(sound, "reference KL")
-    print(cost, finding(sound, "reference scores"), finding(broken, "reference KL"))
     assert cost["figures"]["mean_kl"] > 1e-4
     assert f"{cost['figures']['same_top_token']:.1%}" in cost["detail"]
     assert list(blamed(by_gap)) == ["reference scores"]

@@ -15,7 +15,7 @@ _EIGHT_BITS = ("int8", "fp8")  # any other name may stand for four
 
 def most_kl(quantization: str) -> float:
     """From an unquantised reference, in nats."""
-    return 0.1 if quantization in _EIGHT_BITS else 0.7
+    return 0.1 if quantization in _EIGHT_BITS else 0.6
 
 
 def coarsest(precisions: Iterable[Precision]) -> Precision:

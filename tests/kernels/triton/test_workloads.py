@@ -1,6 +1,7 @@
 """What holds for every op: it can be captured in a graph, and it can be timed."""
 
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -18,13 +19,19 @@ from baton_kernels.workloads import TOY, Sizes, workloads
 
 
 class Allocations(TorchDispatchMode):
-    total = 0
+    live = 0
+    peak = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if "empty" in op.name():
-            self.total += result.nbytes
+            self._add(result.nbytes)
+            weakref.finalize(result.untyped_storage(), self._add, -result.nbytes)
         return result
+
+    def _add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
 
 
 def test_only_what_torch_does_in_a_kernel_or_two_is_left_to_the_reference():
@@ -80,7 +87,7 @@ def test_the_indexer_takes_bounded_memory_at_the_longest_context():
     indexer = next(workload for workload in everything if workload.name == "indexer, prefill")
     with Allocations() as allocations:
         selected = indexer.run()
-    assert SCORE_BYTES / 2 < allocations.total - selected.nbytes <= SCORE_BYTES
+    assert SCORE_BYTES / 2 < allocations.peak - selected.nbytes <= SCORE_BYTES
 
 
 @pytest.mark.gpu
