@@ -6,6 +6,7 @@ at a fraction of the rate at which it adds.
 
 from typing import Any, NamedTuple, Self
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -77,7 +78,7 @@ def _stacked(part: Tensor, splits: int) -> Tensor:
         return part
     if part.shape[1] == 1:  # it holds for a whole row
         return part.expand(splits, -1, -1)
-    return part.unflatten(1, (splits, -1)).transpose(0, 1)
+    return torch.unflatten(part, 1, (splits, -1)).transpose(0, 1)
 
 
 @triton.jit
@@ -159,7 +160,7 @@ def _scale_indices(
         indices = tl.zeros((1,), tl.int32)
     else:
         run: tl.constexpr = min(WIDTH & -WIDTH, STEP)  # their greatest common divisor
-        indices = tl.minimum(step * STEP + run * tl.arange(0, STEP // run), DEPTH - 1) // WIDTH
+        indices = tl.minimum(tl.arange(0, STEP // run) * run + step * STEP, DEPTH - 1) // WIDTH
     return indices
 
 

@@ -94,9 +94,8 @@ class Reference:
         results = await run_lengths(probe, trial, tolerance)
         part = "the indexer" if needs_the_indexer(results, probe) else _SHARED_FAULT
         if failures := [scored[length] for length in results.failed if length in scored]:
-            part = (
-                await asyncio.to_thread(self._known_mistake, failures, measure, tolerance) or part
-            )
+            mistake = await asyncio.to_thread(self._known_mistake, failures, measure, tolerance)
+            part = mistake or part
         return results.finding("its scores and transformers'", part, "KL" if by_kl else "gap")
 
     async def check_divergence(self, probe: Probe) -> Finding:
