@@ -15,14 +15,17 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from baton_engine.weights.quantising.rounding import quantise
 from baton_kernels import Matrix, Paged, SamplingRows, TokenMap, fp8
 from baton_kernels.cpu import CpuOps
 from baton_kernels.cpu.arena import Arena
+from baton_kernels.grouped import Code
 
 WORKING_SET = 256 << 20  # bytes; several times any last-level cache that two cores can use
 PAGE_SIZE = 16
 VOCABULARY = 49152
 FORMATS = {"bf16": torch.bfloat16, "fp8": fp8.DTYPE}
+CODES: dict[str, Code] = {"int8": "int8", "int4": "int4"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ def copies(nbytes: float) -> range:
 
 @cache
 def matrices(ops: CpuOps, stored: str, *shape: int) -> list[Matrix]:
+    if stored in CODES:
+        one = quantise(torch.randn(shape[-2:]), CODES[stored], 32)
+        stack = one.map(lambda part: part.expand(*shape[:-1], -1))
+        return [ops.pack_grouped(stack) for _ in copies(stack.nbytes)]
     values = torch.randn(shape[-2:]).to(FORMATS[stored]).expand(shape)
     scales = torch.ones(*shape[:-1], fp8.blocks(shape[-1])) if stored == "fp8" else None
     return [ops.pack(values, scales) for _ in copies(values.nbytes)]
@@ -157,6 +164,7 @@ def cases(ops: CpuOps) -> Iterator[tuple[str, Callable[[], Work]]]:
         yield f"overhead {name}", partial(Work, [call] * 1000)
     for stored in FORMATS:
         yield f"pack {stored}", partial(pack, ops, stored)
+    for stored in (*FORMATS, *CODES):
         for out, width in (576, 576), (2048, 1024), (2048, 4096):
             for t in 1, 2, 4, 16, 512:
                 name = f"linear {stored} {out}x{width} T={t}"

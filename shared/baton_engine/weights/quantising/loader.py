@@ -21,7 +21,7 @@ from baton_kernels import Grouped
 from baton_kernels.grouped import BITS
 
 # Values rounded at a time: what a core's own cache holds, or what repays a GPU's launches.
-_CPU_VALUES = 1 << 17
+_CPU_VALUES = 1 << 16
 _GPU_VALUES = 1 << 25
 _MOST_THREADS = 8  # more would only queue for the GIL
 

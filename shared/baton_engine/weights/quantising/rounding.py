@@ -15,7 +15,7 @@ SCALE_DTYPE = torch.bfloat16
 _TINY = 1e-30
 _LARGEST_INT4 = 15
 # Into how many steps to cut a group's range. Above 15 its extremes are clipped, for a finer step.
-_TRIAL_STEPS = (14.4, 14.8, 15.2, 15.6, 16.0, 16.5)
+_TRIAL_STEPS = (14.6, 15.2, 15.8)
 
 
 def quantise(rows: Tensor, code: Code, group: int) -> Grouped:
