@@ -47,9 +47,9 @@ async def serve(settings: Settings, drain: Drain) -> None:
 
     async with AsyncExitStack() as stack:
         if leads:
-            settings = await _with_brokers(settings, stack)
-        roster = await open_roster(settings, stack)
-        roster.announce(listen_addresses(settings, roster.addresses))
+            settings = await _with_brokers(settings, gpus, stack)
+        roster = await open_roster(settings, stack, gpus)
+        roster.announce(listen_addresses(settings, roster.addresses, gpus))
         await first_of(roster.keep_current(), _run_services(settings, gpus, roster, drain))
 
 
@@ -120,12 +120,12 @@ def _fetch_model(settings: Settings, gpus: int) -> Path:
     return folder
 
 
-async def _with_brokers(settings: Settings, stack: AsyncExitStack) -> Settings:
+async def _with_brokers(settings: Settings, gpus: int, stack: AsyncExitStack) -> Settings:
     private: dict[str, str | None] = {}
     notes = []
     guarded = settings.secret is not None
     # A private server is on loopback, where workers on other nodes could not announce themselves.
-    may_start = {"nats": not launchers_meet(assign_nodes(settings)), "redis": True}
+    may_start = {"nats": not launchers_meet(assign_nodes(settings, gpus)), "redis": True}
     for scheme, name, without in [
         ("nats", "NATS", "embedded discovery (no NATS)"),
         ("redis", "Redis", "embedded sessions (no Redis)"),

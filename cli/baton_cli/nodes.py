@@ -26,14 +26,18 @@ class Assignment:
         return f"{self.role} × {self.ranks} on node{'s' * (len(self.nodes) > 1)} {nodes}"
 
 
-def assign_nodes(settings: Settings) -> list[Assignment]:
+def assign_nodes(settings: Settings, gpus: int = 0) -> list[Assignment]:
     """One for each of `settings.roles`, spanning as few nodes as it can.
 
-    No node gets more than an even share of the ranks, since none knows the others' devices.
+    No node gets more than an even share of the ranks, since none knows the others' devices. It
+    takes them to have as many `gpus` as it has.
     """
     nnodes = settings.nnodes
     one_node = settings.changed(nnodes=1)
     workers = [(role, one_node.layout(role).ranks) for role in settings.roles]
+    # Workers can share a node's only GPU, but two ranks of one worker cannot.
+    if gpus == 1 and all(ranks == nnodes for _, ranks in workers):
+        return [Assignment(role, ranks, tuple(range(nnodes))) for role, ranks in workers]
     candidates = [
         _pack(workers, nnodes, preference=lambda free: 0),  # keeps each role together
         _pack(workers, nnodes, preference=lambda free: -free),

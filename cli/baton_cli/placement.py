@@ -29,11 +29,12 @@ def count_gpus(settings: Settings) -> int:
 
 
 def gpus_in_use(settings: Settings) -> int:
-    return min(count_gpus(settings), sum(_local_ranks(settings)))
+    gpus = count_gpus(settings)
+    return min(gpus, sum(_local_ranks(settings, gpus)))
 
 
 def describe(settings: Settings, gpus: int) -> list[str]:
-    assignments = assign_nodes(settings)
+    assignments = assign_nodes(settings, gpus)
     kinds = Counter((worker.role, worker.ranks) for worker in assignments)
     workers = [f"{count} {role} × {ranks}" for (role, ranks), count in kinds.items()]
     needed = sum(worker.ranks for worker in assignments)
@@ -53,9 +54,9 @@ def describe(settings: Settings, gpus: int) -> list[str]:
 
 
 def check_devices(settings: Settings, gpus: int) -> None:
-    needed = sum(_local_ranks(settings))
+    needed = sum(_local_ranks(settings, gpus))
     if (gpus or settings.device == "cuda") and needed > gpus and not share_one_gpu(settings, gpus):
-        decode = [each.ranks for each in assign_nodes(settings) if each.role == "decode"]
+        decode = [each.ranks for each in assign_nodes(settings, gpus) if each.role == "decode"]
         alone = -(-sum(decode) // settings.nnodes)
         advice = "lower --tp-size, add nodes with --nnodes, or use --device cpu"
         if alone < needed:
@@ -63,11 +64,11 @@ def check_devices(settings: Settings, gpus: int) -> None:
         raise StartupError(f"the mesh needs {needed} GPU(s) here, but there are {gpus}; {advice}")
 
 
-def listen_addresses(settings: Settings, known: Mapping[int, str]) -> dict[int, str]:
+def listen_addresses(settings: Settings, known: Mapping[int, str], gpus: int = 0) -> dict[int, str]:
     """For the workers that this node leads. One that had a port on this host keeps it."""
     host = _worker_host(settings)
     addresses = {}
-    for index, worker in enumerate(assign_nodes(settings)):
+    for index, worker in enumerate(assign_nodes(settings, gpus)):
         if worker.leader == settings.node_rank:
             is_kept = index in known and split_address(known[index])[0] == host
             addresses[index] = known[index] if is_kept else join_address(host, free_port(host))
@@ -82,10 +83,10 @@ def place(
     `addresses` are where the workers listen, by their place in `settings.roles`. Without them, the
     settings are good only for checking that the workers can run.
     """
-    ranks = _local_ranks(settings)
+    ranks = _local_ranks(settings, gpus)
     first_gpu = settings.base_gpu_id
     workers = []
-    for index, worker in enumerate(assign_nodes(settings)):
+    for index, worker in enumerate(assign_nodes(settings, gpus)):
         local_ranks = worker.ranks_on(settings.node_rank)
         if not local_ranks:
             continue
@@ -93,7 +94,7 @@ def place(
             device="cuda" if gpus else "cpu",
             nnodes=len(worker.nodes),
             node_rank=worker.nodes.index(settings.node_rank),
-            **_network_settings(settings, index, addresses or {}),
+            **_network_settings(settings, gpus, index, addresses or {}),
         )
         if gpus and not share_one_gpu(settings, gpus):
             own = own.changed(base_gpu_id=first_gpu)
@@ -106,19 +107,19 @@ def place(
 
 
 def share_one_gpu(settings: Settings, gpus: int) -> bool:
-    ranks = _local_ranks(settings)
+    ranks = _local_ranks(settings, gpus)
     return gpus == 1 and len(ranks) > 1 and set(ranks) == {1}
 
 
 def declare_sharing(settings: Settings, gpus: int) -> None:
     """Before any worker's memory is budgeted, in this process or in a child."""
-    share_gpu(len(_local_ranks(settings)) if share_one_gpu(settings, gpus) else 1)
+    share_gpu(len(_local_ranks(settings, gpus)) if share_one_gpu(settings, gpus) else 1)
 
 
 def _network_settings(
-    settings: Settings, index: int, addresses: Mapping[int, str]
+    settings: Settings, gpus: int, index: int, addresses: Mapping[int, str]
 ) -> dict[str, Any]:
-    assignments = assign_nodes(settings)
+    assignments = assign_nodes(settings, gpus)
     worker = assignments[index]
     changes: dict[str, Any] = {
         "host": _worker_host(settings),
@@ -147,7 +148,7 @@ def _worker_host(settings: Settings) -> str:
     return local_host_towards(split_address(settings.dist_init_addr)[0])
 
 
-def _local_ranks(settings: Settings) -> list[int]:
+def _local_ranks(settings: Settings, gpus: int) -> list[int]:
     """Of each worker that has any on this node."""
-    counts = (worker.ranks_on(settings.node_rank) for worker in assign_nodes(settings))
+    counts = (worker.ranks_on(settings.node_rank) for worker in assign_nodes(settings, gpus))
     return [count for count in counts if count]

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import grpc
 import msgspec
 
-from baton_cli.nodes import assign_nodes, launchers_meet
+from baton_cli.nodes import Assignment, assign_nodes, launchers_meet
 from baton_core.access import Trust
 from baton_core.errors import StartupError
 from baton_core.network import is_loopback_alias, split_address
@@ -41,8 +41,8 @@ class _Report:
 class Roster:
     """The workers' addresses, as this node knows them."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._assignments = assign_nodes(settings)
+    def __init__(self, assignments: list[Assignment]) -> None:
+        self._assignments = assignments
         self._placement = "; ".join(map(str, self._assignments))
         self._own: Addresses = {}
         self._heard: Addresses = {}
@@ -138,13 +138,14 @@ class _Member(Roster):
         return None
 
 
-async def open_roster(settings: Settings, stack: AsyncExitStack) -> Roster:
-    if not launchers_meet(assign_nodes(settings)):
-        return Roster(settings)
+async def open_roster(settings: Settings, stack: AsyncExitStack, gpus: int = 0) -> Roster:
+    assignments = assign_nodes(settings, gpus)
+    if not launchers_meet(assignments):
+        return Roster(assignments)
     if settings.node_rank == 0:
-        host = _Host(settings)
+        host = _Host(assignments)
         await host.serve(settings, stack)
         return host
-    member = _Member(settings)
+    member = _Member(assignments)
     await member.join(settings, stack)
     return member

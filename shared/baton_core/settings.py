@@ -61,7 +61,9 @@ class ModelSettings(_Section):
         None, "Most tokens in a request. Default: the model's limit, or what the cache holds."
     )
     trust_remote_code: bool = _setting(False, "No effect: code in a checkpoint never runs.")
-    model_loader_extra_config: str | None = _setting(None, "No effect: weights are memory-mapped.")
+    model_loader_extra_config: str | None = _setting(
+        None, "JSON as in SGLang. Its num_threads is how many threads of a rank read the weights."
+    )
 
     @property
     def model_name(self) -> str:
@@ -244,7 +246,8 @@ class EngineSettings(_Section):
         300, "Seconds that a step may take before the worker gives up and exits."
     )
     mem_fraction_static: Annotated[float, Field(gt=0, le=1)] = _setting(
-        0.85, "Most of the memory that weights and caches may take."
+        0.85,
+        "Most of the memory that weights and caches may take. A GPU also keeps room for a step.",
     )
 
     @field_validator("chunked_prefill_size")
@@ -287,9 +290,11 @@ class ParallelSettings(_Section):
         "exact gives the same bits in every layout; fast uses row-parallel layers and an "
         "all-reduce. auto is fast on GPUs, and exact on CPUs or with --deterministic.",
     )
-    nnodes: Count = _setting(1, "Machines that each worker is spread over.")
-    node_rank: Annotated[int, Field(ge=0)] = _setting(0, "Which of those machines this is.")
-    dist_init_addr: str | None = _setting(None, "HOST:PORT on machine 0 at which the ranks meet.")
+    nnodes: Count = _setting(
+        1, "Nodes that a worker spans. Under baton serve, those of the whole mesh."
+    )
+    node_rank: Annotated[int, Field(ge=0)] = _setting(0, "Which of those nodes this is.")
+    dist_init_addr: str | None = _setting(None, "HOST:PORT on node 0 at which the nodes meet.")
 
     @field_validator("dist_init_addr")
     @classmethod
@@ -474,7 +479,6 @@ class Settings(
         """A line for each flag that was given and does nothing, or less than in SGLang."""
         reasons = {
             "trust_remote_code": "code in a checkpoint never runs",
-            "model_loader_extra_config": "weights are memory-mapped",
             "enable_metrics": "the gateway always serves /metrics",
             "eplb_algorithm": "there is one placement algorithm",
             "eplb_rebalance_num_iterations": _EXPERTS_STAY,

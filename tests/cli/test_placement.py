@@ -111,3 +111,10 @@ def test_workers_that_share_a_gpu_are_told_so(monkeypatch):
     assert workers_on_gpu() == 3
     declare_sharing(Settings.load(decode_workers=2), gpus=4)
     assert workers_on_gpu() == 1
+
+
+def test_nodes_with_one_gpu_each_share_it_between_workers_that_span_them():
+    settings = on_nodes(2, tp_size=2)
+    check_devices(settings, gpus=1)
+    assert [own.nnodes for _, own in place(settings, gpus=1)] == [2, 2]
+    assert [own.nnodes for _, own in place(settings, gpus=2)] == [1]

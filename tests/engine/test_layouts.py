@@ -1,14 +1,19 @@
 """Wide and unequal layouts, with ranks on threads."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import pytest
 
+from baton_core.errors import StartupError
 from baton_core.generation import Sampling
 from baton_engine.models.experts import ExpertExchange
+from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from tests.support.checkpoints import OTHER_SHAPE, random_prompt, write_v32
 from tests.support.drafts import draft_error, record_drafts
 from tests.support.oracle import TOLERANCE, oracle
-from tests.support.threads import ThreadGroup
-from tests.support.workers import generation, workers
+from tests.support.threads import ThreadGroup, ThreadGroups
+from tests.support.workers import generation, settings_for, workers
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
 DP_DEPLOYMENT = {"tp_size": 8, "dp_size": 8, "enable_dp_attention": True, **EAGLE}
@@ -145,3 +150,17 @@ async def test_each_rank_holds_only_its_shard(other_v32):
             layer = rank.model.layers[-1]
             assert layer.mlp.experts.matrices[0].shape[0] == 24 // 4
             assert layer.self_attn.v_b_proj.shape[0] == 8 // 4
+
+
+def test_nodes_that_place_the_experts_differently_are_refused(v32):
+    config, ops = preflight(settings_for(v32, tp_size=2), "decode")
+    reversed_slots = {layer: slots[::-1] for layer, slots in config.expert_slots.items()}
+    configs, groups = [config, replace(config, expert_slots=reversed_slots)], ThreadGroups()
+
+    def load(rank):
+        topology = config.topology(rank, groups.connect(rank))
+        with pytest.raises(StartupError, match="differ in --init-expert-location"):
+            load_rank(configs[rank], open_checkpoint(config), ops, topology, "127.0.0.1")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(load, range(2)))

@@ -86,9 +86,12 @@ def test_a_small_cache_leaves_room_for_larger_chunks():
 
 
 @pytest.mark.parametrize(("role", "prefill_workers"), [("prefill", 1), ("decode", 0)])
-def test_an_unlimited_chunk_is_refused_with_a_size_that_fits(role, prefill_workers):
-    budget = budget_of("dp", role, chunked_prefill_size=-1, prefill_workers=prefill_workers)
-    with pytest.raises(StartupError, match=r"any length \(--chunked-prefill-size -1\)") as refusal:
+def test_an_unlimited_chunk_is_lowered_and_a_huge_one_refused(role, prefill_workers):
+    unlimited = budget_of("dp", role, chunked_prefill_size=-1, prefill_workers=prefill_workers)
+    assert 2048 <= unlimited.fitted().config.chunk_size < 65_536
+    assert unlimited.fitted().pages() == budget_of("dp", role).pages()
+    budget = budget_of("dp", role, chunked_prefill_size=2**23, prefill_workers=prefill_workers)
+    with pytest.raises(StartupError, match="1,048,576 prompt tokens is too large") as refusal:
         budget.fitted().pages()
     size = int(re.search(r"give --chunked-prefill-size (\d+)", str(refusal.value))[1])
     assert budget_of("dp", role, chunked_prefill_size=size, prefill_workers=prefill_workers).pages()

@@ -95,7 +95,11 @@ class Planner:
         return devices
 
     def _config(self, settings: Settings, role: Role) -> EngineConfig:
-        assignments = [each for each in assign_nodes(settings) if each.role == role]
+        assignments = [
+            each
+            for each in assign_nodes(settings, self.hardware.gpus_per_node)
+            if each.role == role
+        ]
         nodes = max(len(each.nodes) for each in assignments)
         whole_nodes, rest = divmod(assignments[0].ranks, self.hardware.gpus_per_node)
         if not rest:  # a worker that is larger than a node spans several, whatever --nnodes says

@@ -61,7 +61,7 @@ def _capacity_rows(worker: WorkerPlan, settings: Settings, workload: Workload) -
     if worker.chunk_size < 0:
         chunk = "no limit"
     if worker.is_chunk_lowered:
-        chunk += ", lowered so that a failed hand-off costs no cache"
+        chunk += ", lowered so that it costs no cache"
     requests = f"{worker.concurrent_requests:,} of {workload.request_tokens:,} tokens"
     if worker.concurrent_requests >= settings.max_running_requests:
         requests += ", the limit of --max-running-requests"

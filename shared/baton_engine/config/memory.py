@@ -84,10 +84,12 @@ class MemoryBudget:
         """The budget to build a rank by, whose config may have a smaller `chunk_size`.
 
         Beside prefill workers, a decode worker computes a long prompt only if its hand-off fails.
-        That is rare, so it gets the largest chunks that cost no cache.
+        That is rare, so it gets the largest chunks that cost no cache. So does a worker that was
+        given no limit, which a GPU could not honour.
         """
         config = self.config
-        if not (self.dedicated and config.role == "decode" and config.settings.prefill_workers):
+        takes_over = config.role == "decode" and config.settings.prefill_workers
+        if not (self.dedicated and (takes_over or config.chunk_size == sys.maxsize)):
             return self
         wanted_bytes = self._static_bytes
         if tokens := config.settings.max_total_tokens:
@@ -164,14 +166,11 @@ class MemoryBudget:
 
     def _chunk_advice(self, chunk_size: int) -> str:
         config = self.config
-        step = f"{config.chunk_size:,} prompt tokens"
-        if config.chunk_size == sys.maxsize:
-            step = "any length (--chunked-prefill-size -1)"
         largest = chunk_size * config.layout.dp_size
         return (
-            f"a step of {step} is too large for memory: each {config.role} rank would need "
-            f"{self.overhead.activations / GIB:,.1f} GiB for its activations; give "
-            f"--chunked-prefill-size {largest} or less"
+            f"a step of {config.chunk_size:,} prompt tokens is too large for memory: each "
+            f"{config.role} rank would need {self.overhead.activations / GIB:,.1f} GiB for its "
+            f"activations; give --chunked-prefill-size {largest} or less"
         )
 
     def _more_memory(self) -> str:

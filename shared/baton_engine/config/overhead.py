@@ -9,6 +9,7 @@ from baton_engine.config.activations import step_bytes
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.topology import Group
 from baton_engine.handoff.limits import transfer_buffer_bytes
+from baton_engine.step.graphs import paddings
 
 _MIB = 2**20
 # These are others' measurements, rounded up. docs/deploying.md gives their sources.
@@ -53,11 +54,12 @@ def _graph_bytes(config: EngineConfig) -> int:
         return 0
     model = config.model
     width = config.settings.draft_length + 1
-    tokens = max(config.graph_batch_sizes) * width  # each has a row of logits
-    pool = step_bytes(model, config.layout, config.dtype, tokens, tokens)
-    logits = model.vocab_size * torch.float32.itemsize
-    states = model.hidden_size * config.dtype.itemsize
-    return pool + sum(config.graph_batch_sizes) * width * (logits + states)
+    shapes = paddings(config.graph_batch_sizes, width, config.chunk_size, spare_row=0)
+    logit_rows = shapes[-1].samples * width
+    pool = step_bytes(model, config.layout, config.dtype, shapes[-1].rows * width, logit_rows)
+    logits = logit_rows * model.vocab_size * torch.float32.itemsize  # which all the graphs share
+    states = sum(shape.rows for shape in shapes) * width * model.hidden_size * config.dtype.itemsize
+    return pool + logits + states
 
 
 def _transfer_buffer_bytes(config: EngineConfig, page_bytes: int) -> int:

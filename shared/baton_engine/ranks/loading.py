@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import psutil
 import torch
 from pydantic import BaseModel, PositiveInt, ValidationError
+from xxhash import xxh3_64_intdigest
 
 from baton_core.checkpoint import locate
 from baton_core.errors import StartupError
@@ -62,14 +63,15 @@ def load_rank(
     config: EngineConfig, checkpoint: Checkpoint, ops: Ops, topology: Topology, host: str
 ) -> Rank:
     """Returns when every rank of the worker has loaded."""
+    _check_ranks_agree(config, topology.world)
     inventory = config.inventory(checkpoint.outline(), ops, topology.rank)
     budget = local_budget(config, inventory).fitted()
     budget = budget.with_chunk_size(_least(budget.config.chunk_size, topology.world))
     pages = _least(budget.pages(), topology.world)
     if topology.rank == 0 and budget.config.chunk_size < config.chunk_size:
         log.info(
-            "a prompt whose hand-off fails is computed in chunks of %d tokens, since larger ones "
-            "would take memory from the KV cache",
+            "prompts are computed in chunks of %d tokens, since larger ones would take memory from "
+            "the KV cache",
             budget.config.chunk_size,
         )
     config = budget.config
@@ -103,6 +105,19 @@ def _reading_threads(settings: Settings) -> int:
 def _release_pinned_memory() -> None:
     """torch would keep it for reuse, and nothing later needs blocks as large as the weights'."""
     torch._C._host_emptyCache()
+
+
+def _check_ranks_agree(config: EngineConfig, world: Group) -> None:
+    """Each node has its own flags and files. A difference in these would change answers unseen."""
+    choices = {
+        "--init-expert-location or --ep-num-redundant-experts": config.expert_slots,
+        "--quantization": config.settings.quantization,
+        "--collectives": config.all_reduces,
+    }
+    for flags, choice in choices.items():
+        digest = torch.tensor([xxh3_64_intdigest(str(choice).encode()) >> 1])
+        if world.size > 1 and len(world.all_gather(digest).unique()) > 1:
+            raise StartupError(f"the nodes of this worker differ in {flags}")
 
 
 def _least(number: int, world: Group) -> int:

@@ -11,6 +11,7 @@ from baton_core.network import LOOPBACK
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.memory import MemoryBudget
+from baton_engine.config.overhead import Overhead
 from baton_engine.ranks.rank import Rank
 from baton_engine.rehearsal.collectives import TracedGroup, check_agreement
 from baton_engine.rehearsal.device import META, MetaDevice
@@ -33,6 +34,8 @@ class Rehearsal:
     weight_bytes: int
     cache_tokens: int
     free_bytes: int  # on the device once the rank is ready, for the activations
+    chunk_size: int
+    overhead: Overhead  # that its memory budget sets aside
     runner_bytes: int  # of its graphs and its request table, whatever the model's depth
     ready_variants: frozenset[Variant]
     steps: dict[SyntheticStep, Trace]
@@ -52,17 +55,22 @@ def rehearse(
     device_bytes: int,
     arch: int = 90,
     routing: Routing = "even",
+    every_rank: bool = True,
 ) -> list[Rehearsal]:
-    """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs."""
-    ranks = [
-        MetaRank(config, rank, device_bytes, arch, routing) for rank in range(config.layout.ranks)
-    ]
-    _agree("starting", [rank.start_up for rank in ranks])
+    """One for each rank. Raises `RehearsalError` for what would crash or hang on real GPUs.
+
+    With only the first rank, whose shard is never smaller than another's, no hang can show.
+    """
+    count = config.layout.ranks if every_rank else 1
+    ranks = [MetaRank(config, rank, device_bytes, arch, routing) for rank in range(count)]
+    if every_rank:
+        _agree("starting", [rank.start_up for rank in ranks])
     traces = {}
     for step in steps:
         set_up, plan = step.plans(config, ranks[0].cache)
         traces[step] = [rank.run(set_up, plan) for rank in ranks]
-        _agree(str(step), traces[step])
+        if every_rank:
+            _agree(str(step), traces[step])
     return [
         rank.summary({step: traces[step][index] for step in steps})
         for index, rank in enumerate(ranks)
@@ -86,7 +94,10 @@ class MetaRank:
         )
         outline = config.published_layout()
         self._inventory = config.inventory(outline, ops, rank)
-        pages = MemoryBudget(config, self._inventory, device_bytes, dedicated=True).pages()
+        budget = MemoryBudget(config, self._inventory, device_bytes, dedicated=True).fitted()
+        self._overhead = budget.overhead
+        config = budget.config
+        pages = budget.pages()
         topology = config.topology(rank, lambda members: TracedGroup(device, members, rank))
         exchange = exchange_with(config.model.expert_shape, routing)
         with device:
@@ -115,6 +126,8 @@ class MetaRank:
             weight_bytes=self._inventory.weight_bytes,
             cache_tokens=self.cache.pages * self.cache.page_size,
             free_bytes=self._device_bytes - self._ready_bytes,
+            chunk_size=self._rank.config.chunk_size,
+            overhead=self._overhead,
             runner_bytes=self._ready_bytes - self._loaded_bytes,
             ready_variants=frozenset(self.start_up.triton_launches),
             steps=steps,

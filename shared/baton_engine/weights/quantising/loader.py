@@ -81,6 +81,7 @@ class QuantisingLoader(Loader):
             list(pool.map(partial(self._fill, parts, rows, recipe), slices))
         return parts
 
+    @torch.inference_mode()  # `parts` may have been made in it, and each thread has its own mode
     def _fill(self, parts: dict[str, Tensor], rows: Weight, recipe: Recipe, some: slice) -> None:
         own = rows.map(lambda part: part[some].to(self.ops.device))
         values = own.encoding.dequantise(own, torch.float32)
