@@ -157,13 +157,14 @@ def costs_of(worker: Worker, *, every_rank: bool = True) -> WorkerCost:
 
 
 def _with_graphs_for(steps: Sequence[SyntheticStep], config: EngineConfig) -> EngineConfig:
+    """And with nothing else at start-up."""
     needed = set()
     for step in steps:
         batch = -(-step.decoding // config.layout.dp_size)
         fitting = [size for size in config.graph_batch_sizes if size >= batch]
         if fitting and step.decoding:
             needed.add(fitting[0])
-    return replace(config, graph_batch_sizes=tuple(sorted(needed)))
+    return replace(config, graph_batch_sizes=tuple(sorted(needed)), warms_up=False)
 
 
 def _step_cost(

@@ -15,7 +15,7 @@ from baton_engine.rehearsal.trace import RehearsalError
 from baton_engine.rehearsal.worker import rehearse
 from baton_kernels.gpu import TritonOps
 from tools.random_checkpoint import PUBLISHED
-from tools.rehearse import CP, DP, H200_BYTES, gpu_config
+from tools.rehearse import CP, DP, DP16, H200_BYTES, gpu_config
 
 TWO_LAYERS = PUBLISHED | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
 DECODE, PROMPT = (
@@ -24,15 +24,9 @@ DECODE, PROMPT = (
 )
 
 
-@pytest.fixture(autouse=True)
-def _without_warm_up(monkeypatch):
-    """It is slow on eight ranks, and would leave no late variant to be seen."""
-    monkeypatch.setattr("baton_engine.ranks.startup.warm_up", lambda *given: None)
-
-
-def rehearse_small(flags, role="decode", steps=(DECODE, PROMPT)):
+def rehearse_small(flags, role="decode", steps=(DECODE, PROMPT), warms_up=False):
     config = gpu_config(TWO_LAYERS, role, flags | {"cuda_graph_max_bs": 1})
-    return rehearse(config, steps, H200_BYTES)
+    return rehearse(replace(config, warms_up=warms_up), steps, H200_BYTES)
 
 
 def plant(monkeypatch, owner, name, fault):
@@ -49,6 +43,13 @@ def test_a_graph_replays_what_was_captured_and_a_prompt_needs_new_variants():
     assert decode.triton_launches.keys() <= first.ready_variants
     assert prompt.triton_launches.keys() & first.late_variants
     assert "copy_pages_kernel" in {variant.kernel for variant in first.late_variants}
+
+
+def test_the_ranks_of_two_nodes_agree_from_the_warm_up_on():
+    flags = DP16 | {"tp_size": 4, "dp_size": 2, "max_running_requests": 4, "context_length": 4096}
+    for rank in rehearse_small(flags, warms_up=True):
+        assert not rank.late_variants
+        assert len({each.members for each in rank.steps[PROMPT].collectives}) == 3
 
 
 def test_memory_follows_the_life_of_each_storage():

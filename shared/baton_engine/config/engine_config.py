@@ -54,6 +54,7 @@ class EngineConfig:
     expert_slots: ExpertSlots
     all_reduces: bool  # whether the collectives are the fast ones, and not the exact ones
     graph_batch_sizes: tuple[int, ...]  # the decode steps that run padded, as CUDA graphs
+    warms_up: bool  # whether made-up steps compile the kernels before the worker is ready
     overlaps: bool  # whether a step is planned and launched while the one before runs
 
     @classmethod
@@ -78,6 +79,7 @@ class EngineConfig:
             graph_batch_sizes=(
                 graph_sizes(settings, _max_running(settings, layout)) if graphs else ()
             ),
+            warms_up=device.type == "cuda",
             overlaps=overlaps and not settings.disable_overlap_schedule,
         )
 

@@ -6,7 +6,6 @@ import torch
 
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.distributed.devices import CPU
 from baton_engine.distributed.topology import Topology
 from baton_engine.models.decoder import Decoder
 from baton_engine.ranks.warmup import warm_up
@@ -34,7 +33,7 @@ def start_runner(
         largest = graphs[-1].padding.samples
         overlap = "on" if config.overlaps else "off"
         log.info("captured graphs up to batch %d; overlap is %s", largest, overlap)
-    if config.device != CPU:
+    if config.warms_up:
         warm_up(config, topology, model, cache, positions)
     return ModelRunner(passes, graphs, config.model.vocab_size)
 

@@ -26,6 +26,7 @@ class StepShape:
     logit_rows: list[int] | None = None  # in each replica, if other tokens are only to be cached
     is_plain: bool = False  # no drafts are checked or made, and no step will carry on from it
     padded: bool = False
+    keys: int | None = None  # the positions that this replica's segments see in all
 
     @classmethod
     def of(cls, plan: StepPlan, segments: list[Segment], *, has_draft_layer: bool) -> Self:
@@ -41,6 +42,7 @@ class StepShape:
             samples=samples,
             segments=len(segments),
             longest=max((segment.end for segment in segments), default=0),
+            keys=sum(segment.end for segment in segments),
             carries=any(segment.is_carried for segment in segments),
             logit_rows=None if needs_all_states else logit_rows,
             is_plain=logit_rows == samples and not (has_draft_layer or plan.overlaps),

@@ -80,7 +80,7 @@ class Passes:
             carried_tokens = carry.gather(1, inputs.carry_columns)[:, 0]
             tokens = torch.where(inputs.is_carried, carried_tokens, tokens)
             starts = torch.where(inputs.is_carried, carry[:, 0], starts)
-        size = BatchSize(shape.tokens, shape.segments, shape.longest, shape.padded)
+        size = BatchSize(shape.tokens, shape.segments, shape.longest, shape.padded, shape.keys)
         batch = self.requests.batch(starts + inputs.offsets, inputs.requests, size)
         if shape.padded:
             for group, slots in batch.slots.items():
