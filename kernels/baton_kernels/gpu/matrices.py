@@ -29,12 +29,12 @@ class Operand(NamedTuple):
     strides: Any  # of a group and of a row
     scale_strides: Any  # which the zeros share
     # The rest describes `Grouped` weights. It is flat because Triton 3.6 cannot compare a tuple
-    # that holds None with None.
+    # that holds None with None, and loses a constant from a tuple that comes last in another.
     code: Any = None  # a constexpr
     scale_width: Any = None  # a constexpr: the columns that share a scale, or None if all do
     zeros: Any = None
-    factors: Any = None  # [groups, rows, 1]
-    factor_strides: Any = None
+    factors: Any = None  # [groups, rows, 1], with adjacent rows
+    factor_stride: Any = None  # of a group
 
     @classmethod
     def of(cls, data: Tensor, scales: Tensor | None = None, *, splits: int = 1) -> Self:
@@ -61,7 +61,7 @@ class Operand(NamedTuple):
             scale_width=tl.constexpr(weight.group) if weight.scales.shape[2] > 1 else None,
             zeros=weight.zeros,
             factors=weight.factors,
-            factor_strides=None if weight.factors is None else weight.factors.stride()[:2],
+            factor_stride=None if weight.factors is None else weight.factors.stride(0),
         )
 
     @property
@@ -108,8 +108,7 @@ def load_fp8_scales(matrix: Operand, group: Scalar, rows: Block, step: Scalar) -
 
 @triton.jit
 def load_factors(matrix: Operand, group: Scalar, rows: Block) -> Block:
-    strides = matrix.factor_strides
-    return tl.load(matrix.factors + group * strides[0] + rows * strides[1])
+    return tl.load(matrix.factors + group * matrix.factor_stride + rows)
 
 
 @triton.jit
