@@ -60,7 +60,7 @@ def test_a_missing_tensor(folder):
         ({"attention_bias": True}, "attention_bias"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"indexer_rope_interleave": True}, "indexer_rope_interleave"),
         ({"model_type": "glm_moe_dsa"}, "two models: DeepseekV32ForCausalLM, and model_type glm"),
         ({"is_causal": False}, "is_causal"),
@@ -102,28 +102,10 @@ def test_impossible_flags_are_refused_before_any_weight_is_opened(folder, flags,
     assert named in refusal(folder, **flags)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "named"),
-    [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "declares FP8 quant"),
-        ("hf_quant_config.json", {"quant_algo": "W4A8_AWQ"}, "declares W4A8_AWQ quant"),
-        ("quantize_config.json", {"bits": 4}, "declares quantised weights"),
-        ("adapter_config.json", {"peft_type": "LORA"}, "declares a PEFT adapter"),
-    ],
-)
-def test_a_format_that_another_file_declares_is_refused_before_any_weight_is_opened(
-    folder, name, content, named
-):
+def test_an_adapter_is_refused_before_any_weight_is_opened(folder):
     (folder / "model.safetensors").unlink()
-    (folder / name).write_text(json.dumps(content))
-    assert f"{folder / name} {named}" in refusal(folder)
-
-
-def test_nvidias_fp4_copy_of_v32_is_refused_by_name(public_data, tmp_path):
-    for name in ("config.json", "hf_quant_config.json"):
-        published = public_data / "configs" / f"nvidia--DeepSeek-V3.2-NVFP4_{name}"
-        shutil.copy(published, tmp_path / name)
-    assert "declares NVFP4 quantisation" in refusal(tmp_path)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    assert f"{folder / 'adapter_config.json'} declares a PEFT adapter" in refusal(folder)
 
 
 @pytest.mark.parametrize(

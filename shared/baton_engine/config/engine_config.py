@@ -148,7 +148,7 @@ class EngineConfig:
 
     def published_layout(self) -> PublishedLayout:
         unquantised = family_of(self.model).unquantised
-        return PublishedLayout(self.model.stored_dtype, self.model.weight_format, unquantised)
+        return PublishedLayout(self.model.stored_dtype, self.model.scheme, unquantised)
 
     def load(
         self,
@@ -173,7 +173,8 @@ class EngineConfig:
         """Raises `StartupError` unless the stored tensors are this model's. Returns warnings."""
         unsharded = replace(self, layout=Layout(1))
         whole = unsharded.inventory(checkpoint.outline(), Ops(self.dtype))
-        return check_unread(checkpoint.files, whole.tensors | whole.copies)
+        used = whole.tensors | whole.copies
+        return check_unread(checkpoint.files, used, self.model.scheme.unneeded_tensors)
 
     def fingerprint(self, digest: Digest) -> Fingerprint:
         return Fingerprint({"checkpoint": digest.sampled, **self.page_meaning()}, digest.whole)
@@ -206,6 +207,7 @@ class EngineConfig:
             fp8_cache=self.settings.kv_cache_dtype == "fp8_e4m3",
             draft_layer=self.settings.uses_draft_layer,
         )
+        load = replace(load, scheme=self.model.scheme)
         return family_of(self.model).build(load, self.model, options)
 
 

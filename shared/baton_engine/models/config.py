@@ -2,18 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from baton_core.errors import StartupError
 from baton_core.layout import Layout
 from baton_engine.models.rope import PlainRope, Rope
-from baton_engine.weights.formats.base import UNQUANTISED, WeightFormat
-from baton_engine.weights.formats.block_fp8 import BlockFp8Config
+from baton_engine.weights.formats.block_fp8 import Fp8
+from baton_engine.weights.schemes import NO_SCHEME, AnyScheme, Scheme
 
 _NO_WINDOW = "config.json's sliding_window has no effect: this architecture attends to every token"
+# Modules that read a layer's norms, in any family.
+_AFTER_NORMS = ("self_attn.q_proj", "self_attn.q_a_proj", "self_attn.q_b_proj", "mlp.up_proj")
 
 T = TypeVar("T")
 # A key that is no part of the fingerprint: it has one value, or the stored tensors show it.
@@ -51,7 +62,7 @@ class DecoderConfig(BaseModel):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     rope_parameters: Annotated[Rope, Field(discriminator="rope_type")] = PlainRope()
-    quantization_config: BlockFp8Config | None = None
+    quantization_config: AnyScheme | None = None
     dtype: str = "bfloat16"
     is_causal: Unlisted[Literal[True]] = True
     layer_types: Unlisted[list[str] | None] = None
@@ -80,17 +91,26 @@ class DecoderConfig(BaseModel):
             raise ValueError(f"this architecture has only {' or '.join(cls.known_layer_types)}")
         return types
 
+    @field_validator("warnings")
+    @classmethod
+    def _add_notices(cls, warnings: list[str], info: ValidationInfo) -> list[str]:
+        return [*warnings, *(info.data.get("quantization_config") or NO_SCHEME).notices]
+
     @property
     def stored_dtype(self) -> torch.dtype:
         return {"float32": torch.float32, "float16": torch.float16}.get(self.dtype, torch.bfloat16)
 
     @property
-    def weight_format(self) -> WeightFormat:
-        return self.quantization_config.format if self.quantization_config else UNQUANTISED
+    def scheme(self) -> Scheme:
+        return self.quantization_config or NO_SCHEME
 
-    @property
+    @cached_property
     def has_fp8_weights(self) -> bool:
-        return self.quantization_config is not None
+        """Whether FP8 matrices read the norms' results."""
+        layers = range(self.num_hidden_layers)
+        readers = [f"model.layers.{layer}.{name}" for layer in layers for name in _AFTER_NORMS]
+        formats = {*self.scheme.formats, *map(self.scheme.format_of, readers)}
+        return all(isinstance(each, Fp8) for each in formats)
 
     @property
     def draft_layers(self) -> int:

@@ -16,5 +16,5 @@ class ModelFamily:
     config: type[DecoderConfig]
     build: Callable[[Loader, Any, BuildOptions], Decoder]
     has_fp8_kv_cache: bool = False
-    # Matrices that its published quantised checkpoints leave as they are.
-    unquantised: tuple[str, ...] = ("embed_tokens", "lm_head")
+    # Matrices that its FP8 checkpoints leave as they are, without saying so.
+    unquantised: tuple[str, ...] = ("embed_tokens", "lm_head", "router.layer")

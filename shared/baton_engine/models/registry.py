@@ -1,6 +1,5 @@
 """From a folder's config.json to its model family."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from baton_engine.models.family import ModelFamily
 from baton_engine.models.granite import GRANITE_MOE
 from baton_engine.models.llama import LLAMA
 from baton_engine.models.mistral import MINISTRAL, MISTRAL
-from baton_engine.weights.refusals import refuse_other_formats
+from baton_engine.weights.refusals import refuse_other_formats, unsupported
+from baton_engine.weights.schemes.declaration import read_scheme
 
 FAMILIES = {each.architecture: each for each in (V32, V3, GRANITE_MOE, LLAMA, MISTRAL, MINISTRAL)}
 
@@ -24,17 +24,14 @@ def read_config(folder: Path) -> DecoderConfig:
     raw = read_json(path)
     architecture = _architecture(raw, path)
     refuse_other_formats(folder, raw)
+    resolved = {"architectures": [architecture], "quantization_config": read_scheme(folder, raw)}
     try:
-        return FAMILIES[architecture].config.model_validate(raw | {"architectures": [architecture]})
+        return FAMILIES[architecture].config.model_validate(raw | resolved)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
+        where = ".".join(map(str, error.errors()[0]["loc"]))
         if where.startswith("rope_parameters") and raw.get("rope_scaling"):
             where = where.replace("rope_parameters", "rope_scaling")
-        found = "" if isinstance(first["input"], dict) else f", not {json.dumps(first['input'])}"
-        raise StartupError(
-            f"{path} is not supported: {where or architecture}: {first['msg']}{found}"
-        ) from None
+        raise unsupported(path, where or architecture, error) from None
 
 
 def family_of(config: DecoderConfig) -> ModelFamily:

@@ -11,8 +11,9 @@ from torch import Tensor
 from baton_engine.cache.description import Buffer, KVShard
 from baton_engine.cache.groups import FULL, CacheGroup
 from baton_engine.distributed.topology import Topology
-from baton_engine.weights.formats import FORMATS, Weight
-from baton_engine.weights.formats.base import filled
+from baton_engine.weights.formats import Weight
+from baton_engine.weights.formats.stored import StoredMatrices, check_dtype, filled
+from baton_engine.weights.schemes import NO_SCHEME, Scheme
 from baton_engine.weights.sources import Checkpoint, Source
 from baton_kernels import Matrix, Ops
 
@@ -39,6 +40,7 @@ class Loader:
     on_read: Callable[[str], object] = lambda name: None
     on_load: Callable[[int], object] = lambda nbytes: None
     prefix: str = ""
+    scheme: Scheme = NO_SCHEME
 
     def __truediv__(self, name: str | int) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -50,6 +52,7 @@ class Loader:
     def vector(self, name: str, size: int) -> Tensor:
         """Norm weights and biases stay float32: bf16 would merge a router's close biases."""
         stored = self._read([self.prefix + name], (size,), range(size))[0]
+        check_dtype(self.prefix + name, stored)
         vector = stored.to("meta" if stored.is_meta else self.ops.device, torch.float32, copy=True)
         self._count(vector.nbytes)
         return vector
@@ -66,8 +69,8 @@ class Loader:
         # transformers stores a tensor of all the experts without the usual suffix.
         names = [self.prefix + (name if name in self else f"{name}.weight") for name in names]
         rows = range(shape[0]) if rows is None else rows
-        stored_as = next(each for each in FORMATS if each.recognises(names[0], self.source.dtype))
-        return stored_as.read(self._read, names, shape, rows)
+        stored = StoredMatrices(names, shape, rows, self._read, self.source.dtype)
+        return self.scheme.stored_format(stored).read(stored)
 
     def tied(self, first: str, second: str) -> tuple[str, str]:
         """The names to pass to `weight` for two matrices that the config says are one."""

@@ -1,6 +1,7 @@
 """Where tensors come from: a folder of safetensors, or just the shapes that a config implies."""
 
 import copy
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Protocol, Self
@@ -11,8 +12,8 @@ from torch import Tensor
 from baton_core.errors import StartupError
 from baton_engine.weights.digest import Digest, Hashes
 from baton_engine.weights.files import WeightFiles
-from baton_engine.weights.formats import WeightFormat
 from baton_engine.weights.reading import Reader
+from baton_engine.weights.schemes import Scheme
 from baton_kernels import fp8
 
 _DTYPES = {
@@ -20,6 +21,10 @@ _DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E4M3": fp8.DTYPE,
+    "F8_E8M0": torch.uint8,  # the kernels take these exponents as bytes
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
 }
 
 
@@ -58,7 +63,8 @@ class Checkpoint:
         if self._shapes_only:
             return _meta(names, shape, rows, dtype)
         if len(names) == 1 and not self._reader.pins:  # a CPU packs it from the file's own pages
-            return torch.unsqueeze(self.files.slice(names[0])[rows.start : rows.stop], 0)
+            whole = self.files.stored_bytes(names[0]).view(dtype).view(1, *shape)
+            return whole[:, rows.start : rows.stop]
         row_bytes = prod(shape[1:]) * dtype.itemsize
         start = rows.start * row_bytes
         extents = [self.files.extent(name).part(start, len(rows) * row_bytes) for name in names]
@@ -83,7 +89,7 @@ class Checkpoint:
         if name not in self.files:
             raise StartupError(f"the weights in {self.files.folder} lack {name}")
         stored = self.files.slice(name)
-        if tuple(stored.get_shape()) != shape:
+        if _squeezed(stored.get_shape()) != _squeezed(shape):
             raise StartupError(
                 f"{name} has shape {stored.get_shape()}, but config.json implies {list(shape)}"
             )
@@ -95,12 +101,11 @@ class Checkpoint:
 class PublishedLayout:
     """Meta tensors of the types that a model is published in, for when only config.json is here."""
 
-    def __init__(
-        self, dtype: torch.dtype, weight_format: WeightFormat, unquantised: tuple[str, ...]
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, scheme: Scheme, unquantised: tuple[str, ...]) -> None:
+        """`unquantised` stands in for the list of skipped modules, if the scheme may lack one."""
         self._dtype = dtype
-        self._format = weight_format
-        self._unquantised = unquantised
+        self._scheme = scheme
+        self._unquantised = () if scheme.lists_every_skip else unquantised
         self.shapes: dict[str, tuple[int, ...]] = {}  # of every tensor asked for
 
     def read(self, names: list[str], shape: tuple[int, ...], rows: range) -> Tensor:
@@ -109,12 +114,18 @@ class PublishedLayout:
         return _meta(names, shape, rows, dtype)
 
     def dtype(self, name: str) -> torch.dtype:
-        if name.removesuffix(".weight").endswith(self._unquantised):
+        module, _, tensor = name.rpartition(".")
+        if module.endswith(self._unquantised):
             return self._dtype
-        return self._format.stored_dtype(name) or self._dtype
+        return self._scheme.format_of(module).published_dtypes.get(tensor, self._dtype)
 
     def tied(self, first: str, second: str) -> tuple[str, str]:
         return first, first
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    """Exporters disagree on whether one scale has the shape [], [1] or [1, 1]."""
+    return [size for size in shape if size != 1]
 
 
 def _meta(names: list[str], shape: tuple[int, ...], rows: range, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Accounts for the stored tensors that the model has no place for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from baton_core.errors import StartupError
 from baton_engine.weights.files import WeightFiles
@@ -12,14 +12,18 @@ _IN_DECODER = re.compile(
 )
 # Rotations are computed from config.json, and Transformer Engine's state is for training.
 _DERIVED = re.compile(r"\brotary_emb\.(inv_freq|cos_cached|sin_cached)$|\._extra_state$")
-_DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
+_DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.\w+")
 _LISTED = 8
 
 
-def check_unread(files: WeightFiles, used: set[str]) -> list[str]:
-    """Raises `StartupError` if an answer might depend on one. Returns warnings about the rest."""
+def check_unread(files: WeightFiles, used: set[str], unneeded: Collection[str] = ()) -> list[str]:
+    """Raises `StartupError` if an answer might depend on one. Returns warnings about the rest.
+
+    `unneeded` are the last parts of names that the weight format has and Baton does without.
+    """
     spare = tuple(_spare_prefixes(files, used))
     unread = [name for name in files if name not in used and not name.startswith(spare)]
+    unread = [name for name in unread if name.rpartition(".")[2] not in unneeded]
     if decisive := list(filter(_changes_answers, unread)):
         raise StartupError(
             f"the weights in {files.folder} hold {_some(decisive)}, which the model of config.json "

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from baton_engine.weights.formats.stored import FLOATS, StoredMatrices
 from baton_kernels import Matrix, Ops
-
-# (names, the shape of each, rows) → those rows of each stored tensor, stacked
-ReadRows = Callable[[list[str], tuple[int, ...], range], Tensor]
-# A stored tensor's type, or None if there is no such tensor.
-DtypeOf = Callable[[str], torch.dtype | None]
 
 
 @dataclass(frozen=True)
@@ -64,24 +60,25 @@ class WeightFormat(ABC):
     """How a checkpoint stores a matrix. Several formats may be read into one encoding."""
 
     @abstractmethod
-    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
-        """Whether the matrix of that name is stored in this format."""
+    def recognises(self, stored: StoredMatrices) -> bool:
+        """Whether they are stored in this format."""
 
     @abstractmethod
-    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
-        """A rank's shard of each named matrix, stacked. `shape` is that of a whole matrix."""
+    def read(self, stored: StoredMatrices) -> Weight:
+        """A rank's shard of each matrix, stacked."""
 
-    def stored_dtype(self, name: str) -> torch.dtype | None:
-        """The type of that tensor in a published checkpoint. None stands for the config's."""
-        return None
+    @property
+    def published_dtypes(self) -> dict[str, torch.dtype]:
+        """Of its tensors, apart from those that have the config's `dtype`."""
+        return {}
 
 
 class Unquantised(WeightFormat, Encoding):
-    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
-        return True  # reading it then names a tensor that is missing or of an unknown type
+    def recognises(self, stored: StoredMatrices) -> bool:
+        return stored.dtype("weight") in FLOATS
 
-    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
-        return Weight(self, (read(names, shape, rows),))
+    def read(self, stored: StoredMatrices) -> Weight:
+        return Weight(self, (stored.rows("weight", stored.inputs),))
 
     def take_columns(self, weight: Weight, columns: range) -> Weight:
         return Weight(self, (weight.parts[0][..., columns.start : columns.stop],))
@@ -94,8 +91,3 @@ class Unquantised(WeightFormat, Encoding):
 
 
 UNQUANTISED = Unquantised()
-
-
-def filled(out: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-    """Skips the arithmetic for meta tensors, on which it would import torch's whole compiler."""
-    return out if out.is_meta else out.copy_(compute())

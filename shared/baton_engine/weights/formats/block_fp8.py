@@ -1,41 +1,24 @@
-"""FP8 values with one float32 scale for each block of 128 × 128."""
+"""FP8 values with one float32 scale for each block of 128 × 128, and with coarser scales."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 
-from baton_engine.weights.formats.base import (
-    DtypeOf,
-    Encoding,
-    ReadRows,
-    Weight,
-    WeightFormat,
-    filled,
-)
+from baton_engine.weights.formats.base import Encoding, Weight, WeightFormat
+from baton_engine.weights.formats.stored import StoredMatrices, filled
 from baton_kernels import Matrix, Ops, fp8
 
-SCALES = "_scale_inv"  # the suffix of the tensor that holds a matrix's scales
+SCALES = "_scale_inv"  # DeepSeek's suffix for the tensor that holds a matrix's scales
 
 
-class BlockFp8(WeightFormat, Encoding):
+class BlockFp8Encoding(Encoding):
     """A weight's parts are its values, and its scales [..., rows, ⌈columns/128⌉]."""
 
     @property
     def column_block(self) -> int:
         return fp8.BLOCK
-
-    def recognises(self, name: str, dtype_of: DtypeOf) -> bool:
-        return dtype_of(name) == fp8.DTYPE
-
-    def read(self, read: ReadRows, names: list[str], shape: tuple[int, ...], rows: range) -> Weight:
-        values = read(names, shape, rows)
-        grid = tuple(map(fp8.blocks, shape))
-        blocks = read([name + SCALES for name in names], grid, range(grid[0])).float()
-        block_of_row = torch.arange(rows.start, rows.stop) // fp8.BLOCK
-        scales = blocks.new_empty(*values.shape[:2], grid[1])
-        return Weight(self, (values, filled(scales, lambda: blocks[:, block_of_row])))
 
     def take_columns(self, weight: Weight, columns: range) -> Weight:
         values, scales = weight.parts
@@ -50,21 +33,35 @@ class BlockFp8(WeightFormat, Encoding):
     def pack(self, weight: Weight, ops: Ops) -> Matrix:
         return ops.pack(*weight.parts)
 
-    def stored_dtype(self, name: str) -> torch.dtype:
-        return torch.float32 if name.endswith(SCALES) else fp8.DTYPE
+
+_ENCODING = BlockFp8Encoding()
 
 
-BLOCK_FP8 = BlockFp8()
+@dataclass(frozen=True)
+class Fp8(WeightFormat):
+    """The scale of a channel or a tensor is repeated for each block of 128 columns."""
 
-
-class BlockFp8Config(BaseModel):
-    """Its `quantization_config`."""
-
-    quant_method: Literal["fp8"]
-    fmt: Literal["e4m3"] = "e4m3"
-    weight_block_size: tuple[Literal[128], Literal[128]]
-    activation_scheme: Literal["dynamic"] = Field("dynamic", exclude=True)
+    scaled_by: Literal["block", "channel", "tensor"]
+    scales: str = "weight_scale"
 
     @property
-    def format(self) -> WeightFormat:
-        return BLOCK_FP8
+    def published_dtypes(self) -> dict[str, torch.dtype]:
+        return {"weight": fp8.DTYPE, self.scales: torch.float32}
+
+    def recognises(self, stored: StoredMatrices) -> bool:
+        return stored.dtype("weight") == fp8.DTYPE and stored.dtype(self.scales) is not None
+
+    def read(self, stored: StoredMatrices) -> Weight:
+        values = stored.rows("weight", stored.inputs, (fp8.DTYPE,))
+        blocks = fp8.blocks(stored.inputs)
+        if self.scaled_by == "block":
+            scales = stored.shared_rows(self.scales, blocks, fp8.BLOCK)
+        elif self.scaled_by == "channel":
+            scales = stored.rows(self.scales, 1)
+        else:
+            scales = stored.shared_rows(self.scales, 1, stored.outputs)
+        spread = values.new_empty(*values.shape[:-1], blocks, dtype=torch.float32)
+        return Weight(_ENCODING, (values, filled(spread, lambda: scales)))
+
+
+BLOCK_FP8 = Fp8("block", "weight" + SCALES)

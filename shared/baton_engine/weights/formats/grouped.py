@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from baton_engine.weights.formats.base import Encoding, Weight, filled
+from baton_engine.weights.formats.base import Encoding, Weight
+from baton_engine.weights.formats.stored import filled
 from baton_kernels import Grouped, Matrix, Ops
 from baton_kernels.grouped import BITS, BLOCK, Code
 
