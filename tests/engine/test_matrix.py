@@ -17,6 +17,7 @@ from baton_engine.step.graphs import GraphRunner
 from tests.support.checkpoints import TOPK, random_prompt
 from tests.support.drafts import draft_error, record_drafts
 from tests.support.oracle import TOLERANCE, oracle
+from tests.support.quantised import RECIPES, write_quantised
 from tests.support.workers import generation, workers
 
 CP = {"enable_nsa_prefill_context_parallel": True}
@@ -33,6 +34,8 @@ FACTORS = {
         "two-nodes": {"prefill_workers": 0, "tp_size": 4, **DP, **TWO_NODES},
         "row-parallel": {"tp_size": 2, "collectives": "fast"},
     },
+    # Between them, the two recipes have every encoding. `test_weight_formats.py` has the others.
+    "weights": {"unquantised": {}, "awq": {}, "compressed-mixture": {}},
     "experts": {"in-order": {}, "redundant": {"ep_num_redundant_experts": 4}},
     "speculation": {
         "plain": {},
@@ -99,23 +102,33 @@ def cases():
 _baselines = {}
 
 
-async def baseline(model, cache):
+@pytest.fixture(scope="module")
+def checkpoints(v32_with_bytes, tmp_path_factory):
+    """For each choice of weights, a checkpoint, and the one on which transformers judges it."""
+    return {"unquantised": (v32_with_bytes, v32_with_bytes)} | {
+        name: write_quantised(v32_with_bytes, tmp_path_factory.mktemp(name), RECIPES[name])
+        for name in FACTORS["weights"].keys() & RECIPES
+    }
+
+
+async def baseline(model, twin, cache):
     """By seed: each request alone on a single rank, with no feature but the cache type."""
-    if cache not in _baselines:
+    if (model, cache) not in _baselines:
         flags = {"prefill_workers": 0, "disable_radix_cache": True} | FACTORS["cache"][cache]
         async with workers(model, **flags) as pair:
             replies = {r.sampling.seed: await pair.generate(r) for r in requests_for("mixed")}
         if cache == "float32":
             for request in requests_for("mixed"):
-                oracle(model).check(request.prompt, replies[request.sampling.seed])
-        _baselines[cache] = replies
-    return _baselines[cache]
+                oracle(twin).check(request.prompt, replies[request.sampling.seed])
+        _baselines[model, cache] = replies
+    return _baselines[model, cache]
 
 
 @pytest.mark.parametrize("case", cases(), ids="-".join)
-async def test_combination(case, v32_with_bytes, monkeypatch):
-    layout, experts, speculation, cache, chunking, prefix, preemption, batch, steps = case
-    v32, padded_steps, forward = v32_with_bytes, [], GraphRunner.forward
+async def test_combination(case, checkpoints, monkeypatch):
+    layout, weights, experts, speculation, cache, chunking, prefix, preemption, batch, steps = case
+    v32, twin = checkpoints[weights]
+    padded_steps, forward = [], GraphRunner.forward
     monkeypatch.setattr(
         GraphRunner, "forward", lambda *given: padded_steps.append(1) or forward(*given)
     )
@@ -123,14 +136,15 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
     flags = {}
     for choices, choice in zip(FACTORS.values(), case, strict=True):
         flags |= choices[choice]
-    requests, expected = requests_for(batch), await baseline(v32, cache)
+    requests, expected = requests_for(batch), await baseline(v32, twin, cache)
 
     async with workers(v32, disable_radix_cache=prefix == "cold", **flags) as pair:
         if prefix == "hit":
             await pair.generate(generation([*PREFIX, 5], 1, Sampling(seed=99)))
         chains = record_drafts(pair.decode)
         if (batch, preemption) == ("alone", "roomy"):
-            requests = requests[:2]
+            # One repetitive request is too few to be sure that an n-gram is accepted.
+            requests = requests[: 4 if speculation == "ngram" else 2]
             replies = [await pair.generate(request) for request in requests]
         else:
             replies = await pair.generate_together(requests)
@@ -145,9 +159,9 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
             assert reply.logprobs == wanted.logprobs
             assert reply.prompt_logprobs == wanted.prompt_logprobs
         elif cache == "float32":
-            oracle(v32).check(request.prompt, reply)
+            oracle(twin).check(request.prompt, reply)
     if (speculation, cache) == ("eagle", "float32"):
-        assert draft_error(oracle(v32), chains, requests[0], replies[0]) < TOLERANCE
+        assert draft_error(oracle(twin), chains, requests[0], replies[0]) < TOLERANCE
 
     # Each feature was really at work.
     assert (status.kv_bytes_received > 0) == (pair.prefill is not None)
@@ -158,7 +172,9 @@ async def test_combination(case, v32_with_bytes, monkeypatch):
     topology = pair.decode.ranks[0].topology
     assert topology.all_reduces == (layout == "row-parallel")
     assert topology.across_nodes.size == (2 if layout == "two-nodes" else 1)
-    has_copies = pair.decode.ranks[0].model.layers[-1].mlp.experts.slot_table is not None
+    last_experts = pair.decode.ranks[0].model.layers[-1].mlp.experts
+    assert (last_experts.matrices[0].grouped is None) == (weights == "unquantised")
+    has_copies = last_experts.slot_table is not None
     assert has_copies == (experts == "redundant" and topology.world.size > 1)
     dtypes = {buffer.dtype for buffer in pair.decode.ranks[0].cache.shard}
     assert (torch.float8_e4m3fn in dtypes) == (cache == "fp8")
