@@ -124,7 +124,8 @@ class Fp8:
 def _fp4(weight, size, steps):
     """The bytes and the values, for a scale [..., outputs, groups]."""
     scaled = _groups(weight, size) / steps[..., None]
-    sizes = (scaled.abs()[..., None] - E2M1).abs().argmin(-1)
+    even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # so that they win a tie
+    sizes = even_first[(scaled.abs()[..., None] - E2M1[even_first]).abs().argmin(-1)]
     is_negative = scaled < 0
     codes = _ungrouped(sizes + 8 * is_negative, weight).to(torch.uint8)
     values = E2M1[sizes] * (1 - 2 * is_negative) * steps[..., None]
