@@ -1,7 +1,7 @@
-"""Both documented deployments of V3.2, on all eight ranks and 61 layers, without a GPU.
+"""Both documented deployments of V3.2, at 61 layers, without a GPU.
 
-The expected figures were measured separately, on one rank, by patching the engine. A change that
-lowers a cost should lower its figure here and in docs/performance.md.
+This rehearses the first rank of each worker, and `make release-check` every rank. A change that
+moves a cost should move its figure here and in docs/performance.md.
 """
 
 import json
@@ -17,53 +17,53 @@ from tools.rehearse import CP, DP, WORKERS, costs_of, show
 
 # For each step: peak GiB, launches, and an MoE layer's collectives and megabytes.
 EXPECTED = {
-    "dp-prefill": {"prefill 8 × 2,048": (3.1, 3000, 2, 410)},
+    "dp-prefill": {"prefill 8 × 2,048": (0.70, 2925, 3, 156)},
     "dp-decode": {
-        "decode 64 at 4,096": (None, 3500, 2, 6.3),
-        "decode 256 at 4,096": (None, 3400, 2, 25),
+        "decode 64 at 4,096": (0.04, 1930, 2, 4.9),
+        "decode 256 at 4,096": (0.16, 1870, 2, 19.5),
+        "decode 248 + prefill 1 × 100 at 4,096": (0.36, 1990, 2, 39),
     },
-    "cp-prefill": {"prefill 1 × 65,535": (13.4, 4800, 5, 1680)},
+    "dp16": {
+        "decode 256 at 4,096": (0.15, 1990, 4, 21),
+        "prefill 16 × 2,048": (0.60, 6230, 10, 268),
+    },
+    "cp-prefill": {"prefill 1 × 65,535": (4.55, 9420, 13, 703)},
     "cp-decode": {
-        "decode 1 at 4,096": (None, 4300, 7, 0.6),
-        "decode 64 at 4,096": (None, 4300, 7, 27),
-        "prefill 1 × 8,192": (None, 4000, 7, 780),
+        "decode 64 at 4,096": (0.28, 1960, 2, 12.8),
+        "prefill 1 × 8,192": (2.3, 1735, 2, 411),
     },
-    "takeover": {
-        "prefill 1 × 65,535": (28.9, None, 2, None),
-        "prefill 8 × 65,535": (100.5, None, 2, None),
-    },
+    "takeover": {"prefill 8 × 8,192 at 57,343": (3.67, 9160, 12, 622)},
 }
-# GiB free, and kernel variants first needed after "ready".
-EXPECTED_OF_WORKER = {
-    "dp-prefill": (21, 79),
-    "dp-decode": (21, 15),
-    "cp-prefill": (28, 79),
-    "cp-decode": (28, 15),
-    "takeover": (28, None),
-}
+MOST_LAUNCHES_IN_A_GRAPH = 2000
 
 
-def assert_near(measured, expected):
-    for value, figure in zip(measured, expected, strict=True):
-        assert figure is None or value == pytest.approx(figure, rel=0.15), measured
+def check_costs(name, cost):
+    assert cost.late_variants == 0
+    assert cost.budgeted_bytes < cost.free_bytes
+    for step, each in cost.steps.items():
+        assert step.prompt_tokens <= cost.chunk_size
+        assert max(each.peak_bytes, each.worst_peak_bytes) <= cost.budgeted_bytes
+        assert each.in_graph == (step.decoding > 0)
+        assert each.launches <= MOST_LAUNCHES_IN_A_GRAPH or not each.in_graph
+        assert each.crossings == pytest.approx(name == "dp16", abs=0.02)
+    steps = {str(step): each for step, each in cost.steps.items()}
+    for step, (peak, launches, collectives, megabytes) in EXPECTED[name].items():
+        each = steps[step]
+        assert each.peak_bytes / GIB == pytest.approx(peak, rel=0.15)
+        assert each.launches == pytest.approx(launches, rel=0.1)
+        assert each.layer_collectives == collectives
+        assert each.layer_bytes / 1e6 == pytest.approx(megabytes, rel=0.1)
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("full_size")  # it starts no rank
 @pytest.mark.parametrize("name", WORKERS)
-def test_the_ranks_agree_and_the_costs_are_known(name, capsys):
-    cost = costs_of(WORKERS[name])
-    assert_near((cost.free_bytes / GIB, cost.late_variants), EXPECTED_OF_WORKER[name])
-    steps = {str(step): each for step, each in cost.steps.items()}
-    for step, expected in EXPECTED[name].items():
-        each = steps[step]
-        layer = each.layer_collectives, each.layer_bytes / 1e6
-        assert_near((each.peak_bytes / GIB, each.launches, *layer), expected)
-        assert each.layer_collectives == expected[2]
-        assert each.in_graph == step.startswith("decode")
+def test_the_costs_are_known_and_within_the_budget(name, capsys):
+    cost = costs_of(WORKERS[name], every_rank=False)
+    check_costs(name, cost)
     show(WORKERS[name], cost)
     report = capsys.readouterr().out
-    assert all(step in report for step in steps)
+    assert all(str(step) in report for step in cost.steps)
 
 
 def test_the_flags_are_those_of_the_manual():

@@ -87,3 +87,14 @@ def reference(device):
     from baton_kernels import Ops
 
     return Ops(torch.float32, device)
+
+
+@pytest.fixture
+def _dot_that_treats_rows_alike(monkeypatch):
+    """As a GPU's does. The interpreter calls BLAS, which rounds a row by its place in the tile."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(_, a, b, total, *options):
+        return TensorHandle((a.data[:, :, None] * b.data).sum(1) + total.data, total.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)

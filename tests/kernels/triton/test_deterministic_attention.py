@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from baton_kernels import TokenMap, fp8
 from baton_kernels.gpu import indexer, softmax
@@ -19,14 +18,7 @@ BATCHES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _dot_that_treats_rows_alike(monkeypatch):
-    """As a GPU's does. The interpreter calls BLAS, which rounds a row by its place in the tile."""
-
-    def dot(_, a, b, total, *options):
-        return TensorHandle((a.data[:, :, None] * b.data).sum(1) + total.data, total.dtype.scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+pytestmark = pytest.mark.usefixtures("_dot_that_treats_rows_alike")
 
 
 @pytest.fixture
