@@ -189,7 +189,7 @@ async def test_combination(case, checkpoints, monkeypatch):
 
     # All the long requests have penalties, and some have a grammar. Neither may stop the overlap.
     assert bool(padded_steps) == (steps != "ordinary")
-    decoding = [plan for plan in pair.decode.plans if plan.has_no_partial_prompt]
+    decoding = [plan for plan in pair.decode.plans if plan.computes]
     overlaps = steps != "ordinary" and speculation != "ngram"
     assert {plan.overlaps for plan in decoding} == {overlaps}
     masked = [plan for plan in decoding if plan.awaits_masks]

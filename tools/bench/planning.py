@@ -62,7 +62,7 @@ class SteadyBatch:
         started = time.perf_counter()
         batch = self._scheduler.schedule()
         plan = StepPlan([batch.plan])
-        plan.overlaps = plan.has_no_partial_prompt
+        plan.overlaps = plan.computes
         self._connector.add_to(plan, [batch])
         self._build_inputs(self._decoder.decode(msgpack.encode(plan)))
         self.seconds = time.perf_counter() - started

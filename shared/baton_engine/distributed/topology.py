@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton_core.layout import Layout
+from baton_engine.distributed.devices import Marker, download
 
 
 class Group:
@@ -22,6 +23,8 @@ class Group:
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        # What the thread does in place of blocking on its device. It may return early.
+        self.while_waiting: Callable[[Marker], None] = lambda marker: None
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked. All must have the same shape."""
@@ -34,6 +37,14 @@ class Group:
     def all_reduce_(self, x: Tensor) -> Tensor:
         """Sum contiguous x over the ranks, in place and in no stated order."""
         raise NotImplementedError
+
+    def gather_to_host(self, x: Tensor) -> Tensor:
+        """`all_gather`, and then a wait for the device."""
+        gathered = download(self.all_gather(x))
+        marker = Marker(x.device)
+        self.while_waiting(marker)
+        marker.wait()
+        return gathered
 
     def concatenate(self, x: Tensor, counts: list[int]) -> Tensor:
         """Every rank's rows in turn, given how many each has."""

@@ -5,7 +5,6 @@ from datetime import timedelta
 
 import torch
 from msgspec import msgpack
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from baton_core.heap import release_heap
 from baton_engine.cache.storage import KVCache
@@ -59,6 +58,7 @@ class Rank:
         side = KVSender if config.role == "prefill" else KVReceiver
         patience = timedelta(seconds=config.settings.watchdog_timeout)
         self.handoff = side(cache, topology.rank, host, patience)
+        topology.world.while_waiting = self.handoff.poll_until
         is_host_only = config.settings.kv_transfer == "host"
         self._transport = HOST_ONLY if is_host_only else transport_of(config.device)
         self._replica = topology.layout.replica_of(topology.rank)
@@ -118,8 +118,7 @@ class Rank:
         self._inflight.append(_Inflight(plan, step))
 
     def _on_layer_written(self, prefix: str) -> None:
-        # A CPU records a step under a dispatch mode, and its replays would repeat any page copy.
-        if self.handoff.links and _get_current_dispatch_mode() is None:
+        if self.handoff.links:
             self.handoff.on_layer_written(prefix)
 
     def _sample(self, masks: Masks) -> None:

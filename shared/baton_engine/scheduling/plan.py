@@ -126,12 +126,6 @@ class StepPlan(Struct, tag=True):
         """If so, a replica with nothing to do still runs every layer, to serve its experts."""
         return any(replica.segments for replica in self.replicas)
 
-    @property
-    def has_no_partial_prompt(self) -> bool:
-        """Whether no prompt is left unfinished, so that the next step can be planned unseen."""
-        segments = (segment for replica in self.replicas for segment in replica.segments)
-        return self.computes and all(segment.next_token is None for segment in segments)
-
 
 # By request: a bitmask of the allowed tokens for each row that samples, as far as the grammar takes
 # the drafts. A request whose masks were late has none, and its step is discarded.

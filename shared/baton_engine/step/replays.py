@@ -67,5 +67,8 @@ class Replays:
             own_requests=batch.own_requests.clone(),
         )
         model = self._model
-        states, replay = model.ops.record(lambda: model(fixed_tokens, fixed))
+        with batch.cache.telling(
+            lambda prefix: None
+        ):  # or replays would repeat a hand-off's copies
+            states, replay = model.ops.record(lambda: model(fixed_tokens, fixed))
         return states, _Recorded(fixed_tokens, fixed, replay)

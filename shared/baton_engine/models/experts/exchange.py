@@ -75,7 +75,7 @@ class ExpertExchange:
 
     def gather_tallies(self, slots: Tensor, counts: list[int]) -> np.ndarray:
         """Every rank's `tally`, on the host."""
-        return self.topology.world.all_gather(self.tally(slots)).cpu().numpy()
+        return self.topology.world.gather_to_host(self.tally(slots)).numpy()
 
     def tally(self, slots: Tensor) -> Tensor:
         """The choices that fall on each rank, then the tokens for each rank, then for each node."""
