@@ -27,6 +27,7 @@ _RARE_FILES = [
     "quantize_config.json",
     "*.safetensors.index.json",
 ]
+_UNLISTED_WEIGHTS = ["model*.safetensors", "gptq_model*.safetensors"]  # the second is AutoGPTQ's
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -64,5 +65,5 @@ def _download(model: str, *, weights: bool) -> Path:
         folder = fetch(_SMALL_FILES)
         log.warning("%s is served from the hub's cache alone: %s", model, error)
     if weights:
-        return fetch(named_weight_files(folder) or ["model*.safetensors"], commit=folder.name)
+        return fetch(named_weight_files(folder) or _UNLISTED_WEIGHTS, commit=folder.name)
     return folder
