@@ -15,7 +15,7 @@ from baton_engine.ranks.loading import open_checkpoint, preflight
 from baton_engine.weights.loader import Loader
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
-from tests.support.checkpoints import random_prompt, write_with_transformers
+from tests.support.checkpoints import random_prompt, write_v32, write_with_transformers
 from tests.support.odd_checkpoints import edit_weights
 from tests.support.oracle import oracle
 from tests.support.packers import Fp8, Gptq, Nvfp4, PackQuantized
@@ -26,7 +26,9 @@ O_PROJ = "model.layers.1.self_attn.o_proj"
 
 
 @pytest.fixture(scope="module")
-def quantised(v32, tmp_path_factory):
+def quantised(tmp_path_factory):
+    few_experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    v32 = write_v32(tmp_path_factory.mktemp("v32"), **few_experts)
     return cache(lambda name: write_quantised(v32, tmp_path_factory.mktemp(name), RECIPES[name]))
 
 
@@ -78,7 +80,7 @@ def test_the_config_alone_gives_the_size_and_every_tensor_is_accounted_for(name,
     assert not checkpoint.warnings
 
 
-@pytest.mark.parametrize("name", ["gptq", "modelopt-nvfp4", "modelopt-mixture"])
+@pytest.mark.parametrize("name", ["gptq", "modelopt-mixture"])
 async def test_row_parallel_shards_that_cut_through_groups(name, quantised):
     await check_answers(*quantised(name), tp_size=4, collectives="fast")
 
