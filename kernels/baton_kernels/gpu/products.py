@@ -40,6 +40,7 @@ _BAND = tl.constexpr(8)  # row tiles that sweep the weights together, and so sha
 _FEW_ROWS = 16
 _SOME_ROWS = 128
 _QUANTISING_ROWS = 32
+_MOST_REGISTERS = 255
 
 
 class Output(NamedTuple):
@@ -230,7 +231,10 @@ def product_constants(
     is_unquantised = weight.scales is None and (up is None or up.scales is None)
     step = 64 if is_unquantised else fp8.BLOCK  # 128 bytes, the widest swizzle
     shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STEP": step}
-    return {"OUTPUTS": outputs, "DEPTH": depth, "GATED": up is not None, **shape, **tile.options}
+    options = tile.options
+    if weight.is_grouped:  # with no stated limit, ptxas spills a few bytes to stay at 128
+        options["maxnreg"] = _MOST_REGISTERS
+    return {"OUTPUTS": outputs, "DEPTH": depth, "GATED": up is not None, **shape, **options}
 
 
 def depth_splits(target: Target, tokens: int, weight: Matrix, dtype: torch.dtype) -> int:
