@@ -86,8 +86,13 @@ def anthropic_loop(mesh, stream):
 
 
 def test_each_client_completes_a_tool_loop_on_granite():
+    with serve(GRANITE, "--prefill-workers", 0) as mesh:
+        complete_tool_loops(mesh)
+
+
+def complete_tool_loops(mesh):
     loops = [chat_loop, responses_loop, anthropic_loop]
-    with serve(GRANITE, "--prefill-workers", 0) as mesh, ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(6) as pool:
         runs = [pool.submit(loop, mesh, stream) for loop in loops for stream in (False, True)]
         for name, arguments, answer in (run.result() for run in runs):
             assert (name, arguments) == (NAME, {"city": "Paris"})

@@ -30,6 +30,7 @@ def check_batch(mesh, model):
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_logprobs_are_those_of_transformers(name, width, prefill_workers, served_v32, tmp_path):
     flags = flags_of(name, served_v32, tmp_path, width)
+    flags += ["--collectives", "fast"] if name == "cp" else ["--ep-num-redundant-experts", 4]
     with serve(*flags, *EXACT, "--prefill-workers", prefill_workers) as mesh:
         check_batch(mesh, served_v32)
         first = mesh.workers("prefill" if prefill_workers else "decode")[0]
