@@ -1,6 +1,7 @@
 """Quantised checkpoints give the answers of their dequantised twins, and stay packed."""
 
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -83,6 +84,14 @@ def test_the_config_alone_gives_the_size_and_every_tensor_is_accounted_for(name,
 @pytest.mark.parametrize("name", ["gptq", "modelopt-mixture"])
 async def test_row_parallel_shards_that_cut_through_groups(name, quantised):
     await check_answers(*quantised(name), tp_size=4, collectives="fast")
+
+
+@pytest.mark.parametrize("name", ["awq", "compressed-int4", "modelopt-nvfp4"])
+async def test_granite_whose_experts_are_fused(name, granite, tmp_path):
+    recipe = RECIPES[name]
+    if name == "awq":  # it takes only linear modules
+        recipe = replace(recipe, packers={"put_linear": None} | recipe.packers)
+    await check_answers(*write_quantised(granite, tmp_path, recipe), tp_size=2)
 
 
 async def test_llama_with_a_short_last_group(tmp_path):

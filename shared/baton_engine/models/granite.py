@@ -22,7 +22,6 @@ class GraniteConfig(LlamaConfig):
     embedding_multiplier: float = 1
     residual_multiplier: float = 1
     logits_scaling: float = 1
-    quantization_config: None = None
 
     @property
     def expert_shape(self) -> ExpertShape:

@@ -74,9 +74,13 @@ class Reference:
         return compare_prompts(await rendered(probe), expected, "transformers")
 
     async def check_scores(self, probe: Probe) -> Finding:
-        """A quantised server differs by design, so it is judged by KL unless a gap was given."""
+        """A quantised server differs by design, so it is judged by KL unless a gap was given.
+
+        A model that is published in block FP8 has no other weights, so its reference is a widened
+        copy of them, which it has to match.
+        """
         quantization = probe.deployment.quantization
-        by_kl = bool(quantization) and probe.tolerances.given is None
+        by_kl = quantization not in ("", "fp8") and probe.tolerances.given is None
         measure = self._kl if by_kl else self._gap
         tolerance = most_kl(quantization) if by_kl else probe.tolerances.beside("float32")
         fields = _FOR_KL if by_kl else None
