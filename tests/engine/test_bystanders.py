@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import grpc
 import pytest
@@ -33,6 +34,7 @@ class CountedSteps:
     def __init__(self, worker):
         self.begun, self._permits = 0, threading.Semaphore(0)
         self._scheduler = worker.engine.schedulers[0]
+        self._handoff = worker.ranks[0].handoff
         worker.before_step = self._count
 
     def allow(self, steps):
@@ -42,7 +44,10 @@ class CountedSteps:
         rows = {each.request_row for each in self._scheduler.active if len(each.tokens) > 10_000}
         if any(segment.request_row in rows for segment in plan.replicas[0].segments):
             self.begun += 1
-            assert self._permits.acquire(timeout=60)
+            deadline = time.monotonic() + 60
+            while not self._permits.acquire(timeout=0.01):
+                assert time.monotonic() < deadline
+                self._handoff.poll()  # as a long step does after each of its layers
 
 
 @pytest.mark.parametrize("chunk", [512, 2048])

@@ -45,7 +45,7 @@ def check_costs(name, cost):
         assert max(each.peak_bytes, each.worst_peak_bytes) <= cost.budgeted_bytes
         assert each.in_graph == (step.decoding > 0)
         assert each.launches <= MOST_LAUNCHES_IN_A_GRAPH or not each.in_graph
-        assert each.crossings == pytest.approx(name == "dp16", abs=0.02)
+        assert each.crossings == pytest.approx(1 if name == "dp16" else 0, abs=0.02)
     steps = {str(step): each for step, each in cost.steps.items()}
     for step, (peak, launches, collectives, megabytes) in EXPECTED[name].items():
         each = steps[step]
