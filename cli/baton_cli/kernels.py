@@ -5,7 +5,7 @@ import os
 from concurrent.futures import Future
 from dataclasses import asdict
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.console import Console
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 def kernels(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     bench: Annotated[bool, typer.Option("--bench", help="Time the kernels on a GPU.")] = False,
+    arch: Annotated[
+        Literal["sm_90", "sm_100"] | None, typer.Option(help="Compile for this one alone.")
+    ] = None,
 ) -> None:
     """Compile every Triton kernel at V3.2's widths for sm_90 and sm_100. Needs no GPU."""
     if find_spec("triton") is None:
@@ -29,14 +32,14 @@ def kernels(
     if bench:
         _bench(as_json)
     else:
-        _compile(as_json)
+        _compile(as_json, arch)
 
 
-def _compile(as_json: bool) -> None:
+def _compile(as_json: bool, arch: str | None) -> None:
     import triton
 
     with Console(stderr=True).status("Compiling"):
-        binaries = _binaries()
+        binaries = _binaries(arch)
     rows = [
         {
             "kernel": name,
@@ -58,7 +61,7 @@ def _compile(as_json: bool) -> None:
     judge(binaries, triton.__version__)
 
 
-def _binaries() -> list[tuple[str, "Binary"]]:
+def _binaries(only_arch: str | None) -> list[tuple[str, "Binary"]]:
     """Each is named for its kernel, and for the first workload that launches it."""
     from baton_kernels.gpu.compilation import CompilationError, Compiler, workload_launches
     from baton_kernels.gpu.target import PROCESSORS, Target
@@ -67,6 +70,8 @@ def _binaries() -> list[tuple[str, "Binary"]]:
     first_users: dict[Future[Binary], str] = {}
     with Compiler() as compiler:
         for arch, processors in PROCESSORS.items():
+            if only_arch not in (None, f"sm_{arch}"):
+                continue
             for workload, variants in workload_launches(Target(arch, processors), Sizes()).items():
                 for future in compiler.submit(variants, arch):
                     first_users.setdefault(future, workload)

@@ -23,7 +23,7 @@ Activations = Tensor | Quantised
 
 
 def unquantised(x: Activations) -> Tensor:
-    if isinstance(x, Tensor):
+    if not isinstance(x, Quantised):
         return x
     return fp8.dequantise(x.values, x.scales) if x.original is None else x.original
 

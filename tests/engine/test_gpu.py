@@ -49,6 +49,7 @@ async def test_draft_logits_match_transformers(with_oracle):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.release
 def test_the_trained_model_is_served_and_verified(name, tmp_path, capsys):
     """Two GPUs hand over by NCCL, and four also run the model's own collectives."""
     width = 2 if torch.cuda.device_count() >= 4 else 1

@@ -45,6 +45,7 @@ def test_a_graph_replays_what_was_captured_and_a_prompt_needs_new_variants():
     assert "copy_pages_kernel" in {variant.kernel for variant in first.late_variants}
 
 
+@pytest.mark.release
 def test_the_ranks_of_two_nodes_agree_from_the_warm_up_on():
     flags = DP16 | {"tp_size": 4, "dp_size": 2, "max_running_requests": 4, "context_length": 4096}
     for rank in rehearse_small(flags, warms_up=True):

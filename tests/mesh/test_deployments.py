@@ -73,7 +73,7 @@ def test_a_lost_rank_takes_its_worker_down_with_the_reason(fault, reason, served
         wait_for(lambda: not alive(follower))
 
 
-@pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.parametrize("name", [pytest.param("dp", marks=pytest.mark.release), "cp"])
 def test_the_trained_model_recalls(name, tmp_path):
     cases = [draw_case(seed, with_tools=False, pairs=64 + seed % 16) for seed in range(1000, 1040)]
     with serve(*flags_of(name, RECALL, tmp_path, width=2)) as mesh:

@@ -67,6 +67,7 @@ def test_a_long_step_is_waited_for_but_a_partition_in_mid_step_moves_the_reply(m
     assert choices[-1]["baton"]["failovers"] == 1 and mesh.is_healthy()
 
 
+@pytest.mark.release
 def test_health_and_status_tell_of_an_idle_workers_partition(mesh):
     machines = [mesh.network.host(name) for name in ("first", "second")]
     leader, follower = mesh.spread(*machines)

@@ -48,7 +48,7 @@ def test_granite_answers_from_a_cache_that_crossed_between_the_workers():
 
 @pytest.mark.parametrize(
     ("model", "flags"),
-    [(None, []), (GRANITE, ["--prefill-tp-size", 2])],
+    [(None, []), pytest.param(GRANITE, ["--prefill-tp-size", 2], marks=pytest.mark.release)],
     ids=["smollm", "granite-unequal-widths"],
 )
 def test_float32_logprobs_are_those_of_transformers(model, flags):

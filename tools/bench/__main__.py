@@ -15,7 +15,12 @@ from tools.bench.race import WORK, race
 from tools.bench.workloads import model_path, report
 
 _SHORT_WORK = ["chat", "batch", "prefill"]
-RACES = {"mini": list(WORK), "granite": _SHORT_WORK, "smollm2": _SHORT_WORK}
+_MODELS = {"mini": list(WORK), "granite": _SHORT_WORK, "smollm2": _SHORT_WORK}
+RACES = _MODELS | {
+    f"{model}:{quantization}": _MODELS[model]
+    for model in ("mini", "granite")
+    for quantization in ("int8", "int4")
+}
 
 
 def ceilings() -> None:
@@ -47,7 +52,7 @@ PARTS: dict[str, Callable[[], object]] = {
     "relay": partial(run_module, "relay"),
     "bystanders": partial(run_module, "bystanders"),
     "digest": partial(run_module, "digest"),
-    "overhead": lambda: run_module("overhead", *map(model_path, RACES)),
+    "overhead": lambda: run_module("overhead", *map(model_path, _MODELS)),
 }
 
 

@@ -33,9 +33,11 @@ WORK = {
 
 
 async def race(model: str, works: Sequence[str], peers: Mapping[str, str], rounds: int) -> None:
-    """`peers` are the names and URLs of other servers of the same model."""
+    """`model` may end with a colon and a quantisation. `peers` are other servers of it, by name."""
+    checkpoint, _, quantization = model.partition(":")
+    flags = ["--quantization", quantization] if quantization else []
     async with AsyncExitStack() as stack:
-        baton, _ = await stack.enter_async_context(serving("serve", model_path(model)))
+        baton, _ = await stack.enter_async_context(serving("serve", model_path(checkpoint), *flags))
         servers = {"baton": baton}
         for name, url in peers.items():
             servers[name] = await stack.enter_async_context(Server(url, None, None, timeout=1800))

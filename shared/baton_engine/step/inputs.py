@@ -1,8 +1,9 @@
 """The segments of a step as tensors, and what the forward pass makes of them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -85,62 +86,23 @@ class StepInputs:
         """On the host."""
         if padding and sum(map(padding.rows_for, segments)) < padding.rows:
             segments = [*segments, Segment(padding.spare_row, [0], 0, next_token=0)]
-        lengths = _integers([len(segment.tokens) for segment in segments])
-        widths = lengths
-        if padding:
-            widths = lengths + -lengths % padding.width
-            widths[-1] += padding.rows * padding.width - widths.sum()  # the filler takes the rest
-        firsts = np.cumsum(widths) - widths
-        owners = np.repeat(np.arange(len(segments)), widths)
-        offsets = np.arange(len(owners)) - firsts[owners]
-        last_offsets = lengths[owners] - 1
-        is_padding = offsets > last_offsets
-        offsets = np.minimum(offsets, last_offsets)
-
-        tokens = np.zeros(len(owners), np.int32)
+        outlines = tuple(
+            (each.request_row, len(each.tokens), each.drafts, each.samples, each.is_carried)
+            for each in segments
+        )
+        arranged = _arrange(outlines, padding)
+        tokens = np.zeros(len(arranged.owners), np.int32)
         given = chain.from_iterable([segment.tokens for segment in segments])
-        tokens[~is_padding] = np.fromiter(given, np.int32)
-        requests = _integers([segment.request_row for segment in segments])[owners]
-        starts = _integers([segment.start for segment in segments])[owners]
-        is_carried = np.array([segment.is_carried for segment in segments], np.bool_)[owners]
-
-        ends = firsts + lengths
-        samples = np.array([segment.next_token is None for segment in segments], np.bool_)
-        counts = _integers([segment.drafts + 1 for segment in segments])[samples]
-        first_rows = np.cumsum(counts) - counts
-        skipped = ends[samples] - counts - first_rows  # tokens so far that need no logits
-        logit_rows = np.arange(counts.sum()) + np.repeat(skipped, counts)
-        logit_requests = requests[logit_rows]
-
-        successors = np.zeros_like(tokens)
+        tokens[arranged.is_token] = np.fromiter(given, np.int32)
+        starts = _integers([segment.start for segment in segments])[arranged.owners]
+        successors = np.zeros(len(tokens), np.int32)
         successors[:-1] = tokens[1:]
-        successors[ends - 1] = _integers([segment.next_token or 0 for segment in segments])
-        successor_rows = np.arange(len(tokens))
-        successor_rows[logit_rows] = len(tokens) + np.arange(len(logit_rows))
-
-        if padding:  # the spare request takes the other samples, from the last token's logits
-            all_rows = padding.samples * padding.width
-            logit_rows = _filled(logit_rows, all_rows, len(tokens) - 1)
-            logit_requests = _filled(logit_requests, all_rows, padding.spare_row)
-            first_rows = _filled(first_rows, padding.samples, all_rows - 1)
-            counts = _filled(counts, padding.samples, 1)
-        columns = np.arange(padding.width if padding else counts.max(initial=1))
-        drafts = counts[:, None] - 1
-
+        successors[arranged.last_tokens] = [segment.next_token or 0 for segment in segments]
         return cls(
-            tokens=_int32(tokens),
-            requests=_int32(requests),
-            starts=_int32(starts),
-            offsets=_int32(offsets),
-            is_padding=torch.from_numpy(is_padding),
-            is_carried=torch.from_numpy(is_carried),
-            carry_columns=_index((is_carried * (1 + offsets))[:, None]),
-            successors=_int32(successors),
-            successor_rows=_index(successor_rows),
-            logit_rows=_index(logit_rows),
-            logit_requests=_index(logit_requests),
-            sample_rows=_index(first_rows[:, None] + np.minimum(columns, drafts)),
-            is_draft=torch.from_numpy(columns[:-1] < drafts),
+            tokens=torch.from_numpy(tokens),
+            starts=torch.from_numpy(starts),
+            successors=torch.from_numpy(successors),
+            **arranged.fields,
         )
 
     def packed(self) -> Tensor:
@@ -168,6 +130,65 @@ class Forward:
     tokens: Tensor  # the token that gave it
     requests: Tensor
     positions: Tensor  # of the token that it predicts
+
+
+class _Arrangement(NamedTuple):
+    fields: dict[str, Tensor]  # of `StepInputs`; steps share them, so none may be written
+    owners: np.ndarray  # [T], each token's segment
+    is_token: np.ndarray  # [T], and not padding
+    last_tokens: np.ndarray  # into T, for each segment
+
+
+@lru_cache(maxsize=2)
+def _arrange(
+    outlines: tuple[tuple[int, int, int, bool, bool], ...], padding: Padding | None
+) -> _Arrangement:
+    """All that depends on neither tokens nor positions, and so recurs in most decode steps."""
+    rows, lengths, drafts, samples, carried = np.array(outlines, np.int32).reshape(-1, 5).T
+    widths = lengths
+    if padding:
+        widths = lengths + -lengths % padding.width
+        widths[-1] += padding.rows * padding.width - widths.sum()  # the filler takes the rest
+    firsts = np.cumsum(widths) - widths
+    owners = np.repeat(np.arange(len(outlines)), widths)
+    offsets = np.arange(len(owners)) - firsts[owners]
+    last_offsets = lengths[owners] - 1
+    is_padding = offsets > last_offsets
+    offsets = np.minimum(offsets, last_offsets)
+    requests = rows[owners]
+    is_carried = carried[owners] > 0
+
+    ends = firsts + lengths
+    counts = drafts[samples > 0] + 1
+    first_rows = np.cumsum(counts) - counts
+    skipped = ends[samples > 0] - counts - first_rows  # tokens so far that need no logits
+    logit_rows = np.arange(counts.sum()) + np.repeat(skipped, counts)
+    logit_requests = requests[logit_rows]
+    successor_rows = np.arange(len(owners))
+    successor_rows[logit_rows] = len(owners) + np.arange(len(logit_rows))
+
+    if padding:  # the spare request takes the other samples, from the last token's logits
+        all_rows = padding.samples * padding.width
+        logit_rows = _filled(logit_rows, all_rows, len(owners) - 1)
+        logit_requests = _filled(logit_requests, all_rows, padding.spare_row)
+        first_rows = _filled(first_rows, padding.samples, all_rows - 1)
+        counts = _filled(counts, padding.samples, 1)
+    columns = np.arange(padding.width if padding else counts.max(initial=1))
+    last_columns = counts[:, None] - 1
+
+    fields = {
+        "requests": _int32(requests),
+        "offsets": _int32(offsets),
+        "is_padding": torch.from_numpy(is_padding),
+        "is_carried": torch.from_numpy(is_carried),
+        "carry_columns": _index((is_carried * (1 + offsets))[:, None]),
+        "successor_rows": _index(successor_rows),
+        "logit_rows": _index(logit_rows),
+        "logit_requests": _index(logit_requests),
+        "sample_rows": _index(first_rows[:, None] + np.minimum(columns, last_columns)),
+        "is_draft": torch.from_numpy(columns[:-1] < last_columns),
+    }
+    return _Arrangement(fields, owners, ~is_padding, ends - 1)
 
 
 def _integers(values: list[int]) -> np.ndarray:

@@ -34,11 +34,11 @@ class Passes:
     def forward(self, inputs: StepInputs, shape: StepShape) -> Forward:
         tokens, batch = self._batch(inputs, shape)
         rows = inputs.logit_rows
-        positions = batch.positions[rows]
+        positions = batch.positions.index_select(0, rows)
         requests = inputs.logit_requests
         if shape.logit_rows is None:
             states = self._run_model(tokens, batch)
-            logits = self.model.logits(states[rows])
+            logits = self.model.logits(states.index_select(0, rows))
             may_hold_prompts = shape.padded or len(rows) < len(tokens)
             state_sums = row_sums(states) if may_hold_prompts else None
         else:
@@ -48,7 +48,8 @@ class Passes:
             states = self.model.finish_rows(hidden, batch, rows, sampled_batch)
             logits = self.model.logits(states)
             state_sums = batch.gather(row_sums(hidden))
-        return Forward(batch, states, state_sums, logits, tokens[rows], requests, positions + 1)
+        sampled_tokens = tokens.index_select(0, rows)
+        return Forward(batch, states, state_sums, logits, sampled_tokens, requests, positions + 1)
 
     def sample(self, inputs: StepInputs, shape: StepShape, forward: Forward) -> SampleOutput:
         """Sample at every row. A draft is accepted while it is the token sampled before it."""

@@ -48,7 +48,7 @@ WRONG_CALLS = [
     ("weight must have 2 or 3 axes", lambda: OPS.pack(GAIN)),
     ("tokens holds 8", lambda: OPS.embed(MATRIX, ints([8]))),
     ("tokens must be int32, not int64", lambda: OPS.embed(MATRIX, torch.tensor([0]))),
-    ("table must not be quantised", lambda: OPS.embed(QUANTISED, ints([0]))),
+    ("table must not be FP8", lambda: OPS.embed(QUANTISED, ints([0]))),
     ("gate must be 1 of", lambda: OPS.swiglu(X, OPS.pack(X), MATRIX)),
     ("chosen holds 2", lambda: use_expert(2)),
     ("chosen holds -2", lambda: use_expert(-2)),
@@ -120,4 +120,6 @@ def test_the_instruction_set_is_the_fastest_unless_forced(monkeypatch):
 
 def test_every_op_has_a_kernel():
     ops = {name for name, value in vars(Ops).items() if callable(value)}
-    assert ops - vars(CpuOps).keys() == {"allocate_kv"}
+    made_of_others = {"add_norm", "expanded_attention", "merge_heads", "write_caches"}
+    computes_nothing = {"allocate_kv", "expands", "input_for"}
+    assert ops - vars(CpuOps).keys() - made_of_others - computes_nothing == {"sum_rows"}

@@ -29,14 +29,19 @@ MATRIX_KERNELS = {
 }
 
 
+@pytest.fixture(scope="module", params=[90, pytest.param(100, marks=pytest.mark.release)])
+def arch(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
+def cache(arch, tmp_path_factory):
     return tmp_path_factory.mktemp("triton")
 
 
 @pytest.fixture(scope="module")
-def report(cache):
-    command = [*BATON, "kernels", "--json"]
+def report(arch, cache):
+    command = [*BATON, "kernels", "--json", "--arch", f"sm_{arch}"]
     environment = os.environ | {"TRITON_CACHE_DIR": str(cache)}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
@@ -44,8 +49,8 @@ def report(cache):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "mma"), [(90, "wgmma"), (100, "tcgen05")])
-def test_every_kernel_fits_and_products_use_the_tensor_cores(report, arch, mma):
+def test_every_kernel_fits_and_products_use_the_tensor_cores(report, arch):
+    mma = {90: "wgmma", 100: "tcgen05"}[arch]
     sources = "".join(path.read_text() for path in Path(baton_kernels.gpu.__path__[0]).glob("*.py"))
     rows = [(row["kernel"].split()[0], row) for row in report if row["arch"] == f"sm_{arch}"]
     assert {name for name, _ in rows} == set(re.findall(r"def (\w+)_kernel\(", sources))

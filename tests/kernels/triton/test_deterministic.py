@@ -69,6 +69,7 @@ def test_a_request_gets_the_same_bits_alone_and_in_three_batches(folder, device)
         )
 
 
+@pytest.mark.release
 def test_without_the_flag_the_batch_changes_the_bits(folder, device):
     alone, batched = (
         logits_of_subject(folder, device, steps, deterministic=False)

@@ -54,7 +54,8 @@ def test_quantisation_is_bit_exact(ops, width):
     x[:4] = 0
     x[1:4, 0] = torch.tensor([448.0, 450.0, -56.0])  # on, and just past, a power of two
     x = x.to(ops.dtype)
-    for actual, expected in zip(vectors.quantise(ops.target, x), fp8.quantise(x), strict=True):
+    ours = vectors.quantise(ops.target, x)
+    for actual, expected in zip((ours.values, ours.scales), fp8.quantise(x), strict=True):
         assert same_bits(actual.flatten().clone(), expected.flatten())
 
 
