@@ -4,7 +4,10 @@ from baton_kernels.activations import Activations, Quantised, take_rows, unquant
 from baton_kernels.grouped import Grouped
 from baton_kernels.operands import (
     CacheWrite,
+    Compression,
+    Entries,
     ExpertShard,
+    HyperWeights,
     Matrix,
     Norm,
     Paged,
@@ -18,8 +21,11 @@ from baton_kernels.reference import Ops
 __all__ = [
     "Activations",
     "CacheWrite",
+    "Compression",
+    "Entries",
     "ExpertShard",
     "Grouped",
+    "HyperWeights",
     "Matrix",
     "Norm",
     "Ops",

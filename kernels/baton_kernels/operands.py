@@ -108,11 +108,51 @@ class TokenMap:
     # What a back end has derived from `sequences`. The layers of a pass share it, so that only the
     # first does that work. A map with other sequences needs its own.
     derived: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+    # Position p sees (p + 1) // tokens_per_entry entries, and entry e is in the page at column
+    # e // page_size. Above 1, the page table's columns may have a stride, and there may be none.
+    tokens_per_entry: int = 1
 
     @property
     def max_sequences(self) -> int:
         """`sequence_count`, or else the rows of the page table."""
         return len(self.page_table) if self.sequence_count is None else self.sequence_count
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    """Cached vectors of one head, each both a key and a value. Their two parts share pages."""
+
+    plain: Paged  # the leading values, which alone may be FP8
+    rotated: Paged  # the last R
+    tokens: TokenMap
+
+
+@dataclass(frozen=True, slots=True)
+class Compression:
+    """One compressor's part in `Ops.compress`. A token projects to P = width, or 2·width."""
+
+    states: Paged  # float32, one head: each token's P values and then its P scores
+    bias: Tensor  # [r, P] float32, on the scores, by position within a group
+    norm: Norm  # RMS, [width]
+    caches: tuple[Paged, ...]  # of one head, for an entry's consecutive parts; any may be FP8
+
+    @property
+    def overlaps(self) -> bool:
+        return self.bias.shape[1] > len(self.norm.weight)
+
+
+@dataclass(frozen=True, slots=True)
+class HyperWeights:
+    """What makes a sublayer's gates from n streams. All are float32.
+
+    The rows are those of pre [n], and then either none or those of post [n] and comb [n²].
+    """
+
+    fn: Tensor  # [rows, n·hidden], contiguous
+    scale: Tensor  # [rows]
+    base: Tensor  # [rows]
+    eps: float  # of the gates, not of the RMS norm
+    iterations: int  # of Sinkhorn's normalisation
 
 
 @dataclass(frozen=True, slots=True)

@@ -71,7 +71,7 @@ class MaskingWithZero(CpuOps):
     replays = False
 
     def route_grouped(self, *operands, **options):
-        with patch("baton_kernels.reference.inf", 0.0):
+        with patch("baton_kernels.reference.experts.inf", 0.0):
             return Ops.route_grouped(self, *operands, **options)
 
 

@@ -119,7 +119,7 @@ def test_the_instruction_set_is_the_fastest_unless_forced(monkeypatch):
 
 
 def test_every_op_has_a_kernel():
-    ops = {name for name, value in vars(Ops).items() if callable(value)}
+    ops = {name for name in dir(Ops) if callable(getattr(Ops, name)) and name[0] != "_"}
     made_of_others = {"add_norm", "expanded_attention", "merge_heads", "write_caches"}
     computes_nothing = {"allocate_kv", "expands", "input_for"}
     assert ops - vars(CpuOps).keys() - made_of_others - computes_nothing == {"sum_rows"}

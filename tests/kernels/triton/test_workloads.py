@@ -35,7 +35,7 @@ class Allocations(TorchDispatchMode):
 
 
 def test_only_what_torch_does_in_a_kernel_or_two_is_left_to_the_reference():
-    public = {name for name, value in vars(Ops).items() if callable(value) and name[0] != "_"}
+    public = {name for name in dir(Ops) if callable(getattr(Ops, name)) and name[0] != "_"}
     computes_nothing = {"allocate_kv", "empty", "record", "sharing_weights"}
     assert public - computes_nothing - set(vars(TritonOps)) == {"add", "embed", "scale"}
 
