@@ -26,6 +26,16 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     return content
 
 
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """config.json. A multimodal model's `text_config` supplies the keys that it does not state."""
+    path = folder / "config.json"
+    config = read_json(path)
+    text_config = config.get("text_config") or {}
+    if not isinstance(text_config, dict):
+        raise StartupError(f"{path} is not supported: text_config must be an object")
+    return config | {key: value for key, value in text_config.items() if config.get(key) is None}
+
+
 def named_weight_files(folder: Path) -> list[str]:
     """Those that config.json or an index names. Without either, there are none."""
     if chosen := read_json(folder / "config.json").get("transformers_weights"):

@@ -60,6 +60,8 @@ class Batch:
     own_requests: Tensor
     # `TokenMap.derived`, for all layers. A copy made by `replace` starts without it.
     derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    # What a layer leaves for later ones, with a row for each of this rank's tokens.
+    shared: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -123,6 +125,10 @@ class Batch:
     def gather(self, x: Tensor) -> Tensor:
         """The inverse of `shard`."""
         return self.context.gather_rows(x, len(self.positions))
+
+    def shared_rows(self, rows: Tensor) -> dict[str, Tensor]:
+        """This rank's `shared` in a batch that has only those rows of this one."""
+        return {name: self.shard(self.gather(x)[rows]) for name, x in self.shared.items()}
 
     def _rotation(self, rotary: Rotary | None) -> Rotation | None:
         return Rotation(self.positions, rotary.table, rotary.interleaved) if rotary else None

@@ -128,6 +128,7 @@ class Decoder:
         """Finish `write_kv` for those rows alone; `sampled` is the batch of their tokens."""
         if not any(sampled.routed):
             return hidden[:0]
+        sampled.shared.update(batch.shared_rows(rows))
         hidden = batch.gather(hidden)[rows]
         residual = self.layers[-1](Residual(sampled.shard(hidden)), sampled)
         return sampled.gather(unquantised(self.norm(residual)))

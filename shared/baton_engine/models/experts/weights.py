@@ -12,6 +12,16 @@ FUSED_GATE_UP = "experts.gate_up_proj"
 FUSED_DOWN = "experts.down_proj"
 
 
+def stored_experts(
+    load: Loader, shape: tuple[int, int, int], experts: Sequence[int]
+) -> ExpertWeights:
+    """In whichever way the checkpoint has them. `shape` is [all the experts, hidden, width]."""
+    if FUSED_GATE_UP in load:
+        return fused_experts(load, experts, shape)
+    _, hidden, width = shape
+    return separate_experts(load, experts, hidden, width)
+
+
 def separate_experts(
     load: Loader, experts: Sequence[int], hidden: int, width: int
 ) -> ExpertWeights:
