@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from baton_core.checkpoint.files import read_json
+from baton_core.checkpoint.files import read_json, read_model_config
 from baton_core.errors import StartupError
 
 _Json = dict[str, Any]
@@ -98,18 +98,20 @@ class TokenizerFiles:
 
 def eos_tokens(folder: Path, tokenizer: TokenizerFiles | None = None) -> frozenset[int]:
     """Every token that ends a reply, by the config, the generation config or the tokenizer."""
-    tokens = _listed_eos(folder / "config.json") + _listed_eos(folder / "generation_config.json")
+    config = read_model_config(folder)
+    generation_path = folder / "generation_config.json"
+    tokens = _listed_eos(config, folder / "config.json")
+    tokens += _listed_eos(read_json(generation_path, required=False), generation_path)
     if (folder / "tokenizer.json").exists():  # a worker can do without
         tokenizer = tokenizer or TokenizerFiles(folder)
         ids = map(tokenizer.added_id, (tokenizer.named_tokens.get("eos_token"), _END_OF_CALL))
         tokens += [token for token in ids if token is not None]
     # Some configs say -1 for none, and a tokenizer may outgrow its model.
-    vocab_size = read_json(folder / "config.json")["vocab_size"]
-    return frozenset(token for token in tokens if 0 <= token < vocab_size)
+    return frozenset(token for token in tokens if 0 <= token < config["vocab_size"])
 
 
-def _listed_eos(path: Path) -> list[int]:
-    listed = read_json(path, required=False).get("eos_token_id")
+def _listed_eos(config: _Json, path: Path) -> list[int]:
+    listed = config.get("eos_token_id")
     tokens = listed if isinstance(listed, list) else [listed]
     if not all(isinstance(token, int | None) for token in tokens):
         raise StartupError(f"{path}: eos_token_id must be a token id or a list of them")
