@@ -46,7 +46,7 @@ _ASSORTED_PROMPTS = [
     *(SyntheticStep(prompts=1, prompt_tokens=n, context=4096) for n in (1, 17, 70, 200, 700, 2048)),
 ]
 _SHALLOW = PUBLISHED | {"num_hidden_layers": PUBLISHED["first_k_dense_replace"] + 1}
-_EXTRA_LAYERS = PUBLISHED["num_hidden_layers"] - _SHALLOW["num_hidden_layers"]
+_EXTRA_LAYERS: int = PUBLISHED["num_hidden_layers"] - _SHALLOW["num_hidden_layers"]
 
 
 @dataclass(frozen=True)
