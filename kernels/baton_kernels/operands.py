@@ -109,7 +109,7 @@ class TokenMap:
     # first does that work. A map with other sequences needs its own.
     derived: dict[Hashable, Any] = field(default_factory=dict, compare=False)
     # Position p sees (p + 1) // tokens_per_entry entries, and entry e is in the page at column
-    # e // page_size. Above 1, the page table's columns may have a stride, and there may be none.
+    # e // page_size.
     tokens_per_entry: int = 1
 
     @property

@@ -75,9 +75,9 @@ class ExpertOps(BaseOps):
     ) -> Tensor:
         """Σⱼ weightsⱼ · downₑ(swigluₑ(x)) with e = chosenⱼ: [T, hidden], as `dtype` or else as x.
 
-        `chosen` is int32 [T, count], and names no expert twice in a row. −1 adds nothing, and nor
-        does an expert outside the shard. The float32 terms are summed in float64, so the total
-        does not depend on how the experts are divided among ranks.
+        `chosen` is int32 [T, count], and a row may repeat an expert. −1 adds nothing, and nor does
+        an expert outside the shard. The float32 terms are summed in float64, so the total does not
+        depend on how the experts are divided among ranks.
         """
         x = unquantised(x)
         chosen = within_shard(chosen, shard, gate)
