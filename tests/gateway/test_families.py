@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from baton_core.checkpoint.architectures import ARCHITECTURES, Architecture
 from baton_core.settings import Settings
 from baton_gateway import families, offline
 from baton_gateway.calls.tagged_json import Hermes
@@ -38,6 +39,7 @@ TOY = Family(
 @pytest.fixture
 def toy_model(tmp_path, monkeypatch):
     monkeypatch.setattr(families, "FAMILIES", [*families.FAMILIES, TOY])
+    monkeypatch.setitem(ARCHITECTURES, "ToyForCausalLM", Architecture(("toy",)))
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(V32 / name, tmp_path / name)
     edit_config(tmp_path, model_type="toy", architectures=["ToyForCausalLM"])

@@ -34,7 +34,7 @@ class Chat:
 class Model:
     def __init__(self, settings: Settings) -> None:
         folder = checkpoint.locate(settings.model_path, weights=False)
-        config = checkpoint.read_model_config(folder)
+        config = checkpoint.read_served_config(folder)
         if not isinstance(config.get("vocab_size"), int):
             raise StartupError(f"{folder / 'config.json'} needs a whole number as vocab_size")
         self.name = settings.model_name

@@ -173,7 +173,9 @@ class EngineConfig:
         """Raises `StartupError` unless the stored tensors are this model's. Returns warnings."""
         unsharded = replace(self, layout=Layout(1))
         whole = unsharded.inventory(checkpoint.outline(), Ops(self.dtype))
+        ignored = family_of(self.model).ignored
         used = whole.tensors | whole.copies
+        used.update(name for name in checkpoint.files if name.startswith(ignored))
         return check_unread(checkpoint.files, used, self.model.scheme.unneeded_tensors)
 
     def fingerprint(self, digest: Digest) -> Fingerprint:

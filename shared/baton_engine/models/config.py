@@ -47,7 +47,6 @@ class DecoderConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True)
     default_positions: ClassVar[int] = 2048  # what transformers assumes
-    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "attention")
 
     architectures: list[str]
     vocab_size: PositiveInt
@@ -83,13 +82,6 @@ class DecoderConfig(BaseModel):
         if asks_for_window and "sliding_window" not in cls.model_fields:
             warnings.append(_NO_WINDOW)
         return raw | {"rope_parameters": rope, "warnings": warnings}
-
-    @field_validator("layer_types")
-    @classmethod
-    def _check_layer_types(cls, types: list[str] | None) -> list[str] | None:
-        if not set(types or ()) <= set(cls.known_layer_types):
-            raise ValueError(f"this architecture has only {' or '.join(cls.known_layer_types)}")
-        return types
 
     @field_validator("warnings")
     @classmethod

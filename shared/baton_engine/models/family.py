@@ -11,10 +11,11 @@ from baton_engine.weights.loader import Loader
 
 @dataclass(frozen=True)
 class ModelFamily:
-    architecture: str  # SGLang and vLLM go by this
-    model_types: tuple[str, ...]  # and transformers by these; the first implies the architecture
+    architecture: str  # its name in the core's `ARCHITECTURES`
     config: type[DecoderConfig]
     build: Callable[[Loader, Any, BuildOptions], Decoder]
     has_fp8_kv_cache: bool = False
     # Matrices that its FP8 checkpoints leave as they are, without saying so.
     unquantised: tuple[str, ...] = ("embed_tokens", "lm_head", "router.layer")
+    # The prefixes of stored tensors that a model of text has no use for.
+    ignored: tuple[str, ...] = ()

@@ -1,18 +1,14 @@
 """Granite MoE: Llama's attention, softmax-routed experts, and four constant multipliers."""
 
-import torch
 from pydantic import PositiveInt
-from torch import Tensor
 
 from baton_engine.models.config import ExpertShape
 from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer
-from baton_engine.models.experts import ExpertOptions, Experts
+from baton_engine.models.experts import ExpertOptions, Experts, SoftmaxRouter
 from baton_engine.models.experts.weights import FUSED_DOWN, FUSED_GATE_UP, fused_experts
 from baton_engine.models.family import ModelFamily
-from baton_engine.models.layers import Linear
 from baton_engine.models.llama import GroupedQueryAttention, LlamaConfig
 from baton_engine.weights.loader import Loader
-from baton_kernels import Activations
 
 
 class GraniteConfig(LlamaConfig):
@@ -29,19 +25,15 @@ class GraniteConfig(LlamaConfig):
 
 
 def _experts(load: Loader, config: GraniteConfig, options: ExpertOptions, layer: int) -> Experts:
-    count = config.num_local_experts
-    shape = count, config.hidden_size, config.intermediate_size
+    shape = config.num_local_experts, config.hidden_size, config.intermediate_size
     if FUSED_GATE_UP in load:
         router_name, *names = "router", FUSED_GATE_UP, FUSED_DOWN
     else:
         router_name, *names = "router.layer", "input_linear", "output_linear"
-    router = Linear(load, router_name, config.hidden_size, count)
-    ops = load.ops  # the router must not keep the loader, and with it the checkpoint's files
-
-    def route(x: Activations) -> tuple[Tensor, Tensor]:
-        return ops.route_softmax(router(x, torch.float32), config.num_experts_per_tok)
-
-    return Experts(load, options, layer, route, lambda own: fused_experts(load, own, shape, *names))
+    router = SoftmaxRouter(load, router_name, config)
+    return Experts(
+        load, options, layer, router, lambda own: fused_experts(load, own, shape, *names)
+    )
 
 
 def build(load: Loader, config: GraniteConfig, options: BuildOptions) -> Decoder:
@@ -63,4 +55,4 @@ def build(load: Loader, config: GraniteConfig, options: BuildOptions) -> Decoder
     )
 
 
-GRANITE_MOE = ModelFamily("GraniteMoeForCausalLM", ("granitemoe",), GraniteConfig, build)
+GRANITE_MOE = ModelFamily("GraniteMoeForCausalLM", GraniteConfig, build)

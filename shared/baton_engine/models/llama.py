@@ -1,5 +1,8 @@
 """The Llama family: grouped-query attention and a dense MLP."""
 
+from collections.abc import Callable
+from typing import Any, Protocol
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
@@ -8,11 +11,12 @@ from baton_core.layout import Layout
 from baton_engine.cache.groups import CacheGroup
 from baton_engine.models.batch import Batch, KVWrite, Rotary
 from baton_engine.models.config import DecoderConfig, check_divides
-from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer
+from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer, Sublayer
 from baton_engine.models.family import ModelFamily
 from baton_engine.models.layers import MLP, MergedLinear, RowParallelLinear, head_rows
+from baton_engine.weights.formats import Weight
 from baton_engine.weights.loader import Loader
-from baton_kernels import Activations
+from baton_kernels import Activations, Norm
 
 
 class LlamaConfig(DecoderConfig):
@@ -26,6 +30,14 @@ class LlamaConfig(DecoderConfig):
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def projected_heads(self) -> dict[str, int]:
+        return {
+            "q_proj": self.num_attention_heads,
+            "k_proj": self.kv_heads,
+            "v_proj": self.kv_heads,
+        }
 
     def window_of(self, layer: int) -> int | None:
         return None
@@ -42,9 +54,46 @@ class LlamaConfig(DecoderConfig):
             check_divides(self.kv_heads, "key heads", layout.head_shards)
 
 
+class QKV(Protocol):
+    """The projections before attention, which are what sets Llama's relatives apart."""
+
+    k_norm: Norm | None  # for each head, applied on the way into the KV cache
+
+    def __init__(self, load: Loader, config: LlamaConfig) -> None: ...
+
+    def __call__(self, x: Activations) -> list[Tensor]:
+        """q, k and v, each [T, this rank's heads · width]."""
+
+
+class PlainQKV:
+    k_norm: Norm | None = None
+
+    def __init__(self, load: Loader, config: LlamaConfig) -> None:
+        self.qkv_proj = MergedLinear(load, *qkv_weights(load, config))
+
+    def __call__(self, x: Activations) -> list[Tensor]:
+        return self.qkv_proj(x)
+
+
+def qkv_weights(load: Loader, config: LlamaConfig) -> list[Weight]:
+    """This rank's heads of each. With more ranks than KV heads, neighbours hold the same one."""
+    width = config.head_width
+    weights = []
+    for name, heads in config.projected_heads.items():
+        rows = head_rows(load.topology.heads_of(heads), width)
+        weights.append(load.weight(name, (heads * width, config.hidden_size), rows))
+    return weights
+
+
 class GroupedQueryAttention:
     def __init__(
-        self, load: Loader, config: LlamaConfig, rope: Tensor, scale: float, layer: int
+        self,
+        load: Loader,
+        config: LlamaConfig,
+        rope: Tensor,
+        scale: float,
+        layer: int,
+        qkv: type[QKV] = PlainQKV,
     ) -> None:
         self.ops = load.ops
         self.scale = scale
@@ -52,19 +101,9 @@ class GroupedQueryAttention:
         self.width = config.head_width
         self.window = config.window_of(layer)
 
-        hidden = config.hidden_size
-        heads = {
-            "q_proj": config.num_attention_heads,
-            "k_proj": config.kv_heads,
-            "v_proj": config.kv_heads,
-        }
-        own = {name: load.topology.heads_of(count) for name, count in heads.items()}
-        projections = [
-            load.weight(name, (count * self.width, hidden), head_rows(own[name], self.width))
-            for name, count in heads.items()
-        ]
-        self.qkv_proj = MergedLinear(load, *projections)
-        self.o_proj = RowParallelLinear(load, "o_proj", heads["q_proj"] * self.width, hidden)
+        self.qkv = qkv(load, config)
+        inputs = config.num_attention_heads * self.width
+        self.o_proj = RowParallelLinear(load, "o_proj", inputs, config.hidden_size)
 
         cache_group = CacheGroup(self.window)
         self.keys = load.buffer("keys", config.kv_heads, self.width, load.ops.dtype, cache_group)
@@ -74,8 +113,9 @@ class GroupedQueryAttention:
 
     def write_kv(self, x: Activations, batch: Batch) -> Tensor:
         """Returns the queries of x."""
-        q, k, v = (torch.unflatten(each, 1, (-1, self.width)) for each in self.qkv_proj(x))
-        batch.write_kv(KVWrite(self.keys, k, rotary=self.rotary), KVWrite(self.values, v))
+        q, k, v = (torch.unflatten(each, 1, (-1, self.width)) for each in self.qkv(x))
+        key_write = KVWrite(self.keys, k, self.qkv.k_norm, self.rotary)
+        batch.write_kv(key_write, KVWrite(self.values, v))
         return q
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
@@ -88,17 +128,26 @@ class GroupedQueryAttention:
         return self.o_proj(out.flatten(1))
 
 
-def build(load: Loader, config: LlamaConfig, options: BuildOptions) -> Decoder:
+def dense_mlp(load: Loader, config: LlamaConfig, options: BuildOptions, layer: int) -> Sublayer:
+    return MLP(load, config.hidden_size, config.intermediate_size)
+
+
+def build(
+    load: Loader,
+    config: LlamaConfig,
+    options: BuildOptions,
+    qkv: type[QKV] = PlainQKV,
+    mlp: Callable[[Loader, Any, BuildOptions, int], Sublayer] = dense_mlp,
+) -> Decoder:
     rope = config.rope_parameters.table(config.head_width, options.positions, load.ops.device)
     scale = config.head_width**-0.5
 
     def layer(index: int) -> DecoderLayer:
         own = load / "model.layers" / index
-        self_attn = GroupedQueryAttention(own / "self_attn", config, rope, scale, index)
-        mlp = MLP(own / "mlp", config.hidden_size, config.intermediate_size)
-        return DecoderLayer(own, config, self_attn, mlp)
+        self_attn = GroupedQueryAttention(own / "self_attn", config, rope, scale, index, qkv)
+        return DecoderLayer(own, config, self_attn, mlp(own / "mlp", config, options, index))
 
     return Decoder(load, config, [layer(index) for index in range(config.num_hidden_layers)])
 
 
-LLAMA = ModelFamily("LlamaForCausalLM", ("llama",), LlamaConfig, build)
+LLAMA = ModelFamily("LlamaForCausalLM", LlamaConfig, build)

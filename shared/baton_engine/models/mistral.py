@@ -10,7 +10,6 @@ from baton_engine.models.family import ModelFamily
 
 class MistralConfig(llama.LlamaConfig):
     default_positions: ClassVar[int] = 131_072
-    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
 
     num_key_value_heads: PositiveInt | None = 8
     sliding_window: PositiveInt | None = 4096
@@ -32,7 +31,5 @@ class MistralConfig(llama.LlamaConfig):
         return self.sliding_window
 
 
-MISTRAL = ModelFamily("MistralForCausalLM", ("mistral",), MistralConfig, llama.build)
-MINISTRAL = ModelFamily(
-    "MinistralForCausalLM", ("ministral", "mistral"), MistralConfig, llama.build
-)
+MISTRAL = ModelFamily("MistralForCausalLM", MistralConfig, llama.build)
+MINISTRAL = ModelFamily("MinistralForCausalLM", MistralConfig, llama.build)

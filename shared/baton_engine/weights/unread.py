@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from baton_core.errors import StartupError
 from baton_engine.weights.files import WeightFiles
+from baton_engine.weights.schemes.base import TEXT_MODEL
 
 # A part of the decoder, or a low-rank update to one.
 _IN_DECODER = re.compile(
@@ -48,6 +49,7 @@ def _spare_prefixes(files: WeightFiles, used: set[str]) -> Iterator[str]:
 
 
 def _changes_answers(name: str) -> bool:
+    name = name.removeprefix(f"{TEXT_MODEL}.")
     return bool(_IN_DECODER.search(name)) and not _DERIVED.search(name)
 
 

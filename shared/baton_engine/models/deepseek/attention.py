@@ -4,13 +4,11 @@ from torch import Tensor
 
 from baton_engine.models.batch import Batch, KVWrite, Rotary
 from baton_engine.models.decoder import BuildOptions
-from baton_engine.models.deepseek.config import V3Config, V32Config
+from baton_engine.models.deepseek.config import V3Config
 from baton_engine.models.deepseek.indexer import Indexer
 from baton_engine.models.layers import MergedLinear, Residual, RMSNorm, RowParallelLinear, head_rows
 from baton_engine.weights.loader import Loader
 from baton_kernels import Activations, Norm, fp8
-
-_NORM_EPS = 1e-6  # as in transformers, `rms_norm_eps` does not reach the two low-rank norms
 
 
 class LatentAttention:
@@ -20,7 +18,9 @@ class LatentAttention:
     rotated key, which all heads share.
     """
 
-    def __init__(self, load: Loader, config: V3Config, rope: Tensor, options: BuildOptions) -> None:
+    def __init__(
+        self, load: Loader, config: V3Config, rope: Tensor, options: BuildOptions, layer: int
+    ) -> None:
         hidden = config.hidden_size
         heads = config.num_attention_heads
         q_rank = config.q_lora_rank
@@ -30,6 +30,8 @@ class LatentAttention:
         qk_dim = nope_dim + rope_dim
         kv_dim = nope_dim + config.v_head_dim
         own = load.topology.heads_of(heads)
+        eps = config.latent_norm_eps
+        indexer = config.indexer_of(layer)
 
         self.ops = load.ops
         self.rotary = Rotary(rope, interleaved=True)
@@ -41,13 +43,13 @@ class LatentAttention:
             kv_a_proj.map(lambda w: w[:kv_rank]),
             kv_a_proj.map(lambda w: w[kv_rank:]),
         ]
-        if isinstance(config, V32Config):
-            projections.append(load.weight("indexer.wk", (config.index_head_dim, hidden)))
+        if indexer:
+            projections.append(load.weight("indexer.wk", (indexer.width, hidden)))
         self.qkv_a_proj = MergedLinear(load, *projections)
         self.q_a_layernorm = RMSNorm(
-            load / "q_a_layernorm", q_rank, _NORM_EPS, for_fp8=config.has_fp8_weights
+            load / "q_a_layernorm", q_rank, eps, for_fp8=config.has_fp8_weights
         )
-        self.kv_a_layernorm = Norm(load.vector("kv_a_layernorm.weight", kv_rank), None, _NORM_EPS)
+        self.kv_a_layernorm = Norm(load.vector("kv_a_layernorm.weight", kv_rank), None, eps)
 
         q_b_proj = load.weight("q_b_proj", (heads * qk_dim, q_rank), head_rows(own, qk_dim))
         self.q_b_proj = load.pack(q_b_proj)
@@ -66,8 +68,8 @@ class LatentAttention:
         self.latents = load.buffer("latents", 1, kv_rank, latent_dtype)
         self.rope_keys = load.buffer("rope_keys", 1, rope_dim, load.ops.dtype)
         self.indexer = None
-        if isinstance(config, V32Config):
-            self.indexer = Indexer(load / "indexer", config, rope, options)
+        if indexer:
+            self.indexer = Indexer(load / "indexer", config, indexer, rope, options)
 
     def write_kv(self, x: Activations, batch: Batch) -> Tensor:
         """Returns the compressed queries of x."""
@@ -81,13 +83,19 @@ class LatentAttention:
         batch.write_kv(*writes)
         return q_a
 
+    def select(self, x: Activations, q_a: Activations, batch: Batch) -> Tensor | None:
+        """The positions that each token attends to, or None for all that it sees."""
+        if self.indexer is None or batch.size.longest <= self.indexer.topk:
+            return None
+        return self.indexer(x, q_a, batch)
+
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         ops = self.ops
         q_a = self.q_a_layernorm(Residual(self.write_kv(x, batch)))  # [T, q_rank]
         q = ops.linear(q_a, self.q_b_proj).view(len(x), *self.q_shape)
         q_nope, q_rope = q.split_with_sizes(self.q_widths, dim=2)  # each [T, heads, its width]
         batch.rotate_(q_rope, self.rotary)
-        selected = self.indexer(x, q_a, batch) if self.indexer else None
+        selected = self.select(x, q_a, batch)
         latents = batch.cache[self.latents]
         rope_keys = batch.cache[self.rope_keys]
         tokens = batch.token_map(self.latents)

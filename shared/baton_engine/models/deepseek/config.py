@@ -1,5 +1,6 @@
 """The config.json of DeepSeek-V3 and V3.2."""
 
+from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -7,13 +8,16 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from baton_engine.models.config import DecoderConfig, ExpertShape, Unlisted
 
 
+@dataclass(frozen=True)
+class IndexerShape:
+    heads: int
+    width: int
+    topk: int
+    is_interleaved: bool  # its RoPE
+
+
 class V3Config(DecoderConfig):
     default_positions: ClassVar[int] = 4096
-    known_layer_types: ClassVar[tuple[str, ...]] = (
-        *DecoderConfig.known_layer_types,
-        "indexed_attention",
-        "deepseek_sparse_attention",
-    )
 
     q_lora_rank: PositiveInt
     kv_lora_rank: PositiveInt
@@ -47,6 +51,14 @@ class V3Config(DecoderConfig):
         return self
 
     @property
+    def latent_norm_eps(self) -> float:
+        """As in DeepSeek's own code, `rms_norm_eps` does not reach the two low-rank norms."""
+        return 1e-6
+
+    def indexer_of(self, layer: int) -> IndexerShape | None:
+        return None
+
+    @property
     def draft_layers(self) -> int:
         return self.num_nextn_predict_layers
 
@@ -73,18 +85,19 @@ class V3Config(DecoderConfig):
         return layer >= self.first_k_dense_replace
 
 
-class V32Config(V3Config):
-    default_positions: ClassVar[int] = 163_840
+class SparseConfig(V3Config):
+    """With DeepSeek Sparse Attention."""
 
     index_n_heads: PositiveInt
     index_head_dim: PositiveInt
     index_topk: PositiveInt
-    indexer_rope_interleave: Literal[False] = False
+    indexer_rope_interleave: bool
     mlp_layer_types: Unlisted[list[Literal["dense", "sparse"]] | None] = None
-    # With these, SGLang lets a layer reuse the selection of the one before.
-    index_topk_freq: Unlisted[Literal[1] | None] = None
-    index_topk_pattern: Unlisted[None] = None
-    indexer_types: Unlisted[list[Literal["full"]] | None] = None
+
+    def indexer_of(self, layer: int) -> IndexerShape | None:
+        return IndexerShape(
+            self.index_n_heads, self.index_head_dim, self.index_topk, self.indexer_rope_interleave
+        )
 
     @property
     def sparse_topk(self) -> int:
@@ -98,3 +111,13 @@ class V32Config(V3Config):
         if self.mlp_layer_types and layer < len(self.mlp_layer_types):
             return self.mlp_layer_types[layer] == "sparse"
         return super().has_experts(layer)
+
+
+class V32Config(SparseConfig):
+    default_positions: ClassVar[int] = 163_840
+
+    indexer_rope_interleave: Literal[False] = False  # unlike the attention beside it
+    # With these, SGLang lets a layer reuse the selection of the one before.
+    index_topk_freq: Unlisted[Literal[1] | None] = None
+    index_topk_pattern: Unlisted[None] = None
+    indexer_types: Unlisted[list[Literal["full"]] | None] = None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from baton_engine.models.batch import Batch, KVWrite, Rotary
 from baton_engine.models.decoder import BuildOptions
-from baton_engine.models.deepseek.config import V32Config
+from baton_engine.models.deepseek.config import IndexerShape, V3Config
 from baton_engine.models.layers import Linear
 from baton_engine.weights.loader import Loader
 from baton_kernels import Activations, Norm, fp8
@@ -21,13 +21,18 @@ class Indexer:
     """
 
     def __init__(
-        self, load: Loader, config: V32Config, rope: Tensor, options: BuildOptions
+        self,
+        load: Loader,
+        config: V3Config,
+        shape: IndexerShape,
+        rope: Tensor,
+        options: BuildOptions,
     ) -> None:
         self.ops = load.ops
-        self.topk = config.index_topk
-        self.heads = config.index_n_heads
-        self.width = config.index_head_dim
-        self.rotary = Rotary(rope, interleaved=False)  # unlike the attention beside it
+        self.topk = shape.topk
+        self.heads = shape.heads
+        self.width = shape.width
+        self.rotary = Rotary(rope, shape.is_interleaved)
         self.wq_b = Linear(load, "wq_b", config.q_lora_rank, self.heads * self.width)
         gain = load.vector("k_norm.weight", self.width)
         bias = load.vector("k_norm.bias", self.width)
@@ -39,10 +44,8 @@ class Indexer:
     def key_write(self, k: Tensor) -> KVWrite:
         return KVWrite(self.keys, k[:, None], self.k_norm, self.rotary)
 
-    def __call__(self, x: Activations, q_a: Activations, batch: Batch) -> Tensor | None:
-        """Positions [T, topk], or None while every token sees no more than that."""
-        if batch.size.longest <= self.topk:
-            return None
+    def __call__(self, x: Activations, q_a: Activations, batch: Batch) -> Tensor:
+        """Positions [T, topk], padded with −1."""
         q = self.wq_b(q_a).view(len(x), self.heads, self.width)
         batch.rotate_(q, self.rotary)
         weights = self.weights_proj(x, torch.float32)  # [T, heads], signed

@@ -1,7 +1,7 @@
 """DeepSeek's layers, its mixture of experts, and its multi-token-prediction (MTP) layer."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,12 +11,7 @@ from baton_engine.models.decoder import BuildOptions, Decoder, DecoderLayer, Sub
 from baton_engine.models.deepseek.attention import LatentAttention
 from baton_engine.models.deepseek.config import V3Config, V32Config
 from baton_engine.models.experts import ExpertOptions, Experts
-from baton_engine.models.experts.weights import (
-    FUSED_GATE_UP,
-    ExpertWeights,
-    fused_experts,
-    separate_experts,
-)
+from baton_engine.models.experts.weights import stored_experts
 from baton_engine.models.family import ModelFamily
 from baton_engine.models.layers import MLP, Linear, Residual, RMSNorm
 from baton_engine.weights.loader import Loader
@@ -48,12 +43,7 @@ class MixtureOfExperts:
     def __init__(self, load: Loader, config: V3Config, options: ExpertOptions, layer: int) -> None:
         hidden = config.hidden_size
         width = config.moe_intermediate_size
-
-        def read(experts: Sequence[int]) -> ExpertWeights:
-            if FUSED_GATE_UP in load:
-                return fused_experts(load, experts, (config.n_routed_experts, hidden, width))
-            return separate_experts(load, experts, hidden, width)
-
+        read = partial(stored_experts, load, (config.n_routed_experts, hidden, width))
         self.experts = Experts(load, options, layer, GroupedRouter(load, config), read)
         self.shared_experts = MLP(load / "shared_experts", hidden, width * config.n_shared_experts)
 
@@ -82,13 +72,19 @@ class MultiTokenPrediction:
         return unquantised(self.norm(self.layer(Residual(hidden), batch)))
 
 
-def build(load: Loader, config: V3Config, options: BuildOptions) -> Decoder:
+def build(
+    load: Loader,
+    config: V3Config,
+    options: BuildOptions,
+    attention: type[LatentAttention] = LatentAttention,
+    mtp_attention: type[LatentAttention] = LatentAttention,
+) -> Decoder:
     rope = config.rope_parameters.table(config.qk_rope_head_dim, options.positions, load.ops.device)
     depth = config.num_hidden_layers
 
-    def layer(index: int) -> DecoderLayer:
+    def layer(index: int, attention: type[LatentAttention]) -> DecoderLayer:
         own = load / "model.layers" / index
-        self_attn = LatentAttention(own / "self_attn", config, rope, options)
+        self_attn = attention(own / "self_attn", config, rope, options, index)
         mlp: Sublayer
         if config.has_experts(index):
             mlp = MixtureOfExperts(own / "mlp", config, options.experts, index)
@@ -96,25 +92,19 @@ def build(load: Loader, config: V3Config, options: BuildOptions) -> Decoder:
             mlp = MLP(own / "mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(own, config, self_attn, mlp)
 
-    layers = [layer(index) for index in range(depth)]
+    layers = [layer(index, attention) for index in range(depth)]
     mtp = None
     if options.draft_layer:
-        mtp = MultiTokenPrediction(load / "model.layers" / depth, config, layer(depth))
+        mtp_layer = layer(depth, mtp_attention)
+        mtp = MultiTokenPrediction(load / "model.layers" / depth, config, mtp_layer)
     return Decoder(load, config, layers, draft_layer=mtp)
 
 
 V3 = ModelFamily(
     "DeepseekV3ForCausalLM",
-    model_types=("deepseek_v3", "kimi_k2"),
     config=V3Config,
     build=build,
     has_fp8_kv_cache=True,
     unquantised=("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "eh_proj"),
 )
-V32 = replace(
-    V3,
-    architecture="DeepseekV32ForCausalLM",
-    # Some copies say deepseek_v3, for the sake of older versions of transformers.
-    model_types=("deepseek_v32", "deepseek_v3"),
-    config=V32Config,
-)
+V32 = replace(V3, architecture="DeepseekV32ForCausalLM", config=V32Config)

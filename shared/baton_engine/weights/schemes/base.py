@@ -12,6 +12,8 @@ from baton_kernels.grouped import BLOCK
 
 # Quantisers take the `nn.Linear` modules of a transformers model, which these are not.
 NOT_LINEAR = ("embed_tokens", "mlp.gate", "router")
+# The module that holds the decoder, in a checkpoint that also has a vision tower.
+TEXT_MODEL = "language_model"
 
 _ACTIVATION_TENSORS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
 _KV_TENSORS = ("q_scale", "k_scale", "v_scale")

@@ -12,6 +12,7 @@ from baton_engine.weights.formats.fp4 import Mxfp4, Nvfp4
 from baton_engine.weights.formats.integers import PackedIntegers, SignedIntegers
 from baton_engine.weights.schemes.base import (
     NOT_LINEAR,
+    TEXT_MODEL,
     Bits,
     Fp8KVCache,
     Names,
@@ -160,7 +161,8 @@ class CompressedTensorsScheme(Scheme):
 
 def _targets_for(module: str, patterns: list[str]) -> list[str]:
     """Those that would match, in the library's order: its name, patterns, and then its class."""
+    names = [module, module.removeprefix(f"{TEXT_MODEL}.")]  # a text_config uses the second
     matching = [each for each in patterns if re.match(each.removeprefix(_PATTERN), module)]
     if module.endswith("embed_tokens"):
-        return [module, *matching, "Embedding"]
-    return [module, *matching] if module.endswith(NOT_LINEAR) else [module, *matching, "Linear"]
+        return [*names, *matching, "Embedding"]
+    return [*names, *matching] if module.endswith(NOT_LINEAR) else [*names, *matching, "Linear"]
