@@ -12,6 +12,7 @@ pytest_plugins = [
     "tests.support.brokers",
     "tests.support.checkpoints",
     "tests.support.kubernetes",
+    "tests.support.random_models",
     "tests.support.expected",
 ]
 collect_ignore = ["release"]  # too slow for every change: see `make release-check`

@@ -13,27 +13,18 @@ import pytest
 import torch
 
 from baton_core.generation import Sampling
+from baton_engine.models.registry import family_of
 from baton_engine.step.graphs import GraphRunner
 from tests.support.checkpoints import TOPK, random_prompt
 from tests.support.drafts import draft_error, record_drafts
+from tests.support.layouts import NARROW_LAYOUTS
 from tests.support.oracle import TOLERANCE, oracle
 from tests.support.quantised import RECIPES, write_quantised
+from tests.support.random_models import RANDOM_MODELS
 from tests.support.workers import generation, workers
 
-CP = {"enable_nsa_prefill_context_parallel": True}
-DP = {"enable_dp_attention": True, "dp_size": 2}
-TWO_NODES = {"nnodes": 2, "dist_init_addr": "127.0.0.1:1"}  # threads do not meet there
 FACTORS = {
-    "layout": {
-        "single": {},
-        "tp": {"tp_size": 2},
-        "cp": {"prefill_tp_size": 2, **CP},
-        "dp+ep": {"tp_size": 2, **DP},
-        "unequal": {"prefill_tp_size": 4, "attn_cp_size": 2, "decode_tp_size": 2, **DP},
-        "colocated": {"prefill_workers": 0, "tp_size": 2, **CP},
-        "two-nodes": {"prefill_workers": 0, "tp_size": 4, **DP, **TWO_NODES},
-        "row-parallel": {"tp_size": 2, "collectives": "fast"},
-    },
+    "layout": {name: layouts.flags for name, layouts in NARROW_LAYOUTS.items()},
     # Between them, the two recipes have every encoding. `test_weight_formats.py` has the others.
     "weights": {"unquantised": {}, "awq": {}, "compressed-mixture": {}},
     "experts": {"in-order": {}, "redundant": {"ep_num_redundant_experts": 4}},
@@ -49,17 +40,6 @@ FACTORS = {
     "preemption": {"roomy": {}, "preempted": {"max_total_tokens": 80}},
     "batch": {"alone": {}, "mixed": {}},
     "steps": {"ordinary": {}, "padded+overlapped": {"as_on_gpu": True}},
-}
-# The ranks, DP size and CP size of the prefill worker, if there is one, and of the decode worker.
-LAYOUTS = {
-    "single": [(1, 1, 1), (1, 1, 1)],
-    "tp": [(2, 1, 1), (2, 1, 1)],
-    "cp": [(2, 1, 2), (1, 1, 1)],
-    "dp+ep": [(2, 2, 1), (2, 2, 1)],
-    "unequal": [(4, 1, 2), (2, 2, 1)],
-    "colocated": [(2, 1, 2)],
-    "two-nodes": [(4, 2, 1)],
-    "row-parallel": [(2, 1, 1), (2, 1, 1)],
 }
 
 # Random weights never guess their own next token. Noise that swamps the logits is shared with the
@@ -99,6 +79,7 @@ def cases():
     return chosen
 
 
+CASES = cases()
 _baselines = {}
 
 
@@ -111,23 +92,52 @@ def checkpoints(v32_with_bytes, tmp_path_factory):
     }
 
 
-async def baseline(model, twin, cache):
+async def baseline(model, judge, cache, own_flags):
     """By seed: each request alone on a single rank, with no feature but the cache type."""
     if (model, cache) not in _baselines:
         flags = {"prefill_workers": 0, "disable_radix_cache": True} | FACTORS["cache"][cache]
-        async with workers(model, **flags) as pair:
+        async with workers(model, **flags | own_flags) as pair:
             replies = {r.sampling.seed: await pair.generate(r) for r in requests_for("mixed")}
         if cache == "float32":
             for request in requests_for("mixed"):
-                oracle(twin).check(request.prompt, replies[request.sampling.seed])
+                judge.check(request.prompt, replies[request.sampling.seed])
         _baselines[model, cache] = replies
     return _baselines[model, cache]
 
 
-@pytest.mark.parametrize("case", cases(), ids="-".join)
+@pytest.mark.parametrize("case", CASES, ids="-".join)
 async def test_combination(case, checkpoints, monkeypatch):
-    layout, weights, experts, speculation, cache, chunking, prefix, preemption, batch, steps = case
-    v32, twin = checkpoints[weights]
+    weights = case[1]
+    folder, twin = checkpoints[weights]
+    rank = await check_case(case, folder, oracle(twin), monkeypatch, {})
+    last_experts = rank.model.layers[-1].mlp.experts
+    assert (last_experts.matrices[0].grouped is None) == (weights == "unquantised")
+    assert (last_experts.slot_table is not None) == has_copies(rank)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+@pytest.mark.parametrize("family", RANDOM_MODELS)
+async def test_combination_in_another_family(family, case, random_model, monkeypatch):
+    """The choice of weights picks one of its shapes. What it lacks gives way to another choice."""
+    written = random_model(family, int(case[1] != "unquantised"))
+    config = written.config
+    stand_ins = {
+        "eagle": None if config.draft_layers else "ngram",
+        "redundant": None if config.expert_count else "in-order",
+        "fp8": None if family_of(config).has_fp8_kv_cache else "float32",
+    }
+    case = [stand_ins.get(choice) or choice for choice in case]
+    await check_case(case, written.folder, written.judge, monkeypatch, written.model.flags)
+
+
+def has_copies(rank):
+    return any(len(set(slots)) < len(slots) for slots in rank.config.expert_slots.values())
+
+
+async def check_case(case, model, judge, monkeypatch, own_flags):
+    """Returns the decode worker's first rank."""
+    layout, _, experts, speculation, cache, chunking, prefix, preemption, batch, steps = case
     padded_steps, forward = [], GraphRunner.forward
     monkeypatch.setattr(
         GraphRunner, "forward", lambda *given: padded_steps.append(1) or forward(*given)
@@ -136,9 +146,9 @@ async def test_combination(case, checkpoints, monkeypatch):
     flags = {}
     for choices, choice in zip(FACTORS.values(), case, strict=True):
         flags |= choices[choice]
-    requests, expected = requests_for(batch), await baseline(v32, twin, cache)
+    requests, expected = requests_for(batch), await baseline(model, judge, cache, own_flags)
 
-    async with workers(v32, disable_radix_cache=prefix == "cold", **flags) as pair:
+    async with workers(model, disable_radix_cache=prefix == "cold", **flags | own_flags) as pair:
         if prefix == "hit":
             await pair.generate(generation([*PREFIX, 5], 1, Sampling(seed=99)))
         chains = record_drafts(pair.decode)
@@ -159,23 +169,22 @@ async def test_combination(case, checkpoints, monkeypatch):
             assert reply.logprobs == wanted.logprobs
             assert reply.prompt_logprobs == wanted.prompt_logprobs
         elif cache == "float32":
-            oracle(twin).check(request.prompt, reply)
+            judge.check(request.prompt, reply)
     if (speculation, cache) == ("eagle", "float32"):
-        assert draft_error(oracle(twin), chains, requests[0], replies[0]) < TOLERANCE
+        assert draft_error(judge, chains, requests[0], replies[0]) < TOLERANCE
 
     # Each feature was really at work.
     assert (status.kv_bytes_received > 0) == (pair.prefill is not None)
     assert (0 < status.accepted_tokens < status.draft_tokens) == (speculation != "plain")
     assert any(reply.cached_tokens for reply in replies) == (prefix == "hit")
     assert (status.preemptions > 0) == (preemption == "preempted")
-    assert [astuple(worker.engine.layout) for worker in pair.workers] == LAYOUTS[layout]
+    assert [astuple(worker.engine.layout) for worker in pair.workers] == NARROW_LAYOUTS[
+        layout
+    ].grids
     topology = pair.decode.ranks[0].topology
     assert topology.all_reduces == (layout == "row-parallel")
     assert topology.across_nodes.size == (2 if layout == "two-nodes" else 1)
-    last_experts = pair.decode.ranks[0].model.layers[-1].mlp.experts
-    assert (last_experts.matrices[0].grouped is None) == (weights == "unquantised")
-    has_copies = last_experts.slot_table is not None
-    assert has_copies == (experts == "redundant" and topology.world.size > 1)
+    assert has_copies(pair.decode.ranks[0]) == (experts == "redundant" and topology.world.size > 1)
     dtypes = {buffer.dtype for buffer in pair.decode.ranks[0].cache.shard}
     assert (torch.float8_e4m3fn in dtypes) == (cache == "fp8")
     longest = max(len(each.tokens) - each.drafts for each in pair.workers[0].segments)
@@ -195,3 +204,4 @@ async def test_combination(case, checkpoints, monkeypatch):
     masked = [plan for plan in decoding if plan.awaits_masks]
     segments = [each for plan in masked for own in plan.replicas for each in own.segments]
     assert any(each.is_carried for each in segments) == overlaps
+    return pair.decode.ranks[0]

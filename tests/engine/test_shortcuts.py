@@ -28,6 +28,17 @@ async def test_decode_steps_are_replayed(model, request, monkeypatch):
     assert calls == [1] * 4
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "glm"])
+async def test_a_batch_of_each_family_is_replayed(family, random_model, monkeypatch):
+    written, calls = random_model(family, 1), spy_on(monkeypatch, Decoder)
+    requests = [generation(random_prompt(30, seed), 20) for seed in range(2)]
+    async with workers(written.folder, prefill_workers=0) as pair:
+        replies = await pair.generate_together(requests)
+    for request, reply in zip(requests, replies, strict=True):
+        written.judge.check(request.prompt, reply)
+    assert calls.count(2) == 2
+
+
 async def test_the_last_layer_computes_only_the_rows_that_are_sampled(llama, monkeypatch):
     calls = spy_on(monkeypatch, MLP)
     async with workers(llama, prefill_workers=0, chunked_prefill_size=30) as pair:

@@ -14,17 +14,18 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from tests.mesh.cluster import Cluster
-from tests.support.checkpoints import RECALL
+from tests.support.checkpoints import RECALL, random_prompt
 from tests.support.mesh import followers
 from tests.support.waiting import eventually
 from tools.recall_model.task import draw_case
 
 FLAGS = (
-    *("--deterministic", "--speculative-algorithm", "EAGLE", "--cpu-threads", 1),
+    *("--deterministic", "--cpu-threads", 1),
     # Each prompt crosses in several chunks, and the cache is small enough to evict and preempt.
     *("--chunked-prefill-size", 96, "--min-handoff-tokens", 32, "--max-total-tokens", 3072),
     *("--log-level", "warning"),
 )
+EAGLE = "--speculative-algorithm", "EAGLE"
 WORKERS = [
     ("prefill", "--tp-size", 2, "--attn-cp-size", 2),
     ("decode", "--tp-size", 2, "--dp-size", 2, "--enable-dp-attention"),
@@ -63,6 +64,26 @@ def draw_job(rng):
         ]
     )
     path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    return _job(path, body, rng)
+
+
+def draw_token_job(rng):
+    """For a random checkpoint. High temperatures and tiny vocabularies get its drafts accepted."""
+    prompt = random_prompt(150, rng.randrange(10)) + random_prompt(rng.randrange(1, 150))
+    body = {"prompt": prompt, "seed": rng.getrandbits(63), "max_tokens": 64, "ignore_eos": True}
+    body |= {"return_token_ids": True, "temperature": rng.uniform(0.7, 5)}
+    body |= rng.choice(
+        [
+            {"logit_bias": {7: 30, 8: 30, 9: 30}, "logprobs": 1},
+            {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+            {"top_k": 20, "top_p": 0.9, "n": 2, "max_tokens": 40},
+            {"echo": True, "logprobs": 1},
+        ]
+    )
+    return _job("/v1/completions", body, rng)
+
+
+def _job(path, body, rng):
     return Job(path, body, rng.randrange(2), rng.expovariate(2) if rng.random() < 0.05 else None)
 
 
@@ -221,11 +242,11 @@ FAULTS = [
 ]
 
 
-async def run(requests, faults, seed):
+async def run(requests, faults, seed, model=RECALL, flags=EAGLE, draw=draw_job):
     """Raises if any reply fails or differs, or a page leaks. Returns counts of what happened."""
     rng = random.Random(seed)
-    jobs = [draw_job(rng) for _ in range(requests)]
-    async with Cluster(RECALL, *FLAGS, workers=WORKERS, gateways=2) as cluster:
+    jobs = [draw(rng) for _ in range(requests)]
+    async with Cluster(model, *FLAGS, *flags, workers=WORKERS, gateways=2) as cluster:
         chaos = Chaos(cluster, rng)
         for number, fault in enumerate(faults):
             print(f"{time.strftime('%T')} {number + 1}: {fault.__name__}", file=sys.stderr)

@@ -54,14 +54,8 @@ def write_with_transformers(folder, model_type, **changes):
     return folder
 
 
-@pytest.fixture(scope="session")
-def v32(tmp_path_factory):
-    return write_v32(tmp_path_factory.mktemp("v32"))
-
-
-@pytest.fixture(scope="session")
-def v32_with_bytes(v32, tmp_path_factory):
-    """With a tokenizer of single bytes, which is enough for a grammar."""
+def add_byte_tokenizer(folder):
+    """One of single bytes, which is enough for a grammar."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     special = ["<s>", "</s>", "<pad>"]
@@ -70,9 +64,19 @@ def v32_with_bytes(v32, tmp_path_factory):
     tokenizer.add_special_tokens(special)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    folder = shutil.copytree(v32, tmp_path_factory.mktemp("v32_with_bytes") / "model")
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+@pytest.fixture(scope="session")
+def v32(tmp_path_factory):
+    return write_v32(tmp_path_factory.mktemp("v32"))
+
+
+@pytest.fixture(scope="session")
+def v32_with_bytes(v32, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v32_with_bytes") / "model"
+    return add_byte_tokenizer(shutil.copytree(v32, folder))
 
 
 @pytest.fixture(scope="session")

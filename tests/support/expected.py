@@ -12,6 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import Judge, oracle
+from tests.support.random_models import RANDOM_MODELS
 
 
 def pytest_addoption(parser):
@@ -30,17 +31,25 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def with_oracle(request):
-    """From the name of a checkpoint's fixture to its folder and its judge."""
+    """From a checkpoint's fixture, or a family of `random_model`, to its folder and its judge."""
     root, records = map(request.config.getoption, ("--expected", "--record-expected"))
+
+    def written(name):
+        if name in RANDOM_MODELS:
+            model = request.getfixturevalue("random_model")(name, 1)
+            return model.folder, model.judge
+        folder = request.getfixturevalue(name)
+        return folder, oracle(folder)
 
     def checkpoint(name):
         if root is None:
-            folder = request.getfixturevalue(name)
-            return folder, oracle(folder)
-        folder = root / name
-        if records and not folder.exists():
-            shutil.copytree(request.getfixturevalue(name), folder)
-        return folder, Recorded(root / f"{name}-answers", oracle(folder) if records else None)
+            return written(name)
+        folder, judge = root / name, None
+        if records:
+            source, judge = written(name)
+            if not folder.exists():
+                shutil.copytree(source, folder)
+        return folder, Recorded(root / f"{name}-answers", judge)
 
     return checkpoint
 

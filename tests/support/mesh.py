@@ -101,10 +101,10 @@ class Gateway:
         assert reply.status_code == 200, reply.text
         return reply.json()
 
-    def score(self, prompt, max_tokens=4, echo=True):
+    def score(self, prompt, max_tokens=4, echo=True, **fields):
         """A completion of token ids with its log-probabilities, as `Oracle.check` takes it."""
         options = {"logprobs": 1, "ignore_eos": True, "return_tokens_as_token_ids": True}
-        reply = self.complete(prompt, max_tokens, echo=echo, **options)
+        reply = self.complete(prompt, max_tokens, echo=echo, **options, **fields)
         logprobs = reply["choices"][0]["logprobs"]
         entries = [TokenLogprobs(value, [], []) for value in logprobs["token_logprobs"]]
         return Delta(

@@ -36,9 +36,10 @@ class Oracle(Judge):
     """It imports transformers late, so that tests with recorded answers need none."""
 
     def __init__(self, model):
-        from transformers import AutoModelForCausalLM
+        from baton_cli.verify.reference_model import load_reference
+        from baton_core.checkpoint import locate
 
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self._model = load_reference(locate(str(model), weights=True))
         self._mtp = None
 
     @torch.no_grad()

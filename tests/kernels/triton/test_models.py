@@ -1,5 +1,6 @@
 """Whole models through the Triton ops, against transformers."""
 
+import pytest
 import torch
 
 from baton_engine.cache.storage import KVCache
@@ -61,3 +62,24 @@ def test_v32_and_its_draft_layer(with_oracle, device):
 def test_granite(with_oracle, device):
     folder, oracle = with_oracle("granite")
     Served(folder, device).check(oracle, random_prompt(8), prefilled=7)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "kimi_k25"])
+def test_the_other_families(family, with_oracle, device):
+    folder, oracle = with_oracle(family)
+    Served(folder, device).check(oracle, random_prompt(5), prefilled=4)
+
+
+@pytest.mark.release
+def test_glm_shares_its_selections_between_layers_and_between_drafts(with_oracle, device):
+    """Its index_topk is 13, so the model's last step selects, and its MTP layer pads."""
+    folder, oracle = with_oracle("glm")
+    served, prompt = Served(folder, device, speculative_algorithm="EAGLE"), random_prompt(15)
+    states = served.check(oracle, prompt, prefilled=12)
+    following, first = served.step(prompt[1:6], 0)
+    drafted = served.model.draft(following, states[:5], first)[-1:]
+    draft, second = served.step([7], 5)
+    second.shared.update(first.shared_rows(torch.tensor([4], device=device)))
+    drafted = torch.cat([drafted, served.model.draft(draft, drafted, second)])
+    assert_matches(served.model.logits(drafted), oracle.draft_logits(prompt[:6], [7, 0]))

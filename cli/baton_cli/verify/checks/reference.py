@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
 
 import torch
 import transformers
@@ -20,10 +19,11 @@ from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.mistakes import mistakes
 from baton_cli.verify.passages import PASSAGES
 from baton_cli.verify.probe import NEW_TOKENS, Probe
+from baton_cli.verify.reference_model import load_reference
 from baton_cli.verify.tolerances import most_kl
 from baton_cli.verify.traces import TOP_LOGPROBS, Gap, prompt_gap
 from baton_cli.verify.trials import run_lengths
-from baton_core.checkpoint import locate, read_json
+from baton_core.checkpoint import locate, read_model_config
 from baton_core.errors import StartupError
 from baton_core.generation import MAX_LOGPROBS
 
@@ -36,18 +36,17 @@ class Reference:
     def __init__(self, name: str) -> None:
         folder = locate(name, weights=False)
         is_modelopt = (folder / "hf_quant_config.json").exists()
-        if is_modelopt or read_json(folder / "config.json").get("quantization_config"):
+        if is_modelopt or read_model_config(folder).get("quantization_config"):
             # It takes a block's size from the grid of scales, which is wrong for a partial block.
             raise StartupError(f"transformers may misread {name}; give its unquantised original")
         self._folder = locate(name, weights=True)
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         try:
-            self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                self._folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            )
+            self._model = load_reference(self._folder)
         except Exception as error:  # it raises many kinds
             raise StartupError(f"transformers cannot load {name}: {error}") from None
+        self._vocab_size: int = self._model.config.get_text_config().vocab_size
 
     async def check_prompts(self, probe: Probe) -> Finding:
         """Not a tool loop, since Baton writes in the calls that some templates pass over."""
@@ -89,7 +88,7 @@ class Reference:
         async def trial(length: int) -> Gap:
             trace = await probe.trace(await probe.prompt(length), NEW_TOKENS, fields, echo=True)
             tokens = trace.prompt + trace.tokens
-            if max(tokens) >= self._model.config.vocab_size:
+            if max(tokens) >= self._vocab_size:
                 return Gap(problem="the reference has a smaller vocabulary")
             answer = tokens, (trace.read + trace.written)[1:]
             scored.setdefault(length, answer)
@@ -110,7 +109,7 @@ class Reference:
             tokens = (await probe.tokenize(prompt=passage))[: probe.longest]
             if not tokens:
                 raise Unchecked("the server has no /tokenize")
-            if max(tokens) >= self._model.config.vocab_size:
+            if max(tokens) >= self._vocab_size:
                 raise Unchecked("the reference has a smaller vocabulary")
             served += (await probe.trace(tokens, 1, _FOR_KL, echo=True)).read[1:]
             tables.append(await asyncio.to_thread(self._logprobs, tokens))
