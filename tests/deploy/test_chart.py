@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from base64 import b64decode
 from importlib.metadata import version
 
@@ -66,19 +67,30 @@ def test_a_mistake_is_refused_by_name(mistake, named):
         render("--set", mistake)
 
 
-@pytest.mark.parametrize("device", ["H200", "B200"])
-def test_the_examples_fit_their_gpus(device, public_data):
-    pods = workloads(render("--values", CHART / "examples" / f"v32-{device.lower()}.yaml"))
+@pytest.mark.parametrize(
+    ("example", "config", "context_length", "token_bytes"),
+    [
+        ("v32-h200", "deepseek-v3.2/config.json", 163_840, 48_856),
+        ("v32-b200", "deepseek-v3.2/config.json", 163_840, 48_856),
+        ("glm5-h200", "configs/zai-org--GLM-5.2-FP8_config.json", 262_144, 54_728),
+    ],
+)
+def test_the_examples_fit_their_gpus(
+    example, config, context_length, token_bytes, public_data, tmp_path
+):
+    pods = workloads(render("--values", CHART / "examples" / f"{example}.yaml"))
+    device = example.rpartition("-")[2].upper()
+    shutil.copyfile(public_data / config, tmp_path / "config.json")
     for role, split in [("prefill", "cp_size"), ("decode", "dp_size")]:
         env = {name: value for name, value in variables(pods[role]).items() if value}
-        env |= {"BATON_MODEL_PATH": str(public_data / "deepseek-v3.2")}
+        env |= {"BATON_MODEL_PATH": str(tmp_path)}
         arguments = ["plan", "--device", device, "--dist-init-addr", "leader:1", "--json"]
         result = CliRunner().invoke(app, arguments, env=env, catch_exceptions=False)
         [plan] = [each for each in json.loads(result.stdout) if each["role"] == role]
         gpus = pods[role]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
         assert plan[split] == plan["ranks"] == gpus * int(env["BATON_NNODES"])
-        assert plan["context_length"] == 163_840
-        assert plan["bytes_per_token"] == 48_856  # an FP8 cache, with the draft layer
+        assert plan["context_length"] == context_length
+        assert plan["bytes_per_token"] == token_bytes  # an FP8 cache, with the draft layer
 
 
 def test_every_variable_is_a_setting_and_no_key_is_outside_the_secret():
