@@ -173,7 +173,9 @@ def test_links_that_never_drain_stay_within_the_planned_send_buffers(links):
     page_bytes = 3 << 20
     budget = SendBudget(SEND_BUDGET_BYTES, LinkTable(lambda: None))
     pages = sum(budget.take(f"{link}", 9999, page_bytes) for link in [*range(links)] * 3)
-    planned = transfer_buffer_bytes("prefill", page_bytes, chunk_pages=128, links=links)
+    planned = transfer_buffer_bytes(
+        "prefill", page_bytes, chunk_bytes=128 * page_bytes, links=links
+    )
     assert planned / 3 < pages * page_bytes <= planned
 
 

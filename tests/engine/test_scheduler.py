@@ -204,7 +204,7 @@ def test_a_prefix_hit_needs_every_page_of_a_full_group_but_only_the_window_of_an
 
 @pytest.mark.parametrize(("lookahead", "same"), [(0, True), (1, False)])
 def test_with_a_draft_layer_a_key_includes_the_token_after_the_page(lookahead, same):
-    kv, first, second = KVCacheManager([FULL], 1, PAGE, 1, lookahead), [], []
+    kv, first, second = KVCacheManager({FULL: 1}, PAGE, 1, lookahead), [], []
     kv.extend_keys(first, [1, 2, 3, 4, 5])
     kv.extend_keys(second, [1, 2, 3, 4, 6])
     assert (first == second) is same

@@ -8,6 +8,7 @@ import torch
 
 from baton_core.generation import Sampling
 from baton_core.network import LOOPBACK
+from baton_engine.cache.groups import FULL
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.ranks.warmup import warm_up
 from baton_engine.rehearsal.steps import set_up_for
@@ -96,6 +97,6 @@ def test_warming_up_writes_to_no_page_and_counts_no_token(v32):
 
     warm_up(rank.config, topology, rank.model, cache, positions=67)
     assert (cache.read_pages(pages, cache.shard) == 1).all()
-    assert cache.read_pages([cache.spare_page], cache.shard).any()
+    assert cache.read_pages([cache.spare_page(FULL)], cache.shard).any()
     counts = rank.model.expert_counts.values()
     assert counts and not any(each.any() for each in counts)

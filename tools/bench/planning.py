@@ -40,7 +40,7 @@ class SteadyBatch:
         self._rng = random.Random(0)
         positions = context + _OUTPUT_TOKENS + _DRAFTS
         pages = requests * (pages_for(positions, _PAGE_SIZE) + 1)
-        kv = KVCacheManager([FULL], pages, _PAGE_SIZE, context)
+        kv = KVCacheManager({FULL: pages}, _PAGE_SIZE, context)
         config = SchedulerConfig(context, requests, prefix_cache=False, draft_steps=_DRAFTS)
         self._scheduler = Scheduler(kv, config, SchedulerStats())
         self._connector = KVConnector([self._scheduler], Layout(), [1], 0, lambda: None)

@@ -51,13 +51,14 @@ class WorkerPlan:
     dp_size: int
     cp_size: int
     nodes: int  # that a worker spans
-    weight_bytes: int  # these seven are for one rank
+    weight_bytes: int  # these eight are for one rank
     cache_bytes: int
     activation_bytes: int
     graph_bytes: int
     transfer_buffer_bytes: int
     runtime_bytes: int
     bytes_per_token: int
+    window_bytes: int  # that each running request holds beside those
     tokens: int  # that fit in each data-parallel replica
     context_length: int
     chunk_size: int  # of each replica, or -1 for no limit
@@ -137,12 +138,13 @@ class Planner:
             **asdict(config.layout),
             nodes=config.settings.nnodes,
             weight_bytes=budget.inventory.weight_bytes,
-            cache_bytes=tokens * budget.token_bytes,
+            cache_bytes=budget.cache_bytes(pages) - budget.cache_bytes(0),
             activation_bytes=overhead.activations,
             graph_bytes=overhead.graphs,
             transfer_buffer_bytes=overhead.transfer_buffers,
             runtime_bytes=overhead.runtime,
             bytes_per_token=budget.token_bytes,
+            window_bytes=budget.window_bytes,
             tokens=tokens,
             context_length=context_length,
             chunk_size=-1 if config.chunk_size == sys.maxsize else config.chunk_size,
@@ -159,5 +161,6 @@ class Planner:
         tokens = self._workload.request_tokens
         if tokens > context_length:
             return 0
-        in_replica = min(pages // config.pages_held(tokens, budget.groups), config.max_running)
+        fitting = pages // config.pages_held(tokens, budget.groups)
+        in_replica = min(fitting, budget.concurrency.requests)
         return in_replica * config.layout.dp_size

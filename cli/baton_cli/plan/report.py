@@ -65,8 +65,9 @@ def _capacity_rows(worker: WorkerPlan, settings: Settings, workload: Workload) -
     requests = f"{worker.concurrent_requests:,} of {workload.request_tokens:,} tokens"
     if worker.concurrent_requests >= settings.max_running_requests:
         requests += ", the limit of --max-running-requests"
+    windows = f", and {worker.window_bytes:,} for each request's windows"
     rows = {
-        "bytes per token": f"{worker.bytes_per_token:,}",
+        "bytes per token": f"{worker.bytes_per_token:,}{windows if worker.window_bytes else ''}",
         "tokens that fit": f"{worker.tokens:,}{in_each_replica}",
         "longest request": f"{worker.context_length:,} tokens",
         "prefill chunk": chunk,

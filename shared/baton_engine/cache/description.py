@@ -47,6 +47,16 @@ def split_by_group(shard: KVShard) -> dict[CacheGroup, KVShard]:
 
 def page_bytes(shard: KVShard, page_size: int) -> int:
     return sum(
-        len(heads) * buffer.vector_bytes * (page_size // buffer.group.tokens_per_entry)
+        len(heads) * buffer.vector_bytes * buffer.group.page_entries(page_size)
         for buffer, heads in shard.items()
     )
+
+
+def token_bytes(shard: KVShard) -> int:
+    """What each further token of a long request takes. Windows count only if that is all."""
+    growing = {buffer: heads for buffer, heads in shard.items() if buffer.group.window is None}
+    sizes = (
+        len(heads) * buffer.vector_bytes / buffer.group.tokens_per_entry
+        for buffer, heads in (growing or shard).items()
+    )
+    return round(sum(sizes))

@@ -9,17 +9,25 @@ from torch import Tensor
 
 from baton_engine.cache.description import Buffer, KVShard, page_bytes, split_by_group
 from baton_engine.cache.groups import CacheGroup
+from baton_engine.cache.pools import UNLIMITED, Concurrency, pool_sizes
 from baton_engine.distributed.devices import upload
 from baton_kernels import Ops, Paged, PagedShape
 
 
 class KVCache:
-    def __init__(self, shard: KVShard, pages: int, page_size: int, ops: Ops) -> None:
-        """Each cache group gets `pages` pages."""
+    def __init__(
+        self,
+        shard: KVShard,
+        pages: int,
+        page_size: int,
+        ops: Ops,
+        concurrency: Concurrency = UNLIMITED,
+    ) -> None:
+        """It holds `pages` × `page_size` tokens."""
         self.shard = shard
         self.groups = split_by_group(shard)
         self.pages = pages
-        self.spare_page = pages  # one more, which takes the writes that nobody is to read
+        self.pool_sizes = pool_sizes(self.groups, pages, page_size, concurrency)
         self.page_size = page_size
         self.page_bytes = [page_bytes(own, page_size) for own in self.groups.values()]
         self.ops = ops
@@ -47,15 +55,19 @@ class KVCache:
 
     def slots(self, group: CacheGroup, pages: Tensor, positions: Tensor) -> Tensor:
         """Where the tokens at `positions` write, given the page of each."""
-        offsets = positions % self.page_size
+        offsets = positions % group.page_tokens(self.page_size)
         if group.tokens_per_entry == 1:
             return pages * self.page_size + offsets
         slots = pages * self._entries(group) + offsets // group.tokens_per_entry
         ends_entry = (offsets + 1) % group.tokens_per_entry == 0
         return slots.where(ends_entry, self.spare_slot(group))
 
+    def spare_page(self, group: CacheGroup) -> int:
+        """One beyond the pool, which takes the writes that nobody is to read."""
+        return self.pool_sizes[group]
+
     def spare_slot(self, group: CacheGroup) -> int:
-        return self.spare_page * self._entries(group)
+        return self.spare_page(group) * self._entries(group)
 
     def read_pages(self, pages: list[int], shard: KVShard) -> Tensor:
         """A copy of that shard of the pages, which must be within one cache group.
@@ -73,12 +85,12 @@ class KVCache:
         self._copy(pages, shard, data, gather=False)
 
     def _entries(self, group: CacheGroup) -> int:
-        return self.page_size // group.tokens_per_entry
+        return group.page_entries(self.page_size)
 
     def _allocate(self, group: CacheGroup, buffers: list[Buffer]) -> None:
         """Left empty: on a CPU, a page costs no memory until it or a neighbour is written."""
         shapes = [PagedShape(len(self.shard[each]), each.width, each.dtype) for each in buffers]
-        tensors = self.ops.allocate_kv(self.pages + 1, self._entries(group), shapes)
+        tensors = self.ops.allocate_kv(self.spare_page(group) + 1, self._entries(group), shapes)
         for buffer, paged in zip(buffers, tensors, strict=True):
             self._tensors[buffer.name] = paged
 

@@ -130,10 +130,11 @@ class EngineConfig:
         return _max_running(self.settings, self.layout)
 
     def pages_held(self, tokens: int, groups: Iterable[CacheGroup]) -> int:
-        """The most pages that a request of that length holds in any one of the groups."""
+        """How many pages a KV cache must have for one request of that length."""
         page_size = self.settings.page_size
         tokens += self.draft_steps
-        return max(group.pages_held(tokens, self.step_tokens, page_size) for group in groups)
+        uncompressed = [replace(group, tokens_per_entry=1) for group in groups]
+        return max(group.pages_held(tokens, self.step_tokens, page_size) for group in uncompressed)
 
     def context_length(self, pages: int, groups: Iterable[CacheGroup]) -> int:
         """The longest request that the model allows and a KV cache of that many pages holds."""

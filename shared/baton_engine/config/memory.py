@@ -1,9 +1,10 @@
 """How many pages a rank gets. Workers and `baton plan` both use this arithmetic."""
 
 import sys
+from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import lcm
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -12,8 +13,9 @@ import torch
 
 from baton_core.errors import StartupError
 from baton_core.shared_gpu import workers_on_gpu
-from baton_engine.cache.description import page_bytes, split_by_group
+from baton_engine.cache.description import page_bytes, split_by_group, token_bytes
 from baton_engine.cache.groups import CacheGroup
+from baton_engine.cache.pools import Concurrency, pool_sizes
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.config.overhead import Overhead
 from baton_engine.weights.loader import Inventory
@@ -23,6 +25,8 @@ GIB = 2**30
 _CPU_CACHE_BYTES = 4 * GIB
 _CPU_CACHE_TOKENS = 2**18
 _SMALLEST_CHUNK = 512  # below this, a smaller chunk frees next to nothing
+# Running requests' windows get at most this share of the KV cache, and so do those of one step.
+_WINDOW_SHARE = 1 / 3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -36,11 +40,11 @@ class MemoryBudget:
     dedicated: bool  # whether it is a GPU's, which the cache should fill
     workers: int = 1  # that share the GPU equally, each with its own --mem-fraction-static
 
-    @property
+    @cached_property
     def overhead(self) -> Overhead:
         if not self.dedicated:
             return Overhead()
-        return Overhead.of(self.config, self._page_bytes, shares_gpu=self.workers > 1)
+        return Overhead.of(self.config, self.inventory.cache, shares_gpu=self.workers > 1)
 
     @property
     def usable_bytes(self) -> int:
@@ -56,54 +60,95 @@ class MemoryBudget:
         return self.device_bytes // self.workers - self.overhead.total
 
     @property
+    def _bytes_for_cache(self) -> int:
+        return self.usable_bytes - self.inventory.weight_bytes
+
+    @property
     def token_bytes(self) -> int:
-        return self._page_bytes // self.config.settings.page_size
+        return token_bytes(self.inventory.cache)
+
+    @property
+    def window_bytes(self) -> int:
+        """What a running request holds in windows, beside the groups that grow with its length."""
+        page_size = self.config.settings.page_size
+        return sum(group.window_pages(page_size) * size for group, size in self._windows.items())
 
     @property
     def groups(self) -> list[CacheGroup]:
-        return list(split_by_group(self.inventory.cache))
+        return list(self._page_bytes)
+
+    @cached_property
+    def _page_bytes(self) -> dict[CacheGroup, int]:
+        page_size = self.config.settings.page_size
+        shards = split_by_group(self.inventory.cache)
+        return {group: page_bytes(shard, page_size) for group, shard in shards.items()}
 
     @property
-    def _page_bytes(self) -> int:
-        """Of one page in every cache group."""
-        return page_bytes(self.inventory.cache, self.config.settings.page_size)
+    def _windows(self) -> dict[CacheGroup, int]:
+        """The bytes of a page in each group that has a window, unless all have one."""
+        windows = {group: size for group, size in self._page_bytes.items() if group.window}
+        return windows if len(windows) < len(self._page_bytes) else {}
+
+    @cached_property
+    def concurrency(self) -> Concurrency:
+        """Fewer requests run at once, rather than their windows limiting a request's length."""
+        requests = self.config.max_running
+        if self.window_bytes:
+            affordable = int(self._bytes_for_cache * _WINDOW_SHARE) // self.window_bytes
+            requests = max(min(requests, affordable), 1)
+        return Concurrency(requests, self.config.step_tokens)
+
+    def cache_bytes(self, pages: int, concurrency: Concurrency | None = None) -> int:
+        """Of a KV cache of that many pages, with each group's spare one."""
+        page_size = self.config.settings.page_size
+        pools = pool_sizes(self.groups, pages, page_size, concurrency or self.concurrency)
+        return sum((pools[group] + 1) * size for group, size in self._page_bytes.items())
 
     def transfer_bytes(self, tokens: int) -> int:
         """What a rank receives when that many tokens are handed off."""
         page_size = self.config.settings.page_size
-        total = 0
-        for group, shard in split_by_group(self.inventory.cache).items():
-            pages = self.pages_for(tokens) - group.first_page(tokens, page_size)
-            total += pages * page_bytes(shard, page_size)
-        return total
+        return sum(
+            len(group.pages_to_load(0, tokens, page_size)) * size
+            for group, size in self._page_bytes.items()
+        )
 
     def with_chunk_size(self, chunk_size: int) -> Self:
         return replace(self, config=replace(self.config, chunk_size=chunk_size))
 
     def fitted(self) -> Self:
-        """The budget to build a rank by, whose config may have a smaller `chunk_size`.
+        """The budget to build a rank by, whose config may have a smaller `chunk_size`."""
+        budget = self
+        while budget.config.chunk_size > _SMALLEST_CHUNK and self._costs_cache(budget):
+            budget = self.with_chunk_size(_power_of_two_below(budget.config.chunk_size))
+        return budget
+
+    def _costs_cache(self, candidate: Self) -> bool:
+        """Whether the candidate's chunks take memory that the KV cache has more need of.
 
         Beside prefill workers, a decode worker computes a long prompt only if its hand-off fails.
         That is rare, so it gets the largest chunks that cost no cache. So does a worker that was
         given no limit, which a GPU could not honour.
         """
+        if candidate._step_window_bytes > max(candidate._bytes_for_cache, 0) * _WINDOW_SHARE:
+            return True
         config = self.config
         takes_over = config.role == "decode" and config.settings.prefill_workers
         if not (self.dedicated and (takes_over or config.chunk_size == sys.maxsize)):
-            return self
+            return False
         wanted_bytes = self._static_bytes
         if tokens := config.settings.max_total_tokens:
-            cache_bytes = (self.pages_for(tokens) + 1) * self._page_bytes
+            cache_bytes = candidate.cache_bytes(self.pages_for(tokens))
             wanted_bytes = min(wanted_bytes, self.inventory.weight_bytes + cache_bytes)
-        budget = self
-        while budget._bytes_beside_overhead < wanted_bytes:
-            if budget.config.chunk_size <= _SMALLEST_CHUNK:
-                break
-            budget = self.with_chunk_size(_power_of_two_below(budget.config.chunk_size))
-        return budget
+        return candidate._bytes_beside_overhead < wanted_bytes
+
+    @property
+    def _step_window_bytes(self) -> int:
+        """Every token of a step is written to the groups that have a window."""
+        tokens = min(self.config.step_tokens, self.config.settings.max_total_tokens or sys.maxsize)
+        return self.pages_for(tokens) * sum(self._windows.values())
 
     def pages(self) -> int:
-        """For each cache group. Raises `StartupError`, saying what to change, if none fit."""
+        """The KV cache's size. Raises `StartupError`, saying what to change, if none fit."""
         settings = self.config.settings
         self._check_page_size()
         room = self._room()
@@ -133,23 +178,31 @@ class MemoryBudget:
         return pages
 
     def _room(self) -> int:
-        """In pages, less the spare page."""
-        return (self.usable_bytes - self.inventory.weight_bytes) // self._page_bytes - 1
+        return self._pages_within(self._bytes_for_cache, self.concurrency)
+
+    def _pages_within(self, size: int, concurrency: Concurrency) -> int:
+        """−1 if not even the spare pages fit."""
+        counts = range(size)
+        return bisect_right(counts, size, key=lambda n: self.cache_bytes(n, concurrency)) - 1
 
     def _least_pages(self) -> int:
         return self.config.pages_held(self.config.settings.context_length or 2, self.groups)
 
     def _check_page_size(self) -> None:
-        multiple = lcm(*(group.tokens_per_entry for group in self.groups))
-        if self.config.settings.page_size % multiple:
-            raise StartupError(f"this model needs a --page-size that is a multiple of {multiple}")
+        misfits = [group for group in self.groups if not group.fits(self.config.settings.page_size)]
+        if misfits:
+            tokens = max(group.tokens_per_entry for group in self.groups)
+            raise StartupError(
+                f"this model needs a --page-size that divides {tokens}, or is a multiple of it"
+            )
 
     def _pages_wanted(self, room: int, least: int) -> int:
         if tokens := self.config.settings.max_total_tokens:
             return self.pages_for(tokens)
         if self.dedicated:
             return room
-        modest = self.pages_for(min(_CPU_CACHE_BYTES // self.token_bytes, _CPU_CACHE_TOKENS))
+        idle = Concurrency(requests=0, step_tokens=0)
+        modest = min(self._pages_within(_CPU_CACHE_BYTES, idle), self.pages_for(_CPU_CACHE_TOKENS))
         return min(max(modest, least), room)
 
     def pages_for(self, tokens: int) -> int:

@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 
+from baton_engine.cache.description import KVShard, page_bytes, split_by_group, token_bytes
 from baton_engine.config.activations import step_bytes
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.topology import Group
@@ -31,15 +32,14 @@ class Overhead:
     runtime: int = 0  # the CUDA context, NCCL's communicators, and the tables of running requests
 
     @classmethod
-    def of(cls, config: EngineConfig, page_bytes: int, *, shares_gpu: bool) -> Self:
-        """`page_bytes` are those of one page in every cache group."""
-        runtime = _CONTEXT_BYTES + _collective_bytes(config) + _request_table_bytes(config)
+    def of(cls, config: EngineConfig, cache: KVShard, *, shares_gpu: bool) -> Self:
+        runtime = _CONTEXT_BYTES + _collective_bytes(config) + _request_table_bytes(config, cache)
         if not shares_gpu and config.settings.kv_transfer != "host":
             runtime += _link_bytes(config)
         return cls(
             activations=config.activation_bytes,
             graphs=_graph_bytes(config),
-            transfer_buffers=_transfer_buffer_bytes(config, page_bytes),
+            transfer_buffers=_transfer_buffer_bytes(config, cache),
             runtime=runtime,
         )
 
@@ -58,14 +58,17 @@ def _graph_bytes(config: EngineConfig) -> int:
     logit_rows = shapes[-1].samples * width
     pool = step_bytes(model, config.layout, config.dtype, shapes[-1].rows * width, logit_rows)
     logits = logit_rows * model.vocab_size * torch.float32.itemsize  # which all the graphs share
-    states = sum(shape.rows for shape in shapes) * width * model.hidden_size * config.dtype.itemsize
+    states = sum(shape.rows for shape in shapes) * width * model.state_size * config.dtype.itemsize
     return pool + logits + states
 
 
-def _transfer_buffer_bytes(config: EngineConfig, page_bytes: int) -> int:
+def _transfer_buffer_bytes(config: EngineConfig, cache: KVShard) -> int:
     links, _ = _peers(config)
-    chunk_pages = min(config.chunk_size, config.context_limit) // config.settings.page_size
-    return transfer_buffer_bytes(config.role, page_bytes, chunk_pages, links) if links else 0
+    if not links:
+        return 0
+    chunk_bytes = min(config.chunk_size, config.context_limit) * token_bytes(cache)
+    one_page = page_bytes(cache, config.settings.page_size)
+    return transfer_buffer_bytes(config.role, one_page, chunk_bytes, links)
 
 
 def _collective_bytes(config: EngineConfig) -> int:
@@ -109,8 +112,9 @@ def _peers(config: EngineConfig) -> tuple[int, int]:
     return min(workers, settings.max_pairs), min(workers * ranks, max(settings.max_pairs, ranks))
 
 
-def _request_table_bytes(config: EngineConfig) -> int:
-    """Each running request has a page table, and token counts if it has a penalty."""
-    pages = -(-config.positions // config.settings.page_size)
+def _request_table_bytes(config: EngineConfig, cache: KVShard) -> int:
+    """Each running request has page tables, and token counts if it has a penalty."""
+    page_size = config.settings.page_size
+    pages = sum(group.pages_for(config.positions, page_size) for group in split_by_group(cache))
     counts = config.model.vocab_size if config.role == "decode" else 0
     return config.max_running * (pages + counts) * torch.int32.itemsize

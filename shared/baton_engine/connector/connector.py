@@ -18,15 +18,15 @@ class KVConnector:
         schedulers: list[Scheduler],
         layout: Layout,
         page_bytes: list[int],
-        chunk_pages: int,
+        chunk_bytes: int,
         wake: Callable[[], None],
     ) -> None:
-        """`wake` asks for a step. `page_bytes` are those of a rank, for each cache group."""
+        """`wake` asks for a step. The bytes are a rank's: of each group's page, and of a chunk."""
         self.links = LinkTable(wake)
         self.kv_bytes = 0  # sent or received since the start
         self._layout = layout
         # A link gets half of this, which must hold what one step computes.
-        self._budget_bytes = max(SEND_BUDGET_BYTES, 2 * chunk_pages * sum(page_bytes))
+        self._budget_bytes = max(SEND_BUDGET_BYTES, 2 * chunk_bytes)
         self._recvs = [Recvs(scheduler, wake) for scheduler in schedulers]
         self._sends = [Sends(scheduler, page_bytes) for scheduler in schedulers]
 

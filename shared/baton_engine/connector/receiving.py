@@ -75,8 +75,10 @@ class Recvs:
         sequence = load.sequence
         kv = self._scheduler.kv
         first_page = sequence.computed // kv.page_size
-        end_page = kv.pages_for(load.tokens)
-        pages = [table.between(first_page, end_page) for table in sequence.page_tables]
+        pages = []
+        for group, table in zip(kv.groups, sequence.page_tables, strict=True):
+            wanted = group.pages_to_load(sequence.computed, load.tokens, kv.page_size)
+            pages.append(table.between(wanted.start, wanted.stop))
         recv = RecvState(next(self._transfers), load, first_page, sum(map(len, pages)))
         self._active[sequence] = recv
         task = asyncio.create_task(self._fetch(recv))

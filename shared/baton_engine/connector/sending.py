@@ -82,14 +82,15 @@ class Sends:
     def _next_sends(self, sequence: Sequence, send: SendState, budget: SendBudget) -> list[KVSend]:
         kv = self._scheduler.kv
         is_computed = sequence.scheduled == sequence.goal
-        filled = kv.pages_for(sequence.goal) if is_computed else sequence.scheduled // kv.page_size
+        cached = send.first_page * kv.page_size
         send.is_all_planned = is_computed
         sends = []
         for index, group in enumerate(kv.groups):
-            # The receiver needs only what the last token attends to.
-            first = max(send.first_page, group.first_page(sequence.goal, kv.page_size))
+            wanted = group.pages_to_load(cached, sequence.goal, kv.page_size)
+            filled = sequence.scheduled // group.page_tokens(kv.page_size)
+            end = wanted.stop if is_computed else filled
             offset = send.planned[index]
-            ready = sequence.page_tables[index].between(first + offset, filled)
+            ready = sequence.page_tables[index].between(wanted.start + offset, end)
             pages = ready[: budget.take(send.link, len(ready), self._page_bytes[index])]
             send.planned[index] += len(pages)
             send.is_all_planned &= len(pages) == len(ready)

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import psutil
 import torch
@@ -68,6 +69,8 @@ def load_rank(
     budget = local_budget(config, inventory).fitted()
     budget = budget.with_chunk_size(_least(budget.config.chunk_size, topology.world))
     pages = _least(budget.pages(), topology.world)
+    requests = _least(budget.concurrency.requests, topology.world)
+    concurrency = replace(budget.concurrency, requests=requests)
     if topology.rank == 0 and budget.config.chunk_size < config.chunk_size:
         log.info(
             "prompts are computed in chunks of %d tokens, since larger ones would take memory from "
@@ -88,7 +91,7 @@ def load_rank(
         release_heap()
         if config.device.type == "cuda":
             _release_pinned_memory()
-        cache = KVCache(inventory.cache, pages, config.settings.page_size, ops)
+        cache = KVCache(inventory.cache, pages, config.settings.page_size, ops, concurrency)
         return Rank(config, topology, model, cache, host)
 
 

@@ -97,9 +97,9 @@ def _unaligned(size: int) -> int:
 
 def _copy_spare_page(cache: KVCache) -> None:
     """Compiles the hand-off's copies. It also zeroes the page: NaN would skew the routing."""
-    for shard in cache.groups.values():
-        page = cache.read_pages([cache.spare_page], shard)
-        cache.write_pages([cache.spare_page], shard, page.zero_())
+    for group, shard in cache.groups.items():
+        spare = [cache.spare_page(group)]
+        cache.write_pages(spare, shard, cache.read_pages(spare, shard).zero_())
 
 
 def _shallow_view(model: Decoder) -> Decoder:

@@ -3,10 +3,9 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, cycle, islice
 
 from baton_core.generation import Sampling
-from baton_engine.cache.groups import pages_for
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.scheduling.plan import PageUpdate, ReplicaPlan, SampleSpec, Segment, StepPlan
@@ -64,11 +63,13 @@ def set_up_for(
 ) -> ReplicaPlan:
     """Gives each segment's request its pages, and its sampling parameters if it samples."""
     plan = ReplicaPlan()
-    free_pages = (page % cache.pages for page in count())
+    for index, (group, size) in enumerate(cache.pool_sizes.items()):
+        free_pages = cycle(range(size))
+        for segment in segments:
+            needed = group.pages_for(segment.end + lookahead, cache.page_size)
+            pages = list(islice(free_pages, needed))
+            plan.page_updates.append(PageUpdate(segment.request_row, index, 0, pages))
     for segment in segments:
-        pages = list(islice(free_pages, pages_for(segment.end + lookahead, cache.page_size)))
-        for group in range(len(cache.groups)):
-            plan.page_updates.append(PageUpdate(segment.request_row, group, 0, pages))
         if segment.samples:
             plan.sample_specs.append(SampleSpec(segment.request_row, sampling or Sampling()))
     return plan

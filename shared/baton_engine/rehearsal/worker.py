@@ -104,7 +104,8 @@ class MetaRank:
             model = config.load(
                 _OnHost(outline), ops, topology, lambda nbytes: None, exchange=exchange
             )
-            self.cache = KVCache(self._inventory.cache, pages, config.settings.page_size, ops)
+            page_size = config.settings.page_size
+            self.cache = KVCache(self._inventory.cache, pages, page_size, ops, budget.concurrency)
             self._loaded_bytes = device.allocated
             with device.tracing() as self.start_up:
                 self._rank = Rank(config, topology, model, self.cache, LOOPBACK, _Graphs(device))

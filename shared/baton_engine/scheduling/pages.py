@@ -13,6 +13,7 @@ class PagePool:
         self._holders = [0] * pages
         self._blank = list(reversed(range(pages)))  # a stack, so that touched memory is reused
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._unlikely: OrderedDict[int, None] = OrderedDict()  # and these go before any of those
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -24,30 +25,31 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._evictable)
+        return len(self._blank) + len(self._unlikely) + len(self._evictable)
 
     @property
     def in_use(self) -> int:
         return self.size - self.available
 
     def has_room(self, fresh: int, shared: Collection[int] = ()) -> bool:
-        revived = sum(page in self._evictable for page in shared)
+        revived = sum(not self._holders[page] for page in shared)
         return fresh + revived <= self.available
 
     def acquire(self, fresh: int, shared: Collection[int] = ()) -> list[int]:
         """Hold the `shared` pages and `fresh` more. The caller has checked that there is room."""
         for page in shared:
             self._evictable.pop(page, None)
+            self._unlikely.pop(page, None)
         pages = [*shared, *(self.take_free_page() for _ in range(fresh))]
         for page in pages:
             self._holders[page] += 1
         return pages
 
     def take_free_page(self) -> int:
-        """A blank page if there is one, or else the cached page that has been unused longest."""
+        """A blank page if there is one, or else the cached page that is next to be evicted."""
         if self._blank:
             return self._blank.pop()
-        page, _ = self._evictable.popitem(last=False)
+        page, _ = (self._unlikely or self._evictable).popitem(last=False)
         self._forget(page)
         return page
 
@@ -64,14 +66,15 @@ class PagePool:
             if page in self._key_of:
                 self._forget(page)
 
-    def release(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Iterable[int], *, are_likely_hits: bool = True) -> None:
         """Those that stay cached will be evicted in this order."""
+        queue = self._evictable if are_likely_hits else self._unlikely
         for page in pages:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
             if page in self._key_of:
-                self._evictable[page] = None
+                queue[page] = None
             else:
                 self._blank.append(page)
 

@@ -1,6 +1,6 @@
 """The state of one request in a worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -29,6 +29,7 @@ class PageTable:
     first: int  # the index of `pages[0]`; those before it are outside the group's window
     pages: list[int]
     synced: int = 0  # the ranks know the entries before this index
+    likely_hits: Collection[int] = ()  # indices that a later request is likely to need
 
     @property
     def end(self) -> int:

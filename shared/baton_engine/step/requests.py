@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from baton_core.generation import Sampling
-from baton_engine.cache.groups import pages_for
 from baton_engine.cache.storage import KVCache
 from baton_engine.distributed.devices import upload_array
 from baton_engine.distributed.topology import Topology
@@ -61,10 +60,14 @@ class RequestTable:
         self.spare_row = requests
         self._device = device = cache.ops.device
         rows = requests + 1
-        shape = (rows, pages_for(positions, cache.page_size))
         # Beyond its pages, a row keeps those of earlier requests, which none of its tokens sees.
         self.page_tables = {
-            group: torch.full(shape, cache.spare_page, dtype=torch.int32, device=device)
+            group: torch.full(
+                (rows, group.pages_for(positions, cache.page_size)),
+                cache.spare_page(group),
+                dtype=torch.int32,
+                device=device,
+            )
             for group in cache.groups
         }
         # What each request's latest step leaves for its next: a position, the token that was

@@ -15,6 +15,7 @@ from baton_core.generation import check_size
 from baton_core.prefixes import CacheJournal
 from baton_engine.balance.recorder import ExpertRecorder
 from baton_engine.balance.servicer import ExpertsServicer
+from baton_engine.cache.description import token_bytes
 from baton_engine.config.engine_config import Fingerprint
 from baton_engine.connector.connector import KVConnector
 from baton_engine.ranks.rank import Command, Rank
@@ -64,9 +65,9 @@ class Engine:
         wake = self._has_work.set
         self.schedulers = [self._new_scheduler(replica) for replica in range(self.layout.dp_size)]
         self.grammars = GrammarRunner(self.schedulers, wake)
-        chunk_pages = min(config.chunk_size, self.context_length) // self.settings.page_size
+        chunk_bytes = min(config.chunk_size, self.context_length) * token_bytes(leader.cache.shard)
         self.connector = KVConnector(
-            self.schedulers, self.layout, leader.cache.page_bytes, chunk_pages, wake
+            self.schedulers, self.layout, leader.cache.page_bytes, chunk_bytes, wake
         )
 
     @property
@@ -151,8 +152,7 @@ class Engine:
         config = self._leader.config
         cache = self._leader.cache
         kv = KVCacheManager(
-            groups=list(cache.groups),
-            pages=cache.pages,
+            pool_sizes=cache.pool_sizes,
             page_size=cache.page_size,
             step_tokens=config.step_tokens,
             key_lookahead=self.description.key_lookahead,

@@ -18,7 +18,7 @@ def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
     return WorkerStatus(
         **asdict(config.layout),
         context_length=leader.context_length,
-        pages_total=cache.pages * len(cache.groups) * config.layout.dp_size,
+        pages_total=sum(cache.pool_sizes.values()) * config.layout.dp_size,
         checkpoint=fingerprint.entries["checkpoint"],
         weights_digest=fingerprint.weights_digest,
         device=config.device.type,
