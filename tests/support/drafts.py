@@ -31,8 +31,8 @@ def _recording(proposer, chains):
     model, draft_chain = proposer.model, proposer.draft_chain
 
     def record(step, states, requests, shared):
-        steps, logits = [], model.logits
-        with patch.object(model, "logits", lambda x: steps.append(logits(x)) or steps[-1]):
+        steps, logits = [], model.draft_logits
+        with patch.object(model, "draft_logits", lambda x: steps.append(logits(x)) or steps[-1]):
             drafts = draft_chain(step, states, requests, shared)
         seeds = proposer.requests.sampling(requests).seeds
         columns = seeds, step.forward.positions[step.last_rows] + 1, torch.stack(drafts, dim=1)

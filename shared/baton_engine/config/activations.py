@@ -6,7 +6,7 @@ from baton_core.layout import Layout
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.experts.layer import SLICE_TOKENS
 
-_RESIDUAL_ROWS = 8  # of the hidden size, that a token holds throughout a layer
+_RESIDUAL_ROWS = 8  # of the residual's size, that a token holds throughout a layer
 _GATHERED_ROWS = 3  # that each token of a context-parallel replica takes on every rank at the end
 _LOGIT_COPIES = 4  # gathered, transposed, scored and ranked
 _SCORED_ROWS = 256  # of a prompt's log-probabilities
@@ -18,8 +18,8 @@ def step_bytes(
 ) -> int:
     """For a step of that many tokens and rows of logits in every replica, however it is routed."""
     own_tokens = -(-tokens // layout.cp_size)
-    held = own_tokens * _RESIDUAL_ROWS * model.hidden_size
-    gathered = tokens * model.hidden_size if layout.cp_size > 1 else 0
+    held = own_tokens * _RESIDUAL_ROWS * model.state_size
+    gathered = tokens * model.state_size if layout.cp_size > 1 else 0
     logits = (logit_rows + _SCORED_ROWS) * model.vocab_size * torch.float32.itemsize
     phases = (
         dtype.itemsize * own_tokens * model.attention_values(layout.head_shards) + _SCRATCH_BYTES,

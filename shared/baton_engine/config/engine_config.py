@@ -226,9 +226,10 @@ def _check_flags(settings: Settings, model: DecoderConfig) -> None:
             "lacks"
         )
     if settings.uses_draft_layer and not model.draft_layers:
+        instead = f", since it drafts with {model.other_drafter}" if model.other_drafter else ""
         raise StartupError(
             f"--speculative-algorithm {settings.speculative_algorithm} needs an MTP layer, "
-            "which this model lacks; NGRAM works with any model"
+            f"which this model lacks{instead}; NGRAM works with any model"
         )
     if (settings.context_length or 0) > model.context_limit:
         raise StartupError(

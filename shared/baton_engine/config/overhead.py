@@ -34,6 +34,7 @@ class Overhead:
     @classmethod
     def of(cls, config: EngineConfig, cache: KVShard, *, shares_gpu: bool) -> Self:
         runtime = _CONTEXT_BYTES + _collective_bytes(config) + _request_table_bytes(config, cache)
+        runtime += config.positions * config.model.extra_rope_values * torch.float32.itemsize
         if not shares_gpu and config.settings.kv_transfer != "host":
             runtime += _link_bytes(config)
         return cls(

@@ -1,7 +1,7 @@
 """The input of a forward pass: a flat list of tokens, whatever mix of requests they came from."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -54,6 +54,7 @@ class Batch:
     page_tables: dict[CacheGroup, Tensor]  # a row for each request
     # For all the tokens of the replica.
     positions: Tensor
+    requests: Tensor
     slots: dict[CacheGroup, Tensor]
     # For this rank's shard of them.
     own_positions: Tensor
@@ -73,11 +74,10 @@ class Batch:
         cache: KVCache,
         topology: Topology,
     ) -> Self:
-        columns = positions // cache.page_size
-        slots = {
-            group: cache.slots(group, table[requests, columns], positions)
-            for group, table in page_tables.items()
-        }
+        slots = {}
+        for group, table in page_tables.items():
+            columns = positions // group.page_tokens(cache.page_size)
+            slots[group] = cache.slots(group, table[requests, columns], positions)
         return cls(
             cache=cache,
             context=topology.context,
@@ -85,6 +85,7 @@ class Batch:
             routed=topology.layout.shard_sizes(size.tokens),
             page_tables=page_tables,
             positions=positions,
+            requests=requests,
             slots=slots,
             own_positions=topology.context.shard_rows(positions),
             own_requests=topology.context.shard_rows(requests),
@@ -92,10 +93,22 @@ class Batch:
 
     def token_map(self, buffer: Buffer) -> TokenMap:
         """Where this rank's tokens find that buffer's entries."""
-        width = -(-self.size.longest // self.cache.page_size)
-        table = self.page_tables[buffer.group][:, :width]
-        segments = self.size.segments
-        return TokenMap(self.own_positions, self.own_requests, table, segments, self.derived)
+        group = buffer.group
+        width = group.pages_for(self.size.longest, self.cache.page_size)
+        return TokenMap(
+            self.own_positions,
+            self.own_requests,
+            self.page_tables[group][:, :width],
+            self.size.segments,
+            self.derived,
+            group.tokens_per_entry,
+        )
+
+    def replica_token_map(self, buffer: Buffer) -> TokenMap:
+        """`token_map` for all the tokens, as `slots` are."""
+        own = self.token_map(buffer)
+        derived = self.derived.setdefault("replica", {})
+        return replace(own, positions=self.positions, sequences=self.requests, derived=derived)
 
     def rotate_(self, x: Tensor, rotary: Rotary) -> None:
         """x is [own tokens, heads, width]."""

@@ -109,6 +109,21 @@ class DecoderConfig(BaseModel):
         return 0
 
     @property
+    def other_drafter(self) -> str | None:
+        """What the checkpoint holds in place of an MTP layer, which Baton does not run."""
+        return None
+
+    @property
+    def state_size(self) -> int:
+        """The values of a token's residual."""
+        return self.hidden_size
+
+    @property
+    def extra_rope_values(self) -> int:
+        """For each position, if the RoPE tables are too long for the budget's fixed allowance."""
+        return 0
+
+    @property
     def expert_shape(self) -> ExpertShape:
         return ExpertShape()
 
@@ -129,7 +144,7 @@ class DecoderConfig(BaseModel):
 
     @property
     def sparse_topk(self) -> int:
-        """How many positions sparse attention selects for a token; 0 for dense attention."""
+        """How many positions the selection for a token covers; 0 for dense attention."""
         return 0
 
     @property

@@ -1,8 +1,8 @@
 """The pre-norm residual stack that every architecture fills with its own attention and MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,13 @@ class Attention(Protocol):
 
     def write_kv(self, x: Activations, batch: Batch) -> object:
         """Only the first part of a call: cache what later tokens need of these."""
+
+
+class Layer(Protocol):
+    def __call__(self, residual: Residual, batch: Batch) -> Residual: ...
+
+    def write_kv(self, residual: Residual, batch: Batch) -> Tensor:
+        """Only cache what later tokens need of these. Returns the layer's input, summed."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,6 @@ class DecoderLayer:
         return Residual(stream, self.mlp(x, batch), self.residual_scale)
 
     def write_kv(self, residual: Residual, batch: Batch) -> Tensor:
-        """Returns the layer's input, summed."""
         stream, x = self.input_layernorm.sum_and_norm(residual)
         self.self_attn.write_kv(x, batch)
         return stream
@@ -74,12 +80,15 @@ class DecoderLayer:
 class Decoder:
     """Takes and returns a row for every token of the batch. In between, a rank has its shard."""
 
+    table_names: ClassVar[tuple[str, str]] = "model.embed_tokens", "lm_head"
+
     def __init__(
         self,
         load: Loader,
         config: DecoderConfig,
-        layers: list[DecoderLayer],
+        layers: Sequence[Layer],
         *,
+        norm: Callable[[Residual], Activations] | None = None,
         draft_layer: DraftLayer | None = None,
         embedding_scale: float = 1,
         logit_scale: float = 1,
@@ -95,9 +104,8 @@ class Decoder:
         vocab = config.vocab_size
         hidden = config.hidden_size
         replica = load.topology.replica
-        self.norm = RMSNorm(load / "model.norm", hidden, config.rms_norm_eps)
-        embeddings = "model.embed_tokens"
-        head = "lm_head"
+        self.norm = norm or RMSNorm(load / "model.norm", hidden, config.rms_norm_eps)
+        embeddings, head = self.table_names
         if config.tie_word_embeddings:
             embeddings, head = load.tied(embeddings, head)
         self.lm_head = Linear(load, head, hidden, vocab, replica)
@@ -107,11 +115,11 @@ class Decoder:
             self.embed_tokens = load.pack(load.weight(embeddings, (vocab, hidden)))
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """[T] → the normalised final states [T, hidden]."""
-        hidden = Residual(self._embed(batch.shard(tokens)))
+        """[T] → the final states [T, ...], which `logits` and `draft` read."""
+        hidden = self._first_residual(batch.shard(tokens), batch)
         for layer in self.layers:
             hidden = layer(hidden, batch)
-        return batch.gather(unquantised(self.norm(hidden)))
+        return batch.gather(self._states(hidden))
 
     def write_kv(self, tokens: Tensor, batch: Batch) -> Tensor:
         """A call whose last layer computes only what its KV cache needs.
@@ -119,7 +127,7 @@ class Decoder:
         Returns this rank's shard of that layer's input.
         """
         *layers, last_layer = self.layers
-        hidden = Residual(self._embed(batch.shard(tokens)))
+        hidden = self._first_residual(batch.shard(tokens), batch)
         for layer in layers:
             hidden = layer(hidden, batch)
         return last_layer.write_kv(hidden, batch)
@@ -131,7 +139,7 @@ class Decoder:
         sampled.shared.update(batch.shared_rows(rows))
         hidden = batch.gather(hidden)[rows]
         residual = self.layers[-1](Residual(sampled.shard(hidden)), sampled)
-        return sampled.gather(unquantised(self.norm(residual)))
+        return sampled.gather(self._states(residual))
 
     def draft(self, next_tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """From each state and the token after it, a state that predicts the token after that."""
@@ -142,6 +150,16 @@ class Decoder:
 
     def logits(self, states: Tensor) -> Tensor:
         return self._scaled(self.lm_head(states, torch.float32), self.logit_scale)
+
+    def draft_logits(self, states: Tensor) -> Tensor:
+        """Of the states that `draft` returns."""
+        return self.logits(states)
+
+    def _first_residual(self, tokens: Tensor, batch: Batch) -> Residual:
+        return Residual(self._embed(tokens))
+
+    def _states(self, residual: Residual) -> Tensor:
+        return unquantised(self.norm(residual))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self._scaled(self.ops.embed(self.embed_tokens, tokens), self.embedding_scale)

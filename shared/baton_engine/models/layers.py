@@ -1,6 +1,7 @@
 """Layers that every architecture uses."""
 
 from itertools import groupby
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from baton_engine.weights.formats import Weight
 from baton_engine.weights.loader import Loader
 from baton_kernels import Activations, unquantised
 
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
+
 
 class Residual(NamedTuple):
     """stream + scale·update. The next norm does that sum, in the same pass over the rows."""
@@ -20,6 +23,7 @@ class Residual(NamedTuple):
     stream: Tensor
     update: Tensor | None = None
     scale: float = 1
+    mixing: Tensor | None = None  # with hyper-connections, how the update enters each stream
 
 
 class RMSNorm:
@@ -34,7 +38,9 @@ class RMSNorm:
         return self.sum_and_norm(x)[1]
 
     def sum_and_norm(self, x: Residual) -> tuple[Tensor, Activations]:
-        return self.ops.add_norm(*x, self.weight, self.eps, for_fp8=self.for_fp8)
+        return self.ops.add_norm(
+            x.stream, x.update, x.scale, self.weight, self.eps, for_fp8=self.for_fp8
+        )
 
 
 class Linear:
@@ -115,21 +121,30 @@ class RowParallelLinear:
 
 
 class MLP:
-    """down(silu(gate·x) ⊙ up·x)"""
+    """down(silu(gate·x) ⊙ up·x), where gate·x is capped at `limit` and up·x at ±`limit`."""
 
-    def __init__(self, load: Loader, hidden: int, width: int) -> None:
+    def __init__(
+        self,
+        load: Loader,
+        hidden: int,
+        width: int,
+        names: tuple[str, str, str] = MLP_NAMES,
+        limit: float = inf,
+    ) -> None:
+        gate, up, down = names
         self.ops = load.ops
         self.topology = load.topology
+        self.limit = limit
         rows = load.topology.heads.shard_range(width)
-        self.gate_proj = load.pack(load.weight("gate_proj", (width, hidden), rows))
-        self.up_proj = load.pack(load.weight("up_proj", (width, hidden), rows))
-        self.down_proj = RowParallelLinear(load, "down_proj", width, hidden)
+        self.gate_proj = load.pack(load.weight(gate, (width, hidden), rows))
+        self.up_proj = load.pack(load.weight(up, (width, hidden), rows))
+        self.down_proj = RowParallelLinear(load, down, width, hidden)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self.topology.sum_terms(self.term(x))
 
     def term(self, x: Activations) -> Tensor:
-        return self.down_proj.term(self.ops.swiglu(x, self.gate_proj, self.up_proj))
+        return self.down_proj.term(self.ops.swiglu(x, self.gate_proj, self.up_proj, self.limit))
 
 
 def head_rows(heads: range, width: int) -> range:

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from baton_core.checkpoint import read_served_config
 from baton_engine.models.config import DecoderConfig
 from baton_engine.models.deepseek.model import V3, V32
+from baton_engine.models.deepseek_v4.model import V4
 from baton_engine.models.family import ModelFamily
 from baton_engine.models.glm import GLM
 from baton_engine.models.granite import GRANITE_MOE
@@ -22,6 +23,7 @@ FAMILIES = {
     for each in (
         V32,
         V3,
+        V4,
         GLM,
         GRANITE_MOE,
         KIMI_K25,

@@ -45,5 +45,5 @@ class MtpProposer(Proposer):
                 batch.shared.update(shared)
                 states = self.model.draft(drafts[-1], states, batch)
             rows = sampling.at(positions[index + 1])
-            drafts.append(self.model.ops.sample(self.model.logits(states), rows))
+            drafts.append(self.model.ops.sample(self.model.draft_logits(states), rows))
         return drafts

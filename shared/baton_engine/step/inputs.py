@@ -123,7 +123,7 @@ class StepInputs:
 @dataclass(frozen=True, slots=True)
 class Forward:
     batch: Batch
-    states: Tensor  # [T, hidden], or only [N, hidden] if the shape has `logit_rows`
+    states: Tensor  # [T, ...], or only [N, ...] if the shape has `logit_rows`
     state_sums: Tensor | None  # [T], if some tokens have no logits in which a NaN would show
     logits: Tensor  # [N, vocabulary]
     # For each row of logits.

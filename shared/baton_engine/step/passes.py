@@ -91,4 +91,4 @@ class Passes:
 
 def row_sums(x: Tensor) -> Tensor:
     """One pass that shows which rows hold NaN or infinity, since either carries into the sum."""
-    return x.sum(1, dtype=torch.float32)
+    return x.flatten(1).sum(1, dtype=torch.float32)

@@ -25,7 +25,7 @@ class _Recorded:
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         self.tokens.copy_(tokens)
         self.batch.positions.copy_(batch.positions)
-        self.batch.own_requests.copy_(batch.own_requests)
+        self.batch.requests.copy_(batch.requests)
         for group, slots in self.batch.slots.items():
             slots.copy_(batch.slots[group])
         return self.replay()
@@ -58,13 +58,15 @@ class Replays:
         """The page tables are resident, so only the tokens and their places need fixed copies."""
         fixed_tokens = tokens.clone()
         positions = batch.positions.clone()
+        requests = batch.requests.clone()
         fixed = replace(
             batch,
             size=replace(batch.size, segments=len(tokens), longest=span),
             positions=positions,
+            requests=requests,
             slots={group: slots.clone() for group, slots in batch.slots.items()},
             own_positions=positions,
-            own_requests=batch.own_requests.clone(),
+            own_requests=requests,
         )
         model = self._model
         with batch.cache.telling(

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from baton_core.errors import StartupError
 from baton_engine.cache.description import Buffer, KVShard
 from baton_engine.cache.groups import FULL, CacheGroup
 from baton_engine.distributed.topology import Topology
@@ -51,11 +52,22 @@ class Loader:
 
     def vector(self, name: str, size: int) -> Tensor:
         """Norm weights and biases stay float32: bf16 would merge a router's close biases."""
-        stored = self._read([self.prefix + name], (size,), range(size))[0]
+        return self.floats(name, (size,))
+
+    def floats(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Tensor:
+        """A small tensor that no `Matrix` holds, as float32."""
+        stored = self._read([self.prefix + name], shape, rows or range(shape[0]))[0]
         check_dtype(self.prefix + name, stored)
-        vector = stored.to("meta" if stored.is_meta else self.ops.device, torch.float32, copy=True)
-        self._count(vector.nbytes)
-        return vector
+        return self._keep(stored, torch.float32)
+
+    def indices(self, name: str, shape: tuple[int, ...], limit: int) -> Tensor:
+        """Integers below `limit`, as int32. A kernel would follow any other out of its memory."""
+        stored = self._read([self.prefix + name], shape, range(shape[0]))[0]
+        if name in self:
+            check_dtype(self.prefix + name, stored, (torch.int32, torch.int64))
+        if not stored.is_meta and ((stored < 0) | (stored >= limit)).any():
+            raise StartupError(f"{self.prefix}{name} must hold numbers from 0 to {limit - 1}")
+        return self._keep(stored, torch.int32)
 
     def weight(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> Weight:
         return self.stack([name], shape, rows).map(lambda stack: stack[0])
@@ -81,7 +93,9 @@ class Loader:
         return own_names[read_first], own_names[read_second]
 
     def pack(self, *weights: Weight) -> Matrix:
-        """One matrix, from the rows of each weight in turn. All must have the same `kind`."""
+        """One matrix, from the rows of each weight in turn."""
+        if len({weight.kind for weight in weights}) > 1:
+            raise StartupError(f"the matrices of {self.prefix[:-1]} differ in their format")
         weight = _concatenate(weights)
         matrix = weight.encoding.pack(weight, self.ops)
         self._count(matrix.nbytes)
@@ -106,6 +120,11 @@ class Loader:
         for name in names:
             self.on_read(name)
         return self.source.read(names, shape, rows)
+
+    def _keep(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        kept = stored.to("meta" if stored.is_meta else self.ops.device, dtype, copy=True)
+        self._count(kept.nbytes)
+        return kept
 
     def _count(self, nbytes: int) -> None:
         self.inventory.weight_bytes += nbytes

@@ -25,6 +25,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "I8": torch.int8,
     "I32": torch.int32,
+    "I64": torch.int64,
 }
 
 

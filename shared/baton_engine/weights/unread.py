@@ -14,6 +14,8 @@ _IN_DECODER = re.compile(
 # Rotations are computed from config.json, and Transformer Engine's state is for training.
 _DERIVED = re.compile(r"\brotary_emb\.(inv_freq|cos_cached|sin_cached)$|\._extra_state$")
 _DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.\w+")
+# DeepSeek-V4's layers have this name. Beside other models, it marks a second copy of the weights.
+_BARE_LAYERS = "layers."
 _LISTED = 8
 
 
@@ -25,7 +27,10 @@ def check_unread(files: WeightFiles, used: set[str], unneeded: Collection[str] =
     spare = tuple(_spare_prefixes(files, used))
     unread = [name for name in files if name not in used and not name.startswith(spare)]
     unread = [name for name in unread if name.rpartition(".")[2] not in unneeded]
-    if decisive := list(filter(_changes_answers, unread)):
+    decisive = list(filter(_changes_answers, unread))
+    if any(name.startswith(_BARE_LAYERS) for name in used):
+        decisive += [name for name in unread if name.startswith(_BARE_LAYERS)]
+    if decisive:
         raise StartupError(
             f"the weights in {files.folder} hold {_some(decisive)}, which the model of config.json "
             "has no place for, and which would change its answers; correct config.json, or remove "

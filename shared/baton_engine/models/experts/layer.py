@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+from math import inf
 
 import torch
 from torch import Tensor
@@ -14,8 +15,8 @@ from baton_engine.models.experts.weights import ExpertWeights
 from baton_engine.weights.loader import Loader
 from baton_kernels import Activations, ExpertShard, take_rows
 
-# [T, hidden] → the chosen experts and their weights, both [T, count]
-Router = Callable[[Activations], tuple[Tensor, Tensor]]
+# [T, hidden] and any `router_inputs` → the chosen experts and their weights, both [T, count]
+Router = Callable[..., tuple[Tensor, Tensor]]
 
 # Of all ranks together. It bounds a rank's buffers even if every token chooses that rank.
 SLICE_TOKENS = 16_384
@@ -39,11 +40,14 @@ class Experts:
         layer: int,
         router: Router,
         read: Callable[[Sequence[int]], ExpertWeights],
+        limit: float = inf,
     ) -> None:
+        """`limit` is that of `MLP`."""
         slots = options.slots[layer]
         self.ops = load.ops
         self.topology = load.topology
         self.router = router
+        self.limit = limit
         self.slot_count = len(slots)
         self.own_slots = load.topology.world.shard_range(len(slots))
         gate, up, down = read([slots[slot] for slot in self.own_slots])
@@ -54,23 +58,34 @@ class Experts:
             load.counter(layer, len(slots), self.own_slots) if options.are_counted else None
         )
 
-    def __call__(self, x: Activations, batch: Batch, shared: Tensor | None = None) -> Tensor:
-        """The experts' sum plus `shared`, which is the `term` of a row-parallel layer."""
+    def __call__(
+        self,
+        x: Activations,
+        batch: Batch,
+        shared: Tensor | None = None,
+        router_inputs: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """The experts' sum plus `shared`, which is the `term` of a row-parallel layer.
+
+        Each of the `router_inputs` has a row for each token.
+        """
         topology = self.topology
         heads = topology.heads
         if topology.world.size == 1 or (topology.all_reduces and heads is topology.world):
-            own_sum = self._compute_in_slices(self._route(x, batch, slice(None)))
+            own_sum = self._compute_in_slices(self._route(x, router_inputs, batch, slice(None)))
             return topology.sum_terms(self._add(own_sum, shared))
-        if heads.size == 1:
-            return self._exchange_in_slices(self._route(x, batch, slice(None)), batch, shared)
         # Ranks that split the heads hold the same tokens, so each routes only some of them.
-        tokens = self._route(x, batch, slice(heads.rank, None, heads.size))
+        tokens = self._route(x, router_inputs, batch, slice(heads.rank, None, heads.size))
+        if heads.size == 1:
+            return self._exchange_in_slices(tokens, batch, shared)
         total = heads.gather_rows(self._exchange_in_slices(tokens, batch, None), len(x))
         return total if shared is None else self._add(total, topology.sum_terms(shared))
 
-    def _route(self, x: Activations, batch: Batch, rows: slice) -> RoutedTokens:
+    def _route(
+        self, x: Activations, router_inputs: Sequence[Tensor], batch: Batch, rows: slice
+    ) -> RoutedTokens:
         x = take_rows(x, rows)
-        slots, weights = self.router(x)
+        slots, weights = self.router(x, *(each[rows] for each in router_inputs))
         if self.slot_table is not None:  # by position, so that a token's batch has no say
             slots = self.slot_table[slots, batch.own_positions[rows, None] % _PERIOD]
         if self.counts is not None and batch.size.is_padded:
@@ -110,7 +125,7 @@ class Experts:
         if self.topology.world.size > 1:
             shard = ExpertShard(self.own_slots.start, self.slot_count, pairs)
         return self.ops.experts(
-            tokens.x, tokens.slots, tokens.weights, *self.matrices, dtype, shard
+            tokens.x, tokens.slots, tokens.weights, *self.matrices, dtype, shard, self.limit
         )
 
     def _add(self, x: Tensor, addend: Tensor | None) -> Tensor:

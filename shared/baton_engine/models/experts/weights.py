@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from baton_engine.models.layers import MLP_NAMES
 from baton_engine.weights.formats import Weight
 from baton_engine.weights.loader import Loader
 
@@ -23,18 +24,19 @@ def stored_experts(
 
 
 def separate_experts(
-    load: Loader, experts: Sequence[int], hidden: int, width: int
+    load: Loader,
+    experts: Sequence[int],
+    hidden: int,
+    width: int,
+    names: tuple[str, str, str] = MLP_NAMES,
 ) -> ExpertWeights:
     """From three tensors for each expert."""
 
     def stack(name: str, shape: tuple[int, int]) -> Weight:
         return load.stack([f"experts.{expert}.{name}" for expert in experts], shape)
 
-    return (
-        stack("gate_proj", (width, hidden)),
-        stack("up_proj", (width, hidden)),
-        stack("down_proj", (hidden, width)),
-    )
+    gate, up, down = names
+    return stack(gate, (width, hidden)), stack(up, (width, hidden)), stack(down, (hidden, width))
 
 
 def fused_experts(

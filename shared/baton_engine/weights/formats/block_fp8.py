@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from baton_engine.weights.formats.base import Encoding, Weight, WeightFormat
-from baton_engine.weights.formats.stored import StoredMatrices, filled
+from baton_engine.weights.formats.stored import FLOATS, StoredMatrices, filled
 from baton_kernels import Matrix, Ops, fp8
+from baton_kernels.grouped import E8M0
 
 SCALES = "_scale_inv"  # DeepSeek's suffix for the tensor that holds a matrix's scales
 
@@ -55,13 +56,17 @@ class Fp8(WeightFormat):
         values = stored.rows("weight", stored.inputs, (fp8.DTYPE,))
         blocks = fp8.blocks(stored.inputs)
         if self.scaled_by == "block":
-            scales = stored.shared_rows(self.scales, blocks, fp8.BLOCK)
+            scales = stored.shared_rows(self.scales, blocks, fp8.BLOCK, (*FLOATS, E8M0))
         elif self.scaled_by == "channel":
             scales = stored.rows(self.scales, 1)
         else:
             scales = stored.shared_rows(self.scales, 1, stored.outputs)
         spread = values.new_empty(*values.shape[:-1], blocks, dtype=torch.float32)
-        return Weight(_ENCODING, (values, filled(spread, lambda: scales)))
+        return Weight(_ENCODING, (values, filled(spread, lambda: _as_floats(scales))))
+
+
+def _as_floats(scales: Tensor) -> Tensor:
+    return torch.exp2(scales - 127.0) if scales.dtype == E8M0 else scales
 
 
 BLOCK_FP8 = Fp8("block", "weight" + SCALES)

@@ -5,10 +5,12 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from baton_engine.weights.formats.base import UNQUANTISED, WeightFormat
-from baton_engine.weights.formats.block_fp8 import BLOCK_FP8
+from baton_engine.weights.formats.block_fp8 import BLOCK_FP8, Fp8
 from baton_engine.weights.formats.fp4 import Mxfp4
 from baton_engine.weights.schemes.base import Names, Scheme
 
+# DeepSeek-V4 calls every scale by this name.
+_V4_FP8 = Fp8("block", "scale")
 _MXFP4 = Mxfp4("weight", "scale")
 
 
@@ -26,7 +28,7 @@ class BlockFp8Scheme(Scheme):
 
     @property
     def formats(self) -> list[WeightFormat]:
-        return [BLOCK_FP8, _MXFP4] if self.expert_dtype == "fp4" else [BLOCK_FP8]
+        return [BLOCK_FP8, _V4_FP8, *([_MXFP4] if self.expert_dtype == "fp4" else [])]
 
     def format_of(self, module: str) -> WeightFormat:
         dotted = f".{module}."
