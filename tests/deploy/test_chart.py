@@ -73,6 +73,7 @@ def test_a_mistake_is_refused_by_name(mistake, named):
         ("v32-h200", "deepseek-v3.2/config.json", 163_840, 48_856),
         ("v32-b200", "deepseek-v3.2/config.json", 163_840, 48_856),
         ("glm5-h200", "configs/zai-org--GLM-5.2-FP8_config.json", 262_144, 54_728),
+        ("v4-h200", "configs/deepseek-ai--DeepSeek-V4-Flash_config.json", 1_048_576, 3_894),
     ],
 )
 def test_the_examples_fit_their_gpus(

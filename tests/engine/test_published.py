@@ -23,9 +23,12 @@ class Published(NamedTuple):
     flags: dict  # under which it fits H200s
 
 
+def nodes(ranks):
+    return {"nnodes": ranks // 8, "dist_init_addr": "node0:5000"} if ranks > 8 else {}
+
+
 def dp(ranks):
-    nodes = {"nnodes": ranks // 8, "dist_init_addr": "node0:5000"} if ranks > 8 else {}
-    return {"tp_size": ranks, "dp_size": ranks, "enable_dp_attention": True, **nodes}
+    return {"tp_size": ranks, "dp_size": ranks, "enable_dp_attention": True, **nodes(ranks)}
 
 
 EAGLE = {"speculative_algorithm": "EAGLE"}
@@ -33,8 +36,17 @@ FP8_CACHE = {"kv_cache_dtype": "fp8_e4m3"}
 KV_HEAD = 2 * 128 * 2  # a key and a value in bf16
 LATENT = (512 + 64) * 2
 FP8_LATENT = 512 + 4 * 4 + 64 * 2
+FP8_ENTRY = 448 + 4 * 4 + 64 * 2
 INDEX_KEY = 128 + 4
 PUBLISHED = {
+    "deepseek-ai--DeepSeek-V4-Flash": Published(
+        284, round(21 * (1024 + INDEX_KEY) / 4 + 20 * 1024 / 128), dp(8) | EAGLE
+    ),
+    "deepseek-ai--DeepSeek-V4-Pro": Published(
+        1600,
+        round(30 * (FP8_ENTRY + INDEX_KEY) / 4 + 31 * FP8_ENTRY / 128),
+        {"tp_size": 16, "attn_cp_size": 8} | nodes(16) | EAGLE | FP8_CACHE,
+    ),
     "Qwen--Qwen3-0.6B": Published(0.6, 28 * 8 * KV_HEAD, {}),
     "Qwen--Qwen3-30B-A3B": Published(30.5, 48 * 2 * KV_HEAD, {"tp_size": 2}),
     "Qwen--Qwen3-235B-A22B-FP8": Published(235, 94 * KV_HEAD, {"tp_size": 8}),

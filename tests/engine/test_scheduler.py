@@ -13,7 +13,18 @@ from baton_engine.scheduling.plan import RankReport
 from baton_engine.scheduling.sequence import Phase, Sequence
 from tests.engine.toy import PAGE, Bench, ToySource, continued
 
-GROUPS = {"full": [FULL], "window": [CacheGroup(15)], "both": [CacheGroup(5), FULL]}
+GROUPS = {
+    "full": [FULL],
+    "window": [CacheGroup(15)],
+    "both": [CacheGroup(5), FULL],
+    "compressed": [
+        CacheGroup(5),
+        CacheGroup(4, window_step=2),
+        CacheGroup(tokens_per_entry=2),
+        CacheGroup(8, window_step=8),
+        CacheGroup(tokens_per_entry=8),
+    ],
+}
 
 
 def random_prompts(rng):
@@ -80,11 +91,13 @@ def test_random_prompts_send_each_page_that_the_receiver_lacks_once(groups, seed
         sent, end = bench.rank.sent[send.transfer], len(sequence.tokens) - 1
         assert send.sent == len(sent)
         for index, group in enumerate(GROUPS[groups]):
-            first = max(send.first_page, group.first_page(end, PAGE))
-            for offset, page in enumerate(range(first, bench.kv.pages_for(end))):
-                positions = range(page * PAGE, min((page + 1) * PAGE, end))
-                wanted = [sequence.tokens[: position + 1] for position in positions]
-                assert sent.pop((index, offset))[: len(wanted)] == wanted
+            size = group.page_tokens(PAGE)
+            first = max(send.first_page * PAGE // size, group.first_page(end, PAGE))
+            for offset, page in enumerate(range(first, group.pages_for(end, PAGE))):
+                slots = sent.pop((index, offset))
+                filled = range(page * size, min((page + 1) * size, end))
+                for position in filled[group.tokens_per_entry - 1 :: group.tokens_per_entry]:
+                    assert slots[position % size] == sequence.tokens[: position + 1]
         assert not sent
 
 

@@ -33,6 +33,14 @@ def continued(prompt, length):
     return tokens
 
 
+def positions_read(group, position):
+    """The earlier ones whose slots the token at that position reads."""
+    if group.window is None:
+        return range(group.tokens_per_entry - 1, position, group.tokens_per_entry)
+    end = position - position % group.window_step + group.window_step
+    return range(max(end - group.window, 0), position)
+
+
 class ToyRank:
     def __init__(self, groups, draft_steps, rng):
         self.groups, self.draft_steps, self.rng = groups, draft_steps, rng
@@ -54,23 +62,26 @@ class ToyRank:
         for transfer in plan.ended_recvs:
             del self.recvs[transfer]
         for send in plan.sends:
+            page_tokens = self.groups[send.group].page_tokens(PAGE)
             for offset, page in enumerate(send.pages, send.offset):
                 assert (send.group, offset) not in self.sent[send.transfer]
-                slots = [self._slots.get((send.group, page, i)) for i in range(PAGE)]
+                slots = [self._slots.get((send.group, page, i)) for i in range(page_tokens)]
                 self.sent[send.transfer][send.group, offset] = slots
         return RankReport(outputs, dict(self.received))
 
     def receive(self, transfer, tokens):
         """Fill the pages of a transfer for all the tokens but the last, if it is still on."""
-        last_page = (len(tokens) - 2) // PAGE
         for group, pages in enumerate(self.recvs.get(transfer, [])):
+            page_tokens = self.groups[group].page_tokens(PAGE)
+            last_page = (len(tokens) - 2) // page_tokens
             for index, page in enumerate(pages, last_page + 1 - len(pages)):
-                for i in range(PAGE):
-                    self._slots[group, page, i] = tokens[: index * PAGE + i + 1]
+                for i in range(page_tokens):
+                    self._slots[group, page, i] = tokens[: index * page_tokens + i + 1]
             self.received[transfer] = self.received.get(transfer, 0) + len(pages)
 
     def _slot(self, request, group, position):
-        return group, self._tables[request, group][position // PAGE], position % PAGE
+        column, offset = divmod(position, self.groups[group].page_tokens(PAGE))
+        return group, self._tables[request, group][column], offset
 
     def _write(self, request, position, value):
         for group in range(len(self.groups)):
@@ -84,7 +95,7 @@ class ToyRank:
             new = new[: len(segment.tokens)]
         seen = self._slots[self._slot(request, 0, start - 1)] if start else []
         for index, group in enumerate(self.groups):
-            for position in range(max(start - (group.window or start) + 1, 0), start):
+            for position in positions_read(group, start):
                 assert self._slots[self._slot(request, index, position)] == seen[: position + 1]
         seen = seen + new
         for position in range(start, len(seen)):
@@ -142,7 +153,8 @@ class Bench:
         **config,
     ):
         self.rng, self.stats, self.overlaps = random.Random(seed), SchedulerStats(), overlaps
-        self.kv = KVCacheManager(list(groups), pages, PAGE, chunk + 3 * (draft_steps + 1))
+        step_tokens = chunk + 3 * (draft_steps + 1)
+        self.kv = KVCacheManager(dict.fromkeys(groups, pages), PAGE, step_tokens)
         config = SchedulerConfig(chunk, max_running, draft_steps=draft_steps, **config)
         self.scheduler = Scheduler(self.kv, config, self.stats)
         self.connector = KVConnector([self.scheduler], Layout(), [1] * len(groups), 0, lambda: None)

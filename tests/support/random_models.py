@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from baton_engine.models.registry import read_config
+from tests.support import v4
 from tests.support.checkpoints import OTHER_SHAPE, TOPK, add_byte_tokenizer
 from tests.support.glm_mtp import GlmOracle
 from tests.support.odd_checkpoints import CHATML, edit_tokenizer_config
@@ -24,6 +25,8 @@ from tests.support.relatives import (
     write_kimi_k25,
     write_qwen,
 )
+from tests.support.v4_mtp import V4Oracle
+from tools import random_v4
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,13 @@ RANDOM_MODELS = {
         RandomModel(partial(write_kimi_k25, **_EIGHT_HEADS), with_int4_experts),
         RandomModel(partial(write_kimi_k25, **OTHER_SHAPE | _LARGE_EPS
                             | {"moe_intermediate_size": 64}), with_int4_experts),
+    ),
+    # On both sides of a group of 4, the window, 4 × index_topk, and one and two groups of 128.
+    "v4": (
+        RandomModel(partial(random_v4.write, config=v4.TINY), as_written, V4Oracle,
+                    (1, 3, 4, 5, 21, 23, 27, 29, 127, 128, 129, 255, 258)),
+        RandomModel(partial(random_v4.write, config=v4.OTHER), v4.with_widened_twin, V4Oracle,
+                    (3, 51, 57, 126, 130, 258)),
     ),
 }
 # fmt: on
