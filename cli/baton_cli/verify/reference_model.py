@@ -6,17 +6,39 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from baton_core.checkpoint import read_json
+from baton_core.checkpoint import locate, read_json, read_model_config
 from baton_core.checkpoint.architectures import ARCHITECTURES
+from baton_engine.weights.files import WeightFiles
+from baton_kernels import fp8
 
 # transformers fixes the ε of these norms, where these models take it from their configs.
 _LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")
 _WITH_OWN_EPS = ("glm_moe_dsa", "kimi_k25")
 
 
+def may_be_misread(name: str) -> bool:
+    """Of the quantised checkpoints, it is known to read only DeepSeek's, and only in whole blocks.
+
+    It takes a block's size from the grid of scales, which is wrong for a partial block.
+    """
+    folder = locate(name, weights=False)
+    if (folder / "hf_quant_config.json").exists():
+        return True
+    declared = read_model_config(folder).get("quantization_config")
+    if not declared:
+        return False
+    if not isinstance(declared, dict) or declared.get("quant_method") != "fp8":
+        return True
+    files = WeightFiles(locate(name, weights=True))
+    matrices = (each for each in map(files.slice, files) if each.get_dtype() == "F8_E4M3")
+    return any(size % fp8.BLOCK for matrix in matrices for size in matrix.get_shape())
+
+
 def load_reference(folder: Path) -> Any:
     """In float32. Raises if transformers would make up a weight."""
     config = _config(folder)
+    if quantization := getattr(config, "quantization_config", None):
+        config.quantization_config = quantization | {"dequantize": True}
     is_multimodal = config.model_type == "kimi_k25"
     auto_model = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     model, loading = auto_model.from_pretrained(

@@ -19,11 +19,11 @@ from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.mistakes import mistakes
 from baton_cli.verify.passages import PASSAGES
 from baton_cli.verify.probe import NEW_TOKENS, Probe
-from baton_cli.verify.reference_model import load_reference
+from baton_cli.verify.reference_model import load_reference, may_be_misread
 from baton_cli.verify.tolerances import most_kl
 from baton_cli.verify.traces import TOP_LOGPROBS, Gap, prompt_gap
 from baton_cli.verify.trials import run_lengths
-from baton_core.checkpoint import locate, read_model_config
+from baton_core.checkpoint import locate
 from baton_core.errors import StartupError
 from baton_core.generation import MAX_LOGPROBS
 
@@ -34,10 +34,7 @@ _SHARED_FAULT = "the model's weights or code"
 
 class Reference:
     def __init__(self, name: str) -> None:
-        folder = locate(name, weights=False)
-        is_modelopt = (folder / "hf_quant_config.json").exists()
-        if is_modelopt or read_model_config(folder).get("quantization_config"):
-            # It takes a block's size from the grid of scales, which is wrong for a partial block.
+        if may_be_misread(name):
             raise StartupError(f"transformers may misread {name}; give its unquantised original")
         self._folder = locate(name, weights=True)
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
