@@ -1,6 +1,6 @@
 """Builds the grammar that holds a reply to its format and its tool choice."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from baton_core.errors import RequestError
@@ -55,28 +55,28 @@ def build_grammar(
     may_start_thinking: bool,
 ) -> str:
     """The whole output: free reasoning, then the answer or the calls."""
-    lark = Lark(control_tokens)
-    try:
+
+    def whole_output(lark: Lark, conversation: Conversation) -> str:
         answer, after_reasoning = _answers(lark, conversation, call_format)
-    except OverBudgetError as error:
-        if (loose := loosened(conversation)) is None:
-            raise RequestError(str(error), constraining_field(conversation)) from None
-        return build_grammar(
-            loose,
-            call_format,
-            control_tokens,
-            reasoning,
-            starts_thinking=starts_thinking,
-            may_start_thinking=may_start_thinking,
-        )
-    if reasoning is None:
-        return lark.grammar(answer)
-    reasoned = f"{lark.text(without=[reasoning.end], then=reasoning.end)} {after_reasoning}"
-    if starts_thinking:
-        return lark.grammar(reasoned)
-    if may_start_thinking:
-        return lark.grammar(either([f"{lark.syntax(reasoning.start)} {reasoned}", answer]))
-    return lark.grammar(answer)
+        if reasoning is None:
+            return answer
+        reasoned = f"{lark.text(without=[reasoning.end], then=reasoning.end)} {after_reasoning}"
+        if starts_thinking:
+            return reasoned
+        if may_start_thinking:
+            return either([f"{lark.syntax(reasoning.start)} {reasoned}", answer])
+        return answer
+
+    return _within_budget(conversation, control_tokens, whole_output)
+
+
+def open_block_grammar(
+    conversation: Conversation, call_format: CallFormat, control_tokens: Mapping[str, int]
+) -> str:
+    """For a prompt that ends with the opening of a block of calls."""
+    return _within_budget(
+        conversation, control_tokens, lambda lark, each: _block(lark, each, call_format)
+    )
 
 
 def text_grammar(
@@ -97,6 +97,21 @@ def text_grammar(
     )
 
 
+def _within_budget(
+    conversation: Conversation,
+    control_tokens: Mapping[str, int],
+    start: Callable[[Lark, Conversation], str],
+) -> str:
+    """The grammar whose first rule `start` writes, with loosened schemas if it would be too big."""
+    lark = Lark(control_tokens)
+    try:
+        return lark.grammar(start(lark, conversation))
+    except OverBudgetError as error:
+        if (loose := loosened(conversation)) is None:
+            raise RequestError(str(error), constraining_field(conversation)) from None
+        return _within_budget(loose, control_tokens, start)
+
+
 def _output_format(conversation: Conversation) -> OutputFormat | None:
     return None if conversation.tool_choice.mode == "required" else conversation.output_format
 
@@ -111,19 +126,25 @@ def _answers(
     is_free = output_format is None and choice.mode == "auto"
     calls = []
     formatted = output_format and _formatted(lark, output_format)
-    if call_format and (tools := list(filter(choice.permits, conversation.tools))):
+    if call_format and any(map(choice.permits, conversation.tools)):
         leads = (
             lark.text(without=openers, then=each) if is_free else lark.text(_BLANK_LINES, then=each)
             for each in openers
         )
-        block = call_format.grammar(lark, tools, parallel=choice.parallel)
-        calls.append(lark.rule(f"{either(leads)} {block}"))
+        opening = f"{either(leads)} {lark.syntax(call_format.after_opener)}"
+        calls.append(lark.rule(f"{opening} {_block(lark, conversation, call_format)}"))
     if output_format is None:
         answer = either([lark.text(without=openers), *calls] if is_free else calls)
         return answer, answer
     # The parser drops line breaks after reasoning. Elsewhere, only JSON allows them.
     spaced = either([f"{lark.text(_BLANK_LINES)} {formatted}", *calls])
     return spaced if output_format.kind == "json" else either([str(formatted), *calls]), spaced
+
+
+def _block(lark: Lark, conversation: Conversation, call_format: CallFormat) -> str:
+    choice = conversation.tool_choice
+    tools = list(filter(choice.permits, conversation.tools))
+    return call_format.grammar(lark, tools, parallel=choice.parallel)
 
 
 def _formatted(lark: Lark, output_format: OutputFormat) -> str:

@@ -9,14 +9,15 @@ from baton_core.errors import RequestError, StartupError
 from baton_core.settings import Settings
 from baton_gateway import families
 from baton_gateway.calls.base import CallFormat
-from baton_gateway.constraints import build_grammar, constraining_field
+from baton_gateway.constraints import build_grammar, constraining_field, open_block_grammar
+from baton_gateway.events import Reply
 from baton_gateway.generation_config import GenerationConfig
-from baton_gateway.output.parser import Syntax
+from baton_gateway.output.parser import Parser, Syntax
 from baton_gateway.prompts import PromptFormat, history
 from baton_gateway.prompts.template import NamedTemplates
 from baton_gateway.prompts.template_files import Templates, own_templates, read_templates
 from baton_gateway.reasoning import ReasoningFormat
-from baton_gateway.request import Conversation
+from baton_gateway.request import Call, Conversation, Tool
 from baton_gateway.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Model:
         self.eos_tokens = checkpoint.eos_tokens(folder, files)
         self._generation = GenerationConfig(folder, self.vocab_size)
         self.sampling_defaults = self._generation.sampling
+        self.part_separator = family.part_separator
 
         has_control_tokens = self.tokenizer.control_tokens.keys() >= family.control_tokens
         encoder = family.encoder if has_control_tokens else None
@@ -63,6 +65,9 @@ class Model:
             or family.call_format
             or _taught_by(override)
         )
+        self._unread_format = self._templates and families.unread_format_in(
+            self._templates.tool_use
+        )
         self.reasoning = (
             _reasoning_format_named(settings.reasoning_parser)
             or family.reasoning
@@ -76,12 +81,15 @@ class Model:
     def warn_of_mismatch(self) -> None:
         """Of what would otherwise go wrong quietly, such as calls that come back as text."""
         taught = _taught_by(self._templates)
-        if taught and self.call_format and taught.openers[0] not in self.call_format.openers:
+        parser = self.call_format
+        if parser and taught and not _reads(parser, taught):
             log.warning(
                 "The chat template teaches %s calls, which the %s parser does not read. "
                 "Change the template, or pass --tool-call-parser %s.",
-                *(taught.name, self.call_format.name, taught.name),
+                *(taught.name, parser.name, taught.name),
             )
+        if self._unread_format:
+            log.warning("The chat template teaches %s. Baton cannot read it.", self._unread_format)
         if keys := self._generation.not_applied:
             log.warning("Baton does not apply generation_config.json's %s.", ", ".join(keys))
 
@@ -93,12 +101,8 @@ class Model:
                 "messages",
             )
         conversation = history.normalize(conversation)
-        if conversation.tools and self.call_format is None:
-            raise RequestError(
-                f"{self.name} has no known format for tool calls. Send no tools, or start the "
-                "server with --chat-template and --tool-call-parser.",
-                "tools",
-            )
+        if conversation.tools:
+            self._check_call_format()
         quoted = history.map_strings(conversation, self.tokenizer.quote)
         prompt = self._format.render(quoted)
         syntax = Syntax(
@@ -106,6 +110,7 @@ class Model:
             conversation.tools,
             reasoning=self.reasoning,
             starts_thinking=self._ends_in_reasoning(prompt, quoted),
+            starts_calling=self._ends_in_calls(prompt, conversation),
             constrained=constraining_field(conversation) is not None,
         )
         return Chat(prompt, conversation, syntax)
@@ -113,6 +118,9 @@ class Model:
     def grammar(self, chat: Chat) -> str | None:
         if not chat.syntax.constrained:
             return None
+        if self.call_format and chat.syntax.starts_calling:
+            tokens = self.tokenizer.grammar_tokens
+            return open_block_grammar(chat.conversation, self.call_format, tokens)
         return build_grammar(
             chat.conversation,
             self.call_format,
@@ -124,6 +132,25 @@ class Model:
 
     def opens_reasoning(self, prompt: str) -> bool:
         return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning.start)
+
+    def _check_call_format(self) -> None:
+        if self._unread_format:
+            raise RequestError(
+                f"{self.name} writes tool calls in {self._unread_format}, which Baton cannot "
+                "read. Send no tools, or start the server with another --chat-template.",
+                "tools",
+            )
+        if self.call_format is None:
+            raise RequestError(
+                f"{self.name} has no known format for tool calls. Send no tools, or start the "
+                "server with --chat-template and --tool-call-parser.",
+                "tools",
+            )
+
+    def _ends_in_calls(self, prompt: str, conversation: Conversation) -> bool:
+        if self.call_format is None or conversation.tool_choice.mode != "required":
+            return False
+        return conversation.ending == "reply" and prompt.endswith(self.call_format.opening)
 
     def _ends_in_reasoning(self, prompt: str, conversation: Conversation) -> bool:
         begun = conversation.messages[-1].reasoning if conversation.ending == "continue" else ""
@@ -140,11 +167,18 @@ class Model:
 def _call_format_named(name: str | None) -> CallFormat | None:
     if name is None:
         return None
-    formats = families.call_formats()
-    for call_format in formats.values():
-        if name == call_format.name or name in call_format.aliases:
-            return call_format
-    raise StartupError(f"--tool-call-parser {name}: choose from {', '.join(formats)}")
+    if call_format := families.call_format_named(name):
+        return call_format
+    choices = ", ".join(families.call_formats())
+    raise StartupError(f"--tool-call-parser {name}: choose from {choices}")
+
+
+def _reads(parser: CallFormat, written: CallFormat) -> bool:
+    """Found by trying, since formats share tags and some parsers read their relatives' calls."""
+    tool = Tool({"name": "f"})
+    reader = Parser(Syntax(parser, [tool]))
+    events = reader.feed(written.write([Call("", tool.name, {"a": 1})]))
+    return bool(Reply([*events, *reader.finish(truncated=False)]).calls)
 
 
 def _reasoning_format_named(name: str | None) -> ReasoningFormat | None:

@@ -1,6 +1,7 @@
 """The gateway's prompt formats and parsers without a server, for the command line."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal
 
 from baton_core.errors import RequestError, StartupError
@@ -15,23 +16,32 @@ from baton_gateway.output.parser import Parser, Syntax
 from baton_gateway.output.processor import finish_cause
 from baton_gateway.prompts import history
 from baton_gateway.reasoning import THINK_TAGS, ReasoningFormat
+from baton_gateway.request import Conversation
 from baton_gateway.tokenizer import unquote
 
 
 def renderer(settings: Settings, family_name: str | None) -> Callable[[str], str]:
     """A function from the body of a chat request to its prompt."""
-    encoders = {family.name: family.encoder for family in families.FAMILIES if family.encoder}
-    choices = ", ".join(encoders)
+    with_encoders = {family.name: family for family in families.FAMILIES if family.encoder}
+    choices = ", ".join(with_encoders)
     if family_name is not None:
-        if family_name not in encoders:
+        if family_name not in with_encoders:
             raise StartupError(f"--format {family_name}: choose from {choices}, or name a model")
-        encoder = encoders[family_name]
-        return lambda body: encoder.render(history.normalize(ChatFields.parse(body).conversation()))
+        return partial(_encode, with_encoders[family_name])
     if not settings.model_path:
         raise StartupError(f"name a model, or pass --format with one of {choices}")
     model = Model(settings)
     model.warn_of_mismatch()
-    return lambda body: unquote(model.render(ChatFields.parse(body).conversation()).prompt)
+    return lambda body: unquote(model.render(_conversation(body, model.part_separator)).prompt)
+
+
+def _encode(family: families.Family, body: str) -> str:
+    assert family.encoder is not None
+    return family.encoder.render(history.normalize(_conversation(body, family.part_separator)))
+
+
+def _conversation(body: str, part_separator: str) -> Conversation:
+    return ChatFields.parse(body, part_separator=part_separator).conversation()
 
 
 class Output(Fields):
@@ -56,12 +66,13 @@ def parse_lines(text: str, chunk: int | None) -> Iterator[str]:
 
 
 def _parse(case: Output, chunk: int | None) -> Json:
-    formats = families.call_formats()
-    if case.format not in formats:
-        raise RequestError(f"format is one of {', '.join(formats)}, not {case.format!r}")
+    call_format = families.call_format_named(case.format)
+    if call_format is None:
+        choices = ", ".join(families.call_formats())
+        raise RequestError(f"format is one of {choices}, not {case.format!r}")
     tools = [tool.function.typed() for tool in case.tools]
-    reasoning = _reasoning_beside(case.format)
-    parser = Parser(Syntax(formats[case.format], tools, reasoning, starts_thinking=case.thinking))
+    reasoning = _reasoning_beside(call_format.name)
+    parser = Parser(Syntax(call_format, tools, reasoning, starts_thinking=case.thinking))
     size = chunk or len(case.output) or 1
     truncated = case.finish == "length"
     pieces = (case.output[start : start + size] for start in range(0, len(case.output), size))

@@ -9,6 +9,8 @@ from baton_core.generation import Switches
 from baton_gateway import jsontext, limits
 
 Role = Literal["system", "user", "assistant", "tool"]
+# What a system message was in its request. A reminder is one among Anthropic's messages.
+SystemKind = Literal["system", "developer", "reminder", "latest_reminder"]
 Schema = dict[str, Any]
 
 
@@ -63,7 +65,12 @@ class Message:
     reasoning: str = ""
     calls: Sequence[Call] = ()
     call_id: str = ""  # the call that a tool message answers
+    tool: str = ""  # the tool of that call
     name: str = ""
+    # Only DeepSeek-V4's prompts depend on the rest.
+    kind: SystemKind = "system"
+    lists_tools: bool = False  # the conversation's tools came with this message
+    task: str = ""  # a kind of short answer that is wanted after this message
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +97,11 @@ class OutputFormat:
     value: Any  # by kind: a JSON schema, a pattern, a grammar's text, or a list of strings
     field: str = "response_format"  # the request field that errors name
     strict: bool = True  # what cannot be enforced is refused, and not relaxed
+    has_schema: bool = True  # False if the caller asked only for a JSON object
+
+    @classmethod
+    def json_object(cls, field: str = "response_format") -> Self:
+        return cls("json", {"type": "object"}, field, has_schema=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +111,7 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     output_format: OutputFormat | None = None
     thinking: bool | None = None  # None leaves it to the prompt format
+    effort: str | None = None  # how hard to think, in the caller's word
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     # Whether the prompt opens a new assistant turn, leaves the last one open, or does neither.
     ending: Literal["reply", "continue", "closed"] = "reply"

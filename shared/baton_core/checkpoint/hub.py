@@ -25,6 +25,7 @@ _RARE_FILES = [
     "hf_quant_config.json",
     "quant_config.json",
     "quantize_config.json",
+    "tiktoken.model",
     "*.safetensors.index.json",
 ]
 _UNLISTED_WEIGHTS = ["model*.safetensors", "gptq_model*.safetensors"]  # the second is AutoGPTQ's

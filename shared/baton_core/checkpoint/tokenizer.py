@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from baton_core.checkpoint import tiktoken_model
 from baton_core.checkpoint.files import read_json, read_model_config
 from baton_core.errors import StartupError
 
@@ -22,12 +23,12 @@ _END_OF_CALL = "<|eom_id|>"  # Llama 3.1's, which SGLang stops at although confi
 class TokenizerFiles:
     def __init__(self, folder: Path) -> None:
         self.config = read_json(folder / "tokenizer_config.json", required=False)
-        self.path = folder / "tokenizer.json"
-        self._definition = read_json(self.path)
+        self.path = _vocabulary_file(folder)
         if self.config.get("split_special_tokens"):
             raise StartupError(f"{folder / 'tokenizer_config.json'} sets split_special_tokens")
         self._class = str(self.config.get("tokenizer_class")).removesuffix("Fast")
         try:
+            self._definition = self._read_definition()
             self._read_tokens(folder)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StartupError(
@@ -48,6 +49,11 @@ class TokenizerFiles:
         if self._class == "LlamaTokenizer" and self.config.get("add_bos_token"):
             return self.added_id(self.named_tokens.get("bos_token"))
         return None
+
+    def _read_definition(self) -> _Json:
+        if self.path.name == tiktoken_model.FILE:
+            return tiktoken_model.read_definition(self.path, self.config)
+        return read_json(self.path)
 
     def _read_tokens(self, folder: Path) -> None:
         self._vocabulary = _vocabulary(self._definition["model"]["vocab"])
@@ -102,12 +108,18 @@ def eos_tokens(folder: Path, tokenizer: TokenizerFiles | None = None) -> frozens
     generation_path = folder / "generation_config.json"
     tokens = _listed_eos(config, folder / "config.json")
     tokens += _listed_eos(read_json(generation_path, required=False), generation_path)
-    if (folder / "tokenizer.json").exists():  # a worker can do without
+    if _vocabulary_file(folder).exists():  # a worker can do without
         tokenizer = tokenizer or TokenizerFiles(folder)
         ids = map(tokenizer.added_id, (tokenizer.named_tokens.get("eos_token"), _END_OF_CALL))
         tokens += [token for token in ids if token is not None]
     # Some configs say -1 for none, and a tokenizer may outgrow its model.
     return frozenset(token for token in tokens if 0 <= token < config["vocab_size"])
+
+
+def _vocabulary_file(folder: Path) -> Path:
+    usual = folder / "tokenizer.json"
+    ranks = folder / tiktoken_model.FILE
+    return ranks if ranks.exists() and not usual.exists() else usual
 
 
 def _listed_eos(config: _Json, path: Path) -> list[int]:

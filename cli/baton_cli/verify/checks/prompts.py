@@ -18,7 +18,7 @@ _CONTEXT = 30  # characters on each side of a difference
 async def prompt_format(probe: Probe) -> Finding:
     if not (prompts := await rendered(probe)):
         raise Unchecked("the server does not show a chat's prompt through /tokenize")
-    known = await known_prompts_for(probe)
+    known = await known_prompts_for(probe, prompts)
     missing = None
     for name, prompt in prompts.items():
         for text in _must_hold(name, known):

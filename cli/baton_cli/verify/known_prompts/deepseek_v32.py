@@ -73,10 +73,11 @@ _PROMPTS = {
 
 KNOWN_PROMPTS = KnownPrompts(
     title="DeepSeek's format",
-    # Other models have its indexer, and later ones its call marker, so it takes both to tell.
+    # Other models have its indexer, so it takes this too to tell.
     marker_token="｜DSML｜",
     has_indexer=True,
     name_pattern=r"v3[._-]?2",
+    call_opener="<｜DSML｜function_calls>",
     tools_preamble=_TOOLS_PREAMBLE,
     prompts=_PROMPTS,
 )

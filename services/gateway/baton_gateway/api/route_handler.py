@@ -68,7 +68,7 @@ class RouteHandler:
         self, upload: Upload, request: Request, context: RequestContext, send: Send
     ) -> None:
         try:
-            body = await context.offload(lambda: self._body.parse(upload.content()))
+            body = await context.offload(self._parse, upload)
             self._gateway.uploads.release(upload)
             if isinstance(body, Generating):
                 context.session = context.session or body.prompt_cache_key
@@ -80,6 +80,10 @@ class RouteHandler:
         except Exception as error:
             response = self._refusal(error, context)
         return await response(request.scope, request.receive, send)
+
+    def _parse(self, upload: Upload) -> Body:
+        separator = self._gateway.model.part_separator
+        return self._body.parse(upload.content(), part_separator=separator)
 
     async def _stream(self, stream: Stream, context: RequestContext, send: Send) -> None:
         async with aclosing(stream.frames) as frames:

@@ -3,13 +3,13 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from baton_gateway import jsontext
 from baton_gateway.events import CallEnd, CallStart, Event, Piece
 from baton_gateway.grammars import schemas
 from baton_gateway.grammars.lark import Lark, Origin
-from baton_gateway.request import Call, Schema, Tool
+from baton_gateway.request import Call, Message, Schema, Tool
 from baton_gateway.scanner import Scanner, Steps
 
 # Names under which models wrap all of a call's arguments by mistake.
@@ -30,10 +30,10 @@ class CallCollector:
         self.was_repaired = False
         self.consumed: list[str] = []  # the output that whole calls account for
         self.schema: Schema = {}  # of the open call
-        self._tools = tools
+        self.tools = tools
+        self.repairs = repair  # no grammar rules out slips
         self._scan = scan
         self._events = events
-        self._repair = repair
         self._fragments: list[str] = []
         self._streams: bool | None = None  # unknown until the first key is in
 
@@ -43,7 +43,7 @@ class CallCollector:
         Two of three signs must agree: a control token marks it, the request declared the tool,
         and it does not stand in Markdown code.
         """
-        tool = self._tools.get(name)
+        tool = self.tools.get(name)
         signs = [marked, tool is not None, not self.quoted]
         if not name or signs.count(True) < 2:
             return False
@@ -83,7 +83,7 @@ class CallCollector:
     def _may_be_wrapper(self, key: str) -> bool:
         declared = self.schema.get("properties")
         return (
-            self._repair and key in _WRAPPERS and isinstance(declared, dict) and key not in declared
+            self.repairs and key in _WRAPPERS and isinstance(declared, dict) and key not in declared
         )
 
     def _unwrap(self, arguments: dict[str, object]) -> dict[str, object] | None:
@@ -102,21 +102,32 @@ class CallFormat(ABC):
     aliases: tuple[str, ...] = ()  # other names that --tool-call-parser takes
     openers: tuple[str, ...]  # what starts a block of calls
     malformed_openers: tuple[str, ...] = ()  # what models write for an opener by mistake
+    after_opener = ""  # what always follows an opener
     control_tokens: tuple[str, ...]  # never hidden from the reader, even if flagged as special
+
+    @property
+    def opening(self) -> str:
+        """A prompt that ends with this has the model start inside a block."""
+        return self.openers[0] + self.after_opener
 
     def appears_in(self, template: str) -> bool:
         return self.control_tokens[0] in template
 
-    @abstractmethod
     def describe(self, tools: Sequence[Tool]) -> str:
         """What teaches the model its tools and this syntax, to follow the system prompt.
 
         The wording is what the model was published with, so not a byte of it may change.
+        Empty if only the model's template has a place for tools.
         """
+        return ""
+
+    def as_history(self, messages: Sequence[Message]) -> Iterable[Message]:
+        """Past calls and their results, as a template should be given them."""
+        return messages
 
     @abstractmethod
     def read(self, scan: Scanner, calls: CallCollector) -> Steps[bool]:
-        """Read a block, from its opener on. False if what was consumed last is not a call."""
+        """Read a block, from its opener on. False if what was consumed last is text."""
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
@@ -124,7 +135,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        """What may follow an opener."""
+        """What may follow an opener and `after_opener`."""
 
 
 def as_declared(tool: Tool) -> dict[str, object]:

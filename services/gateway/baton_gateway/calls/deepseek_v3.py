@@ -114,6 +114,7 @@ def _read_call(scan: Scanner, calls: CallCollector) -> Steps[bool]:
 
 class DeepSeekV3(_TokenDelimited):
     name = "deepseekv3"
+    aliases = ("deepseek_v3",)
     between_calls = "\n"
 
     def appears_in(self, template: str) -> bool:
@@ -129,6 +130,7 @@ class DeepSeekV3(_TokenDelimited):
 
 class DeepSeekV31(_TokenDelimited):
     name = "deepseekv31"
+    aliases = ("deepseek_v31",)
     between_calls = ""
 
     def describe(self, tools: Sequence[Tool]) -> str:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from baton_gateway import jsontext, limits
 from baton_gateway.dialects import hosted
@@ -14,6 +14,7 @@ from baton_gateway.dialects.anthropic_input import (
     AnthropicMessage,
     AnyTool,
     ClientTool,
+    Effort,
     HostedTool,
     as_messages,
     tools_in_effect,
@@ -26,7 +27,7 @@ from baton_gateway.dialects.base import (
     Json,
     StopStrings,
     Stream,
-    join_parts,
+    join_message,
 )
 from baton_gateway.dialects.tokens import tokenize
 from baton_gateway.dialects.writers import BlockWriter
@@ -80,7 +81,7 @@ class JsonFormat(Fields):
     schema_: Schema = Field(alias="schema")
 
 
-class OutputConfig(Fields):
+class OutputConfig(Effort):
     format: JsonFormat | None = None
 
 
@@ -109,11 +110,16 @@ class CountTokensRequest(Body):
             "error": details | {"type": _ERROR_TYPES.get(failure.status, usual)},
         }
 
+    @field_validator("system")
+    @classmethod
+    def _as_text(cls, system: list[SystemBlock] | str, info: ValidationInfo) -> str:
+        if isinstance(system, str):
+            return system
+        texts = (block.text for block in system if not block.text.startswith(_BILLING_HEADER))
+        return join_message(texts, info)
+
     def conversation(self) -> Conversation:
-        system = self.system
-        if not isinstance(system, str):
-            system = join_parts(b.text for b in system if not b.text.startswith(_BILLING_HEADER))
-        messages = [Message("system", system)] if system else []
+        messages = [Message("system", str(self.system))] if self.system else []
         messages += as_messages(self.messages)
         tools = tools_in_effect(self.tools, self.messages)
         output = self.output_config.format or self.output_format
@@ -123,8 +129,14 @@ class CountTokensRequest(Body):
             self.tool_choice.typed(tools),
             output_format=OutputFormat("json", output.schema_) if output else None,
             thinking=self.thinking.type != "disabled" if self.thinking else None,
+            effort=self._effort(),
             ending="continue" if messages and messages[-1].role == "assistant" else "reply",
         )
+
+    def _effort(self) -> str | None:
+        """The latest that is stated."""
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        return next((each.effort for each in reversed(configs) if each and each.effort), None)
 
     async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
         tokens = await context.offload(lambda: tokenize(gateway.model, self.conversation()))

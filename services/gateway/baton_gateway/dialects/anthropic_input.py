@@ -5,11 +5,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from baton_core.errors import RequestError
 from baton_gateway.dialects import hosted
-from baton_gateway.dialects.base import Fields, ToolName
+from baton_gateway.dialects.base import Fields, ToolName, join_message
 from baton_gateway.dialects.content import (
     ContentPart,
     HistoryContent,
@@ -17,7 +17,7 @@ from baton_gateway.dialects.content import (
     text_of,
     with_notes,
 )
-from baton_gateway.request import Call, Message, Schema, Tool, check_arguments
+from baton_gateway.request import Call, Message, Schema, SystemKind, Tool, check_arguments
 
 B = TypeVar("B")
 
@@ -121,10 +121,15 @@ AnyBlock = Annotated[
 ]
 
 
+class Effort(Fields):
+    effort: str | None = None
+
+
 class AnthropicMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[AnyBlock], Field(fail_fast=True)] | str
     clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: Effort | None = None  # of a system message, for the turns after it
 
     @model_validator(mode="before")
     @classmethod
@@ -137,13 +142,25 @@ class AnthropicMessage(Fields):
                 return given | {"content": []}
         return given
 
+    @field_validator("content")
+    @classmethod
+    def _with_one_text(cls, content: list[Any] | str, info: ValidationInfo) -> list[Any] | str:
+        if isinstance(content, str):
+            return content
+        texts = [block.text for block in content if _is_text(block)]
+        if len(texts) < 2:
+            return content
+        others = [block for block in content if not _is_text(block)]
+        return [*others, ContentPart(text=join_message(texts, info))]
+
     def blocks(self, kind: type[B]) -> list[B]:
         blocks = [] if isinstance(self.content, str) else self.content
         return [block for block in blocks if isinstance(block, kind)]
 
     def typed(self) -> Iterator[Message]:
+        kind: SystemKind = "reminder" if self.role == "system" else "system"
         if isinstance(self.content, str):
-            yield Message(self.role, self.content)
+            yield Message(self.role, self.content, kind=kind)
             return
         parts = self.blocks(ContentPart)
         calls = [block.typed() for block in self.blocks(ToolUseBlock)]
@@ -152,7 +169,11 @@ class AnthropicMessage(Fields):
         yield from (block.typed() for block in self.blocks(ToolResultBlock))
         is_blank = not self.content and self.role != "system"
         if parts or calls or is_blank:
-            yield Message(self.role, text_of(parts), reasoning_of(parts), calls)
+            yield Message(self.role, text_of(parts), reasoning_of(parts), calls, kind=kind)
+
+
+def _is_text(block: Any) -> bool:
+    return isinstance(block, ContentPart) and block.type != "reasoning"
 
 
 def _readable(block: Any, is_reply: bool) -> Any:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails
 
 from baton_core.errors import RequestError
@@ -55,7 +55,10 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
     @classmethod
-    def parse(cls, content: bytes | str, subject: str = "The request body") -> Self:
+    def parse(
+        cls, content: bytes | str, subject: str = "The request body", *, part_separator: str = "\n"
+    ) -> Self:
+        """`part_separator` is what the model expects between the text parts of one message."""
         try:
             given = jsontext.loads(content)
         except ValueError as error:
@@ -63,7 +66,7 @@ class Fields(BaseModel):
         if not isinstance(given, dict):
             raise RequestError(f"{subject} must be a JSON object.")
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=part_separator)
         except ValidationError as error:
             raise _most_specific(error.errors(include_url=False), given) from None
 
@@ -114,5 +117,10 @@ def _path(error: ErrorDetails, value: Any) -> list[str | int]:
 
 
 def join_parts(parts: Iterable[str]) -> str:
-    """The text parts of one message."""
     return "\n".join(parts)
+
+
+def join_message(parts: Iterable[str], info: ValidationInfo) -> str:
+    """The text parts of one message, while `Fields.parse` reads it."""
+    separator: str = info.context or "\n"
+    return separator.join(parts)

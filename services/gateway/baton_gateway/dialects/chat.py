@@ -33,6 +33,7 @@ from baton_gateway.request_context import RequestContext
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
+    clear_thinking: bool | None = None  # GLM's: False keeps past reasoning in the prompt
 
 
 class Reasoning(Fields):
@@ -70,18 +71,36 @@ class ChatFields(FormatFields):
             choice = self.tool_choice.typed(parallel=self.parallel_tool_calls)
         else:
             choice = ToolChoice(self.tool_choice, parallel=self.parallel_tool_calls)
-        variables = dict(self.chat_template_kwargs.model_extra or {})
-        if effort := self.reasoning_effort or self.reasoning.effort:
-            variables.setdefault("reasoning_effort", effort)
         return Conversation(
             as_messages(self.messages),
-            [tool.function.typed() for tool in self.tools if isinstance(tool, ChatTool)],
+            [tool.function.typed() for tool in self._tools()],
             choice,
             output_format=self.output_format(),
             thinking=self._thinking(),
-            template_variables=variables,
+            effort=self._effort(),
+            template_variables=self._template_variables(),
             ending=self._ending(),
         )
+
+    def _tools(self) -> list[ChatTool]:
+        """DeepSeek's search agents declare theirs in a developer's message."""
+        own = [tool for tool in self.tools if isinstance(tool, ChatTool)]
+        declaring = [message for message in self.messages if message.tools]
+        if len(declaring) > (0 if own else 1):
+            raise RequestError("Declare tools in the request, or in one of its messages.", "tools")
+        return declaring[0].tools if declaring else own
+
+    def _template_variables(self) -> Json:
+        variables = dict(self.chat_template_kwargs.model_extra or {})
+        if isinstance(self.thinking, Thinking) and self.thinking.clear_thinking is not None:
+            variables.setdefault("clear_thinking", self.thinking.clear_thinking)
+        return variables
+
+    def _effort(self) -> str | None:
+        for_template = self._template_variables().get("reasoning_effort")
+        if isinstance(for_template, str):
+            return for_template
+        return self.reasoning_effort or self.reasoning.effort or None
 
     def _ending(self) -> Literal["reply", "continue", "closed"]:
         last = self.messages[-1] if self.messages else None

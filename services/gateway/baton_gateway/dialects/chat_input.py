@@ -5,17 +5,35 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from baton_gateway import jsontext, limits
 from baton_gateway.dialects.base import Fields, Json, ToolName
 from baton_gateway.dialects.content import Content, reasoning_of, text_of, with_notes
-from baton_gateway.request import Call, Message, Role, Schema, Tool, ToolChoice, check_arguments
+from baton_gateway.request import (
+    Call,
+    Message,
+    Role,
+    Schema,
+    SystemKind,
+    Tool,
+    ToolChoice,
+    check_arguments,
+)
 
-# DeepSeek's own `developer` is a user turn for search agents, not OpenAI's role.
-_ROLES: dict[str, Role] = {
+_SYSTEM_KINDS: dict[str, SystemKind] = {
     "system": "system",
-    "developer": "system",
+    "developer": "developer",
+    "latest_reminder": "latest_reminder",
+}
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(_SYSTEM_KINDS, "system"),
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
@@ -23,6 +41,30 @@ _ROLES: dict[str, Role] = {
 }
 # Some frameworks keep another API's form of each call in the content, beside `tool_calls`.
 _CALL_PARTS = ("tool_use", "tool_call", "tool-call", "function_call")
+
+
+class Function(Fields):
+    name: ToolName
+    description: str = ""
+    parameters: Schema = {}
+    strict: bool = False
+    _given: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The prompt shows the caller's keys, in the caller's order."""
+        function = validate(given)
+        function._given = {name: value for name, value in given.items() if value is not None}
+        return function
+
+    def typed(self) -> Tool:
+        return Tool(self._given | {"strict": True} if self.strict else self._given)
+
+
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
 
 
 class CalledFunction(Fields):
@@ -50,7 +92,7 @@ class ChatCall(Fields):
 
 
 class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "latest_reminder"]
     content: Content = ""
     name: str = ""
     refusal: str = ""
@@ -59,7 +101,10 @@ class ChatMessage(Fields):
     tool_calls: Annotated[list[ChatCall], Field(fail_fast=True)] = []
     function_call: CalledFunction | None = None  # the older form of one call
     tool_call_id: str = ""
-    prefix: bool = False  # DeepSeek's: the reply continues this message, if it is the last
+    # DeepSeek's
+    prefix: bool = False  # the reply continues this message, if it is the last
+    task: str = ""
+    tools: Annotated[list[ChatTool], Field(max_length=limits.TOOLS, fail_fast=True)] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -77,11 +122,16 @@ class ChatMessage(Fields):
             content = [part for part in content if not _is_call(part)]
         return given if content is None else given | {"content": with_notes(content)}
 
-    @field_validator("reasoning", "reasoning_content", mode="before")
+    @field_validator("reasoning", "reasoning_content", "task", mode="before")
     @classmethod
-    def _only_text(cls, reasoning: Any) -> str:
+    def _only_text(cls, given: Any) -> str:
         """Another server's reasoning may be an encrypted object, of no use to this model."""
-        return reasoning if isinstance(reasoning, str) else ""
+        return given if isinstance(given, str) else ""
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _only_a_developers(cls, tools: Any, info: ValidationInfo) -> Any:
+        return tools if info.data.get("role") == "developer" else []
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -102,7 +152,10 @@ class ChatMessage(Fields):
             self.reasoning_content or self.reasoning or reasoning_of(self.content),
             [call.function.typed(call.id) for call in self.calls],
             self.tool_call_id,
-            self.name,
+            name=self.name,
+            kind=_SYSTEM_KINDS.get(self.role, "system"),
+            lists_tools=bool(self.tools),
+            task=self.task,
         )
 
 
@@ -114,30 +167,6 @@ def as_messages(messages: Sequence[ChatMessage]) -> list[Message]:
 
 def _is_call(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _CALL_PARTS
-
-
-class Function(Fields):
-    name: ToolName
-    description: str = ""
-    parameters: Schema = {}
-    strict: bool = False
-    _given: Json
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_as_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """The prompt shows the caller's keys, in the caller's order."""
-        function = validate(given)
-        function._given = {name: value for name, value in given.items() if value is not None}
-        return function
-
-    def typed(self) -> Tool:
-        return Tool(self._given | {"strict": True} if self.strict else self._given)
-
-
-class ChatTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
 
 
 class HostedTool(Fields):

@@ -3,12 +3,12 @@
 from base64 import b64decode
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from baton_core.errors import StartupError
 from baton_core.text_files import decode_text
 from baton_gateway import jsontext, limits
-from baton_gateway.dialects.base import Fields, join_parts
+from baton_gateway.dialects.base import Fields, join_message, join_parts
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
@@ -55,12 +55,12 @@ def with_notes(content: Any) -> Any:
     return _text_or_note(content)
 
 
-def _joined_if_all_text(content: Any) -> Any:
+def _joined_if_all_text(content: Any, info: ValidationInfo) -> Any:
     """Most parts are text, and a model of each would take ten times as long."""
     if not isinstance(content, list):
         return content
     texts = [text for text in map(_text_in, content) if text is not None]
-    return join_parts(texts) if len(texts) == len(content) else content
+    return join_message(texts, info) if len(texts) == len(content) else content
 
 
 # What a user wrote. An image is refused, since an answer that ignored it would mislead.

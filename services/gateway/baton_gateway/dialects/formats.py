@@ -12,8 +12,6 @@ from baton_gateway import jsontext
 from baton_gateway.dialects.base import Fields
 from baton_gateway.request import OutputFormat, Schema
 
-_ANY_OBJECT = {"type": "object"}
-
 
 def _parsed(schema: Any) -> Any:
     return jsontext.loads(schema) if isinstance(schema, str) else schema
@@ -34,7 +32,7 @@ class ResponseFormat(Fields):
 
     def output_format(self) -> OutputFormat | None:
         if self.type != "json_schema":
-            return None if self.type == "text" else OutputFormat("json", _ANY_OBJECT)
+            return None if self.type == "text" else OutputFormat.json_object()
         if self.json_schema.schema_ is None:
             raise RequestError("response_format needs json_schema.schema.", "response_format")
         return OutputFormat("json", self.json_schema.schema_, strict=self.json_schema.strict)
@@ -84,7 +82,7 @@ class FormatFields(Fields):
             yield standard
         structured = self.structured_outputs
         if structured.json_object:
-            yield OutputFormat("json", _ANY_OBJECT, "structured_outputs.json_object")
+            yield OutputFormat.json_object("structured_outputs.json_object")
         yield OutputFormat("json", structured.json_, "structured_outputs.json")
         yield OutputFormat("regex", structured.regex, "structured_outputs.regex")
         yield OutputFormat("choice", structured.choice, "structured_outputs.choice")

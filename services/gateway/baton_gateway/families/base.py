@@ -22,6 +22,7 @@ class Family:
     reasoning: ReasoningFormat | None = None
     # In a caller's text these stay text, even if the tokenizer does not flag them as special.
     control_tokens: frozenset[str] = frozenset()
+    part_separator: str = "\n"  # between the text parts of one message
 
     def matches(self, config: dict[str, Any]) -> bool:
         has_type = str(config.get("model_type")) in self.model_types

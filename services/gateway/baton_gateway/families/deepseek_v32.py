@@ -3,20 +3,20 @@
 from collections.abc import Iterator, Sequence
 
 from baton_gateway import jsontext
-from baton_gateway.calls.dsml import Dsml
-from baton_gateway.calls.dsml_tags import MARK
+from baton_gateway.calls.dsml import DsmlV32
 from baton_gateway.families.base import Family
+from baton_gateway.families.deepseek_tokens import (
+    ASSISTANT,
+    BOS,
+    CONTROL_TOKENS,
+    EOS,
+    RESPONSE_FORMAT,
+    USER,
+)
 from baton_gateway.reasoning import THINK_TAGS
 from baton_gateway.request import Conversation, Message
 
-BOS = "<｜begin▁of▁sentence｜>"
-EOS = "<｜end▁of▁sentence｜>"
-USER = "<｜User｜>"
-ASSISTANT = "<｜Assistant｜>"
-
-_RESPONSE_FORMAT = (
-    "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{}"
-)
+_DSML = DsmlV32()
 
 
 class Encoder:
@@ -29,9 +29,9 @@ FAMILY = Family(
     model_types=frozenset({"deepseek_v32"}),
     architectures=frozenset({"DeepseekV32ForCausalLM"}),
     encoder=Encoder(),
-    call_format=Dsml(),
+    call_format=_DSML,
     reasoning=THINK_TAGS,
-    control_tokens=frozenset({BOS, EOS, USER, ASSISTANT, MARK}),
+    control_tokens=CONTROL_TOKENS,
 )
 
 
@@ -41,9 +41,9 @@ def _render(conversation: Conversation) -> Iterator[str]:
     if messages[0].role == "system":
         yield messages.pop(0).content
     if conversation.tools:
-        yield "\n\n" + Dsml().describe(conversation.tools)
+        yield "\n\n" + _DSML.describe(conversation.tools)
     if (output := conversation.output_format) and output.kind == "json":
-        yield _RESPONSE_FORMAT.format(jsontext.dumps(output.value))
+        yield RESPONSE_FORMAT.format(jsontext.dumps(output.value))
 
     # Reasoning is kept through a tool loop, and dropped once the user speaks again.
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=-1)
@@ -60,7 +60,7 @@ def _render(conversation: Conversation) -> Iterator[str]:
             if thinks:
                 still_reasons = is_open and not message.content
                 yield message.reasoning if still_reasons else message.reasoning + THINK_TAGS.end
-        yield message.content + (Dsml().write(message.calls) if message.calls else "")
+        yield message.content + (_DSML.write(message.calls) if message.calls else "")
         if not is_open:
             yield EOS
         inputs = []

@@ -16,7 +16,6 @@ _ANNOTATIONS = frozenset(
 )
 _MOST_BRANCHES = 256
 _MOST_KEYWORDS = 64  # in a schema that is worth splitting
-_MOST_VALUES = 64  # of an enum, to tell its types
 _JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -42,6 +41,10 @@ def type_of(value: Any) -> str:
     return _JSON_TYPES[type(value)]
 
 
+def types_among(values: list[Any]) -> frozenset[str]:
+    return frozenset(_JSON_TYPES[kind] for kind in set(map(type, values)))
+
+
 def branches(schema: Any, root: Schema, budget: Budget | None = None) -> list[Any]:
     """Schemas that together allow just what `schema` does, split by type where that is plain."""
     found: list[Any] = []
@@ -57,18 +60,6 @@ def branches(schema: Any, root: Schema, budget: Budget | None = None) -> list[An
     if budget:
         budget.spend((_MOST_BRANCHES - room) / 2)
     return [schema] if pending else found  # with some left, it refers to itself or is huge
-
-
-def types(schema: Any, root: Schema) -> set[str]:
-    """The JSON types that `schema` names. Empty if it does not say."""
-    names: set[str] = set()
-    for branch in branches(schema, root):
-        if not isinstance(branch, dict):
-            continue
-        if isinstance(branch.get("type"), str):
-            names.add(branch["type"])
-        names.update(map(type_of, islice(listed_values(branch) or (), _MOST_VALUES)))
-    return names | {"integer"} if "number" in names else names
 
 
 def listed_values(schema: Schema) -> list[Any] | None:

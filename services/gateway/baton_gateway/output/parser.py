@@ -23,6 +23,7 @@ class Syntax:
     tools: Sequence[Tool] = ()
     reasoning: ReasoningFormat | None = None
     starts_thinking: bool = False  # the prompt ends inside an open think block
+    starts_calling: bool = False  # the prompt ends with the opening of a block of calls
     constrained: bool = False  # a grammar rules out malformed calls, so what looks like one is text
 
 
@@ -40,6 +41,8 @@ class Parser:
             )
             self._openers = syntax.call_format.openers + self._malformed_openers
         self._scan = Scanner()
+        if syntax.call_format and syntax.starts_calling:
+            self._scan.feed(syntax.call_format.opening)
         self._events: list[Event] = []
         self._position = _MarkdownPosition()
         self._blank: list[str] = []  # held back, since it belongs to a call if one follows
@@ -89,9 +92,9 @@ class Parser:
 
     def _read_calls_in_reasoning(self, opener: str, end_tag: str) -> Steps[None]:
         """A whole call ends the reasoning, unless the model thinks on after it: that is a draft."""
-        calls, _, rest = yield from self._read_block(opener, events=[])
+        calls, is_whole, rest = yield from self._read_block(opener, events=[])
         if not calls.count:
-            self._emit_reasoning("" if self._is_cut_off(calls) else rest)
+            self._emit_reasoning("" if is_whole or self._is_cut_off(calls) else rest)
             return
         block = "".join(calls.consumed) + rest
         after, marker = yield from self._scan.read(_markers(end_tag))
@@ -117,6 +120,9 @@ class Parser:
                 self._position = _MarkdownPosition()
             if not is_whole:
                 self._emit_answer(rest.lstrip() if calls.count else rest)
+                continue
+            if not calls.count:  # markup that held nothing
+                self._emit_answer(rest[len(rest.rstrip()) :])
                 continue
             yield from self._scan.skip_space()
             if not (yield from self._scan.peek()):

@@ -28,7 +28,8 @@ def normalize(conversation: Conversation) -> Conversation:
 
 def result_as_user_message(result: Message) -> Message:
     """For a result that has no place of its own in the prompt."""
-    return Message("user", f"Result of the earlier call to {result.name}:\n{result.content}")
+    name = result.name or result.tool
+    return Message("user", f"Result of the earlier call to {name}:\n{result.content}")
 
 
 def map_strings(value: T, change: Callable[[str], str]) -> T:
@@ -145,5 +146,5 @@ def _results_first(calls: Sequence[Call], turn: list[Message]) -> Iterator[Messa
         results[vacancy] = result
     for place, call in enumerate(calls):
         result = results.get(place, Message("tool", MISSING_RESULT))
-        yield replace(result, call_id=call.id, name=result.name or call.name)
+        yield replace(result, call_id=call.id, tool=call.name)
     yield from (message for message in turn if message.role != "tool")

@@ -44,6 +44,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         tree.set_environment(self)
         return self.from_string(tree, globals=variables)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """One of Kimi's templates queues its calls' ids. A template is given only copies."""
+        is_queueing = isinstance(obj, list) and attr in ("append", "pop")
+        return is_queueing or super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
         text = getattr(function, "__self__", None)
         if isinstance(text, str) and args and function.__name__ in _SEARCHES:

@@ -83,6 +83,8 @@ class Template:
             messages[-1]["content"] += _CUT + "\t"  # the tab shows whether the template trims
         given = conversation.template_variables
         variables = {name: given[name] for name in given.keys() - self._reserved}
+        if conversation.effort is not None:
+            variables.setdefault("reasoning_effort", conversation.effort)
         if conversation.thinking is not None:
             variables["thinking"] = variables["enable_thinking"] = conversation.thinking
         return self._template.render(
@@ -111,7 +113,7 @@ def _as_dict(message: Message, arguments_as_text: bool) -> dict[str, Any]:
         for call in message.calls
     ]
     optional = {
-        "name": message.name,
+        "name": message.name or message.tool,
         "tool_call_id": message.call_id,
         "reasoning_content": message.reasoning,
         "thinking": message.reasoning,

@@ -27,12 +27,14 @@ class ToolSupport:
             self._try_tool_loops()
 
     def render(self, conversation: Conversation) -> str:
-        messages = [self._as_shown(message) for message in conversation.messages]
+        history = conversation.messages
+        if self._call_format:
+            history = list(self._call_format.as_history(history))
+        messages = [self._as_shown(message) for message in history]
         conversation = replace(conversation, messages=messages)
         if not conversation.tools or self._lists_tools(conversation):
             return self._template.render(conversation)
-        if self._call_format:
-            description = self._call_format.describe(conversation.tools)
+        if self._call_format and (description := self._call_format.describe(conversation.tools)):
             for described in _placements(description, messages):
                 with suppress(RequestError):  # some templates refuse a system message
                     prompt = self._template.render(replace(conversation, messages=described))
@@ -71,7 +73,7 @@ def _tool_loop(rounds: int) -> Conversation:
     for number in range(rounds):
         call = Call(f"{number:09}", tool.name, {"a": _CALL_MARK})
         messages.append(Message("assistant", calls=[call]))
-        messages.append(Message("tool", _RESULT_MARK, call_id=call.id, name=call.name))
+        messages.append(Message("tool", _RESULT_MARK, call_id=call.id, tool=call.name))
     return Conversation(messages, [tool])
 
 

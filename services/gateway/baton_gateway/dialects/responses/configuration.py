@@ -34,7 +34,8 @@ class TextFormat(Fields):
     def typed(self) -> OutputFormat | None:
         if self.type == "text":
             return None
-        return OutputFormat("json", self.schema_, strict=self.strict)
+        has_schema = self.type == "json_schema"
+        return OutputFormat("json", self.schema_, strict=self.strict, has_schema=has_schema)
 
     def describe(self) -> Json:
         if self.type != "json_schema":

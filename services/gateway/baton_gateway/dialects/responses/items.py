@@ -96,7 +96,9 @@ def _as_message(item: Item) -> Message:
             return Message("assistant", calls=[Call(item.call_id, name, {"input": item.text})])
         case "function_call_output" | "custom_tool_call_output":
             return Message("tool", item.text, call_id=item.call_id)
-    return Message("system" if item.role == "developer" else item.role, item.text)
+    if item.role == "developer":
+        return Message("system", item.text, kind="developer")
+    return Message(item.role, item.text)
 
 
 def _merge(turn: list[Message]) -> Message:

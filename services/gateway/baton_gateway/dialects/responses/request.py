@@ -128,6 +128,7 @@ class ResponseRequest(Generating):
             self._tool_choice(callees),
             output_format=configuration.text.format.typed(),
             thinking=configuration.reasoning.switch(),
+            effort=configuration.reasoning.effort,
         )
 
     def _tool_choice(self, callees: Sequence[Callee]) -> ToolChoice:
