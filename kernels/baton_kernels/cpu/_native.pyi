@@ -2,7 +2,17 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from baton_kernels.operands import Matrix, Norm, Paged, Rotation, SamplingRows, TokenMap
+from baton_kernels.operands import (
+    Compression,
+    Entries,
+    HyperWeights,
+    Matrix,
+    Norm,
+    Paged,
+    Rotation,
+    SamplingRows,
+    TokenMap,
+)
 
 def instruction_sets() -> dict[str, object]: ...
 
@@ -19,7 +29,7 @@ class Context:
     def embed(self, table: Matrix, tokens: Tensor, /) -> Tensor: ...
     def linear(self, x: Tensor, weight: Matrix, /) -> Tensor: ...
     def linear_per_head(self, x: Tensor, weight: Matrix, /) -> Tensor: ...
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, /) -> Tensor: ...
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, limit: float, /) -> Tensor: ...
     def experts(
         self,
         x: Tensor,
@@ -28,6 +38,7 @@ class Context:
         gate: Matrix,
         up: Matrix,
         down: Matrix,
+        limit: float,
         float64: bool,
         /,
     ) -> Tensor: ...
@@ -35,6 +46,13 @@ class Context:
     def add(self, x: Tensor, y: Tensor, factor: float, /) -> Tensor: ...
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, /) -> Tensor: ...
     def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, /) -> None: ...
+    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor, /) -> Tensor: ...
+    def merge_streams(
+        self, streams: Tensor, hyper: HyperWeights, weight: Tensor, eps: float, /
+    ) -> tuple[Tensor, Tensor]: ...
+    def compress(
+        self, compression: Compression, tokens: TokenMap, slots: Tensor, table: Tensor, /
+    ) -> None: ...
     def write_cache(
         self,
         cache: Paged,
@@ -70,6 +88,19 @@ class Context:
         scale: float,
         /,
     ) -> Tensor: ...
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        recent: Entries,
+        window: int,
+        compressed: Entries | None,
+        selected: Tensor | None,
+        sinks: Tensor,
+        table: Tensor,
+        eps: float,
+        scale: float,
+        /,
+    ) -> Tensor: ...
     def route_softmax(self, logits: Tensor, count: int, /) -> tuple[Tensor, Tensor]: ...
     def route_grouped(
         self,
@@ -81,6 +112,12 @@ class Context:
         normalise: bool,
         scale: float,
         /,
+    ) -> tuple[Tensor, Tensor]: ...
+    def route_softplus(
+        self, logits: Tensor, bias: Tensor, count: int, scale: float, /
+    ) -> tuple[Tensor, Tensor]: ...
+    def route_hashed(
+        self, logits: Tensor, table: Tensor, tokens: Tensor, scale: float, /
     ) -> tuple[Tensor, Tensor]: ...
     def sample(self, logits: Tensor, rows: SamplingRows, /) -> Tensor: ...
     def logprobs(

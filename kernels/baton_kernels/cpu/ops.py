@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import inf
 
 import torch
 from torch import Tensor
@@ -15,7 +16,10 @@ from baton_kernels.cpu.arena import Arena, shared_arena
 from baton_kernels.cpu.recording import record
 from baton_kernels.grouped import BITS, BLOCK, Grouped
 from baton_kernels.operands import (
+    Compression,
+    Entries,
     ExpertShard,
+    HyperWeights,
     Matrix,
     Norm,
     Paged,
@@ -137,8 +141,8 @@ class CpuOps(Ops):
     def linear_per_head(self, x: Tensor, weight: Matrix) -> Tensor:
         return self._context.linear_per_head(x, weight)
 
-    def swiglu(self, x: Activations, gate: Matrix, up: Matrix) -> Tensor:
-        return self._context.swiglu(unquantised(x), gate, up)
+    def swiglu(self, x: Activations, gate: Matrix, up: Matrix, limit: float = inf) -> Tensor:
+        return self._context.swiglu(unquantised(x), gate, up, limit)
 
     # Sums, norms and positions
 
@@ -150,6 +154,22 @@ class CpuOps(Ops):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._context.rms_norm(x, weight, eps)
+
+    def mix_norm(
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        mixing: Tensor | None,
+        hyper: HyperWeights,
+        weight: Tensor,
+        eps: float,
+        *,
+        for_fp8: bool = False,
+    ) -> tuple[Tensor, Tensor, Activations]:
+        if update is not None:
+            assert mixing is not None
+            streams = self._context.update_streams(streams, update, mixing)
+        return streams, *self._context.merge_streams(streams, hyper, weight, eps)
 
     def rotate_(self, x: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool) -> None:
         self._context.rotate(x, positions, table, interleaved)
@@ -166,6 +186,12 @@ class CpuOps(Ops):
         rotation: Rotation | None = None,
     ) -> None:
         self._context.write_cache(cache, slots, x, norm, rotation)
+
+    def compress(
+        self, compressions: Sequence[Compression], tokens: TokenMap, slots: Tensor, table: Tensor
+    ) -> None:
+        for compression in compressions:
+            self._context.compress(compression, tokens, slots, table)
 
     def copy_pages(
         self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
@@ -204,6 +230,22 @@ class CpuOps(Ops):
             latent_queries, rope_queries, latents, rope_keys, tokens, selected, scale
         )
 
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        recent: Entries,
+        window: int,
+        compressed: Entries | None,
+        selected: Tensor | None,
+        sinks: Tensor,
+        table: Tensor,
+        eps: float,
+        scale: float,
+    ) -> Tensor:
+        return self._context.compressed_attention(
+            queries, recent, window, compressed, selected, sinks, table, eps, scale
+        )
+
     # Experts
 
     def route_softmax(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -224,6 +266,16 @@ class CpuOps(Ops):
             logits, bias, groups, kept_groups, count, normalise, scale
         )
 
+    def route_softplus(
+        self, logits: Tensor, bias: Tensor, count: int, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return self._context.route_softplus(logits, bias, count, scale)
+
+    def route_hashed(
+        self, logits: Tensor, table: Tensor, tokens: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return self._context.route_hashed(logits, table, tokens, scale)
+
     def experts(
         self,
         x: Activations,
@@ -234,12 +286,13 @@ class CpuOps(Ops):
         down: Matrix,
         dtype: torch.dtype | None = None,
         shard: ExpertShard | None = None,
+        limit: float = inf,
     ) -> Tensor:
         x = unquantised(x)
         chosen = within_shard(chosen, shard, gate)
         if dtype is None or dtype == torch.float32:
-            return self._context.experts(x, chosen, weights, gate, up, down, False)
-        return self._context.experts(x, chosen, weights, gate, up, down, True).to(dtype)
+            return self._context.experts(x, chosen, weights, gate, up, down, limit, False)
+        return self._context.experts(x, chosen, weights, gate, up, down, limit, True).to(dtype)
 
     # Sampling
 

@@ -10,7 +10,7 @@ namespace baton {
 // One thread's working memory.
 struct alignas(64) Scratch {
   Buffer operands, panels, sums, scores, probabilities, softmax, selection;
-  Buffer converted[3];                   // cache rows: two kinds of key, and the values
+  Buffer converted[2];                   // rows of each cache that attention reads
   const float* const* staged = nullptr;  // the inputs that `operands` holds, during a product
   Code staged_for = Code::none;          // and the codes that they were rounded for
 };
@@ -22,34 +22,43 @@ struct Product {
   Index rows;
   const Matrix* weight;
   const Matrix* gate;  // if given, each output is multiplied by silu(gate·x)
+  float limit;         // then on the size of both factors, though the gate has no lower bound
   Index matrix, first_panel, panels;
   bool may_round;  // whether inputs that meet codes may become integers
 };
 
-struct Range {
-  Index first, count;
-};
-
-// A score is the sum of q·k over the parts.
+// A score is the sum of q·k over the parts of a key. The parts of a value lie side by side in `out`.
 struct Attention {
-  struct Part {
-    View<float> queries;  // [tokens, heads, width]
-    const Paged* keys;
+  static constexpr int kMostSources = 2, kMostCaches = 2;
+
+  // Caches with the same pages. The parts of a key are the first of them.
+  struct Source {
+    std::span<const Paged* const> caches;
+    const TokenMap* tokens;
   };
-  std::span<const Part> parts;
-  const Paged* values;
-  const TokenMap* tokens;
+  std::span<const View<float>> queries;  // [tokens, heads, width], for each part of a key
+  std::span<const Source> sources;       // of the same widths; one softmax covers them all
+  Range values;                          // which of the caches are the parts of a value
   float scale;
-  View<float> out;  // [tokens, heads, width of the values]
+  View<float> out;               // [tokens, heads, width of a value]; it may hold the queries
+  const float* sinks = nullptr;  // for each head, a score that has no value
 };
 
 // Tokens of one sequence, and query heads that share a head of the cache.
 struct AttentionTask {
+  struct Keys {
+    const std::int32_t* positions;  // the keys, or null for 0, 1, 2, ...
+    const std::int32_t* begins;     // each of the tokens sees the keys [begin, end) of those
+    const std::int32_t* ends;
+  };
   Range tokens, heads;
   Index cache_head;
-  const std::int32_t* positions;  // the keys, or null for 0, 1, 2, ...
-  const std::int32_t* begins;     // each of the tokens sees the keys [begin, end) of those
-  const std::int32_t* ends;
+  Keys keys[Attention::kMostSources];
+};
+
+// What one token adds to a compressed entry.
+struct PooledRow {
+  const float *values, *scores, *bias;
 };
 
 struct Indexer {
@@ -72,11 +81,18 @@ struct Kernels {
   // Σ weights[j] · terms[j], skipping null terms.
   void (*sum_to_float)(std::span<float* const> terms, const float* weights, Index width, float*);
   void (*sum_to_double)(std::span<float* const> terms, const float* weights, Index width, double*);
+  // Adds x·row to each of `sums`, for rows that are `stride` apart.
+  void (*add_dots)(const float* x, const float* rows, Index stride, Index width,
+                   std::span<float> sums);
+  // Σ softmax(scores + bias) · values over the rows, for each column alone.
+  void (*pool)(std::span<const PooledRow> rows, Index width, float* out, Scratch&);
 
+  // The weight may be null.
   void (*rms_norm)(const float* x, const float* weight, float eps, Index width, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, Index width,
                      float* out);
   void (*rotate)(float* x, const float* angles, Index pairs, bool interleaved);
+  void (*rotate_back)(float* x, const float* angles, Index pairs);  // interleaved
   void (*store)(const float* x, const Paged&, Index row);
 
   void (*attend)(const Attention&, const AttentionTask&, Scratch&);

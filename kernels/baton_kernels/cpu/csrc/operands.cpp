@@ -97,26 +97,54 @@ void Paged::check_shape(Index expected_heads, Index expected_width) const {
           " heads of width ", expected_width, ", not ", heads, " of width ", width);
 }
 
-TokenMap::TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table)
+void Paged::check_same_pages(const Paged& other) const {
+  require(pages == other.pages && page_size == other.page_size, name, " and ", other.name,
+          " must have the same pages");
+}
+
+Angles::Angles(const Tensor& table, Index widest) : table_(table.view<float>({kAny, kAny})) {
+  require(width() % 2 == 0 && width() <= widest, "table must have an even width of at most ",
+          widest, ", not ", width());
+}
+
+TokenMap::TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table,
+                   Index tokens_per_entry)
     : positions(positions.list<std::int32_t>(kAny)),
       sequences(sequences.list<std::int32_t>(size())),
-      page_table(page_table.view<std::int32_t>({kAny, kAny})) {
+      tokens_per_entry(tokens_per_entry),
+      page_table_(page_table) {
+  page_table.check(Dtype::int32, {kAny, kAny});
   check_indices(this->sequences, page_table.shape[0], "sequences");
+  require(tokens_per_entry > 0, "tokens_per_entry must be positive, not ", tokens_per_entry);
 }
 
 void TokenMap::check_pages(const Paged& cache, Index window) const {
-  check_indices(positions, page_table.shape[1] * cache.page_size, "positions");
-  Index begin = 0, checked = 0;  // the entries [begin, checked) of the present row are good
+  Index begin = 0, checked = 0;  // the columns [begin, checked) of the present row are good
   for (Index token = 0; token < size(); ++token) {
-    const Index first = window == kNoWindow ? 0 : first_visible(token, window) / cache.page_size;
+    const auto [first, count] = visible_columns(token, cache, window);
     const bool new_row = token > 0 && sequences[token] != sequences[token - 1];
     if (new_row || first < begin || first > checked) begin = checked = first;
-    for (; checked * cache.page_size <= positions[token]; ++checked) {
-      const Index page = pages(token)[checked];
-      require(page >= 0 && page < cache.pages, "page_table holds ", page, ", but ", cache.name,
-              " has ", cache.pages, " pages");
-    }
+    for (; checked < first + count; ++checked) check_page(token, checked, cache);
   }
+}
+
+void TokenMap::check_pages_of(Index token, const Paged& cache, Index window) const {
+  const auto [first, count] = visible_columns(token, cache, window);
+  for (Index column = first; column < first + count; ++column) check_page(token, column, cache);
+}
+
+Range TokenMap::visible_columns(Index token, const Paged& cache, Index window) const {
+  const Index first = first_visible(token, window) / cache.page_size;
+  const Index end = ceil_div(visible(token), cache.page_size);
+  require(positions[token] >= 0 && end <= page_table_.shape[1], "positions holds ",
+          positions[token], ", which is outside page_table");
+  return {first, end - first};
+}
+
+void TokenMap::check_page(Index token, Index column, const Paged& cache) const {
+  const Index page = pages(token)[column];
+  require(page >= 0 && page < cache.pages, "page_table holds ", page, ", but ", cache.name, " has ",
+          cache.pages, " pages");
 }
 
 void check_indices(const List<std::int32_t>& indices, Index limit, const char* name) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 #include <optional>
+#include <vector>
 
 #include "tensor.h"
 
@@ -11,6 +12,10 @@ namespace baton {
 
 constexpr Index kScaleBlock = 128;  // FP8 values that share a scale
 constexpr Index kNoWindow = std::numeric_limits<Index>::max();
+
+struct Range {
+  Index first, count;
+};
 
 // The codes of grouped.py.
 enum class Code { none, int4, int8, fp4 };
@@ -85,10 +90,14 @@ struct Paged {
   Paged(const Tensor& values, const std::optional<Tensor>& scales);
 
   void check_shape(Index expected_heads, Index expected_width) const;
+  void check_same_pages(const Paged& other) const;
 
   // Rows are numbered through the whole cache.
   Index row_at(Index page, Index head, Index offset) const {
     return (page * heads + head) * page_size + offset;
+  }
+  Index row_of_slot(Index slot, Index head) const {
+    return row_at(slot / page_size, head, slot % page_size);
   }
   Index row_bytes() const { return width * stored_size(dtype); }
   char* values_of(Index row) const { return data + row * row_bytes(); }
@@ -107,20 +116,69 @@ struct Rotation {
   bool interleaved;
 };
 
+// A table of RoPE's cosines and sines, for vectors of at most some width.
+class Angles {
+ public:
+  Angles(const Tensor& table, Index widest);
+
+  Index positions() const { return table_.shape[0]; }
+  Index width() const { return table_.shape[1]; }
+  Index pairs() const { return width() / 2; }
+  const float* at(Index position) const { return table_.row(position); }
+
+ private:
+  View<float> table_;
+};
+
 struct TokenMap {
   List<std::int32_t> positions, sequences;
-  View<std::int32_t> page_table;
+  Index tokens_per_entry;
 
-  TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table);
+  TokenMap(const Tensor& positions, const Tensor& sequences, const Tensor& page_table,
+           Index tokens_per_entry);
 
-  // Every position that a token sees must lie in a page of the cache.
+  // Every entry that a token sees must lie in a page of the cache.
   void check_pages(const Paged& cache, Index window = kNoWindow) const;
+  // The same for one token alone.
+  void check_pages_of(Index token, const Paged& cache, Index window) const;
 
+  // A token sees the entries [first_visible, visible).
+  Index visible(Index token) const { return (positions[token] + Index{1}) / tokens_per_entry; }
   Index first_visible(Index token, Index window) const {
-    return std::max<Index>(positions[token] + Index{1} - window, 0);
+    return std::max<Index>(visible(token) - window, 0);
   }
   Index size() const { return positions.size; }
-  const std::int32_t* pages(Index token) const { return page_table.row(sequences[token]); }
+  List<std::int32_t> pages(Index token) const {
+    const auto* table = static_cast<const std::int32_t*>(page_table_.data);
+    return {table + sequences[token] * page_table_.strides[0], page_table_.shape[1],
+            page_table_.strides[1]};
+  }
+
+ private:
+  // The columns of the page table that hold what a token sees.
+  Range visible_columns(Index token, const Paged& cache, Index window) const;
+  void check_page(Index token, Index column, const Paged& cache) const;
+
+  Tensor page_table_;
+};
+
+// Cached vectors of one head, each both a key and a value.
+struct Entries {
+  Paged plain, rotated;
+  TokenMap tokens;
+};
+
+struct Compression {
+  Paged states;
+  Tensor bias;
+  Norm norm;
+  std::vector<Paged> caches;
+};
+
+struct HyperWeights {
+  Tensor fn, scale, base;
+  float eps;
+  Index iterations;
 };
 
 struct Sampling {

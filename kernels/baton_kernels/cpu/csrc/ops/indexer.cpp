@@ -33,7 +33,7 @@ class Selection {
   }
 
  private:
-  Index length(Index token) const { return op_.tokens->positions[token] + Index{1}; }
+  Index length(Index token) const { return op_.tokens->visible(token); }
 
   // A token that keeps every key needs no scores.
   Index row_size(Index token) const {

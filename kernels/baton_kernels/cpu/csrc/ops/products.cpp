@@ -1,4 +1,5 @@
 // Every product is a list of rows, grouped by the matrix that multiplies them.
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -12,6 +13,12 @@ Index task_rows(Index width) {
   return 48 * std::clamp<Index>(4096 / std::max<Index>(width, 1), 1, 4);
 }
 
+// SwiGLU's other matrix, and the limit on both factors.
+struct Gate {
+  const Matrix* matrix = nullptr;
+  float limit = INFINITY;
+};
+
 class Batch {
  public:
   std::vector<const float*> inputs;
@@ -21,8 +28,9 @@ class Batch {
 
   void add_group(Index matrix, Range rows) { groups_.push_back({matrix, rows}); }
 
-  void multiply(Context& context, const Matrix& weight, const Matrix* gate = nullptr) const {
-    for (const Matrix* matrix : {&weight, gate}) {
+  void multiply(Context& context, const Matrix& weight, Gate gate = {}) const {
+    require(gate.limit > 0, "limit must be positive, not ", gate.limit);
+    for (const Matrix* matrix : {&weight, gate.matrix}) {
       require(!matrix || !context.bfloat16 || matrix->dtype != Dtype::float32,
               "weights packed for float32 cannot be used in bfloat16");
     }
@@ -36,7 +44,7 @@ class Batch {
         for (Index part = 0; part < parts; ++part) {
           const Index end = weight.panels * (part + 1) / parts;
           for (Index first = weight.panels * part / parts; first < end; first += wide) {
-            tasks.push_back({&inputs[rows.first], &outputs[rows.first], rows.count, &weight, gate,
+            tasks.push_back({&inputs[rows.first], &outputs[rows.first], rows.count, &weight, gate.matrix, gate.limit,
                              group.matrix, first, std::min(wide, end - first), context.bfloat16});
           }
         }
@@ -56,7 +64,7 @@ class Batch {
   std::vector<Group> groups_;
 };
 
-Array<float> project(Context& context, const Tensor& x, const Matrix& weight, const Matrix* gate) {
+Array<float> project(Context& context, const Tensor& x, const Matrix& weight, Gate gate) {
   weight.check_shape(1, weight.out, weight.in);
   const auto input = x.view<float>({kAny, weight.in});
   const Index tokens = input.shape[0];
@@ -74,7 +82,7 @@ Array<float> project(Context& context, const Tensor& x, const Matrix& weight, co
 // Runs the chosen experts on some tokens. Returns where each choice's output is, or null for −1.
 std::vector<float*> run_experts(Context& context, const View<float>& x,
                                 const View<std::int32_t>& chosen, Range tokens, const Matrix& gate,
-                                const Matrix& up, const Matrix& down) {
+                                const Matrix& up, const Matrix& down, float limit) {
   const Index choices = chosen.shape[1];
   std::vector<Index> next_row(gate.count + 1);  // a counting sort by expert
   for (Index token = tokens.first; token < tokens.first + tokens.count; ++token) {
@@ -104,7 +112,7 @@ std::vector<float*> run_experts(Context& context, const View<float>& x,
       terms[t * choices + choice] = outer + row * down.out;
     }
   }
-  batch.multiply(context, up, &gate);
+  batch.multiply(context, up, {&gate, limit});
   for (Index row = 0; row < rows; ++row) {
     batch.inputs[row] = std::exchange(batch.outputs[row], outer + row * down.out);
   }
@@ -115,12 +123,12 @@ std::vector<float*> run_experts(Context& context, const View<float>& x,
 }  // namespace
 
 Array<float> linear(Context& context, const Tensor& x, const Matrix& weight) {
-  return project(context, x, weight, nullptr);
+  return project(context, x, weight, {});
 }
 
-Array<float> swiglu(Context& context, const Tensor& x, const Matrix& gate, const Matrix& up) {
+Array<float> swiglu(Context& context, const Tensor& x, const Matrix& gate, const Matrix& up, float limit) {
   gate.check_shape(1, up.out, up.in);
-  return project(context, x, up, &gate);
+  return project(context, x, up, {&gate, limit});
 }
 
 Array<float> linear_per_head(Context& context, const Tensor& x, const Matrix& weight) {
@@ -141,7 +149,7 @@ Array<float> linear_per_head(Context& context, const Tensor& x, const Matrix& we
 
 template <class Total>
 Array<Total> experts(Context& context, const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                     const Matrix& gate, const Matrix& up, const Matrix& down) {
+                     const Matrix& gate, const Matrix& up, const Matrix& down, float limit) {
   const Index hidden = gate.in;
   up.check_shape(gate.count, gate.out, hidden);
   down.check_shape(gate.count, hidden, gate.out);
@@ -153,9 +161,9 @@ Array<Total> experts(Context& context, const Tensor& x, const Tensor& chosen, co
 
   // Bounds the working memory, while leaving each expert enough rows to repay reading it.
   constexpr Index kTermValues = 1 << 22, kFewestTokens = 512;
-  const Index limit = std::max(kFewestTokens, kTermValues / std::max<Index>(choices * hidden, 1));
-  split({0, input.shape[0]}, limit, [&](Range tokens) {
-    const std::vector<float*> terms = run_experts(context, input, choice, tokens, gate, up, down);
+  const Index most = std::max(kFewestTokens, kTermValues / std::max<Index>(choices * hidden, 1));
+  split({0, input.shape[0]}, most, [&](Range tokens) {
+    const std::vector<float*> terms = run_experts(context, input, choice, tokens, gate, up, down, limit);
     context.for_rows(tokens.count, choices * hidden, [&](Index t, Scratch&) {
       const auto own = std::span(terms).subspan(t * choices, choices);
       const Index token = tokens.first + t;
@@ -170,8 +178,8 @@ Array<Total> experts(Context& context, const Tensor& x, const Tensor& chosen, co
 }
 
 template Array<float> experts(Context&, const Tensor&, const Tensor&, const Tensor&, const Matrix&,
-                              const Matrix&, const Matrix&);
+                              const Matrix&, const Matrix&, float);
 template Array<double> experts(Context&, const Tensor&, const Tensor&, const Tensor&, const Matrix&,
-                               const Matrix&, const Matrix&);
+                               const Matrix&, const Matrix&, float);
 
 }  // namespace baton

@@ -17,12 +17,10 @@ auto checked_norm(const Kernels& kernels, const Norm& norm, Index width) {
 // Returns rotate(token, row).
 auto checked_rotation(const Kernels& kernels, const Rotation& rotation, Index tokens, Index width) {
   const auto positions = rotation.positions.list<std::int32_t>(tokens);
-  const auto table = rotation.table.view<float>({kAny, kAny});
-  require(table.shape[1] % 2 == 0 && table.shape[1] <= width,
-          "table must have an even width of at most ", width, ", not ", table.shape[1]);
-  check_indices(positions, table.shape[0], "positions");
+  const Angles angles(rotation.table, width);
+  check_indices(positions, angles.positions(), "positions");
   return [=, &kernels, interleaved = rotation.interleaved](Index token, float* row) {
-    kernels.rotate(row, table.row(positions[token]), table.shape[1] / 2, interleaved);
+    kernels.rotate(row, angles.at(positions[token]), angles.pairs(), interleaved);
   };
 }
 
@@ -83,13 +81,12 @@ void write_cache(Context& context, const Paged& cache, const Tensor& slots, cons
                : std::nullopt;
 
   context.for_rows(where.size, cache.heads * cache.width, [&](Index token, Scratch& scratch) {
-    const Index page = where[token] / cache.page_size, offset = where[token] % cache.page_size;
     float* row = scratch.operands.as<float>(cache.width);
     for (Index head = 0; head < cache.heads; ++head) {
       std::copy_n(values.row(token, head), cache.width, row);
       if (normalise) (*normalise)(row, row);
       if (rotate) (*rotate)(token, row);
-      kernels.store(row, cache, cache.row_at(page, head, offset));
+      kernels.store(row, cache, cache.row_of_slot(where[token], head));
     }
   });
 }

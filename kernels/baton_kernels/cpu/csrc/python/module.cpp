@@ -7,13 +7,11 @@
 
 #include "ops/ops.h"
 #include "ops/recording.h"
+#include "python/arguments.h"
 #include "python/exchange.h"
 
 namespace baton {
 namespace {
-
-namespace nb = nanobind;
-using nb::handle;
 
 constexpr const char* kCapsuleName = "baton.InstructionSet";
 
@@ -36,66 +34,6 @@ nb::dict instruction_sets() {
 #endif
   sets["portable"] = nb::capsule(&portable::kInstructionSet, kCapsuleName);
   return sets;
-}
-
-// The dataclasses of operands.py are frozen, so they keep their tensors alive during a call.
-
-GroupedParts grouped_parts(handle object, const char* name) {
-  const nb::str text(object.attr("code"));
-  const std::string_view code = text.c_str();
-  require(code == "int4" || code == "int8" || code == "fp4", name, " has an unknown code");
-  return {code == "int4"   ? Code::int4
-          : code == "int8" ? Code::int8
-                           : Code::fp4,
-          nb::cast<Index>(object.attr("group")),
-          borrow(object.attr("codes"), name),
-          borrow(object.attr("scales"), "scales"),
-          borrow_optional(object.attr("zeros"), "zeros"),
-          borrow_optional(object.attr("factors"), "factors")};
-}
-
-Matrix matrix(const Context& context, handle object, const char* name) {
-  const auto shape = nb::cast<nb::tuple>(object.attr("shape"));
-  const std::size_t rank = shape.size();
-  require(rank == 2 || rank == 3, name, " must be a matrix or a stack of matrices");
-  const Index count = rank == 3 ? nb::cast<Index>(shape[0]) : 1;
-  const Index out = nb::cast<Index>(shape[rank - 2]), in = nb::cast<Index>(shape[rank - 1]);
-  const Index panel_width = context.kernels.panel_width;
-  if (const nb::object grouped = object.attr("grouped"); !grouped.is_none()) {
-    return {count, out, in, panel_width, grouped_parts(grouped, name)};
-  }
-  return {count, out, in, panel_width, borrow(object.attr("data"), name),
-          borrow_optional(object.attr("scales"), "scales")};
-}
-
-Paged paged(handle object, const char* name) {
-  return {borrow(object.attr("values"), name), borrow_optional(object.attr("scales"), "scales")};
-}
-
-Tensor field(handle object, const char* name) { return borrow(object.attr(name), name); }
-
-TokenMap token_map(handle object) {
-  return {field(object, "positions"), field(object, "sequences"), field(object, "page_table")};
-}
-
-std::optional<Norm> optional_norm(handle object) {
-  if (object.is_none()) return std::nullopt;
-  return Norm{field(object, "weight"), borrow_optional(object.attr("bias"), "bias"),
-              nb::cast<float>(object.attr("eps"))};
-}
-
-std::optional<Rotation> optional_rotation(handle object) {
-  if (object.is_none()) return std::nullopt;
-  return Rotation{field(object, "positions"), field(object, "table"),
-                  nb::cast<bool>(object.attr("interleaved"))};
-}
-
-SamplingRows sampling_rows(handle object) {
-  const auto temperature = field(object, "temperature").list<float>(kAny);
-  return {temperature, field(object, "top_p").list<float>(temperature.size),
-          field(object, "min_p").list<float>(temperature.size),
-          field(object, "top_k").list<std::int32_t>(temperature.size),
-          field(object, "noise_keys").list<std::int64_t>(temperature.size)};
 }
 
 // Taking the GIL back can cost a whole switch interval, so an op of microseconds keeps it.
@@ -177,16 +115,16 @@ void bind_products(nb::class_<Context>& type) {
   type.def("linear_per_head", [](Context& c, handle x, handle weight) {
     return call(linear_per_head, Gil::release, c, borrow(x, "x"), matrix(c, weight, "weight"));
   });
-  type.def("swiglu", [](Context& c, handle x, handle gate, handle up) {
+  type.def("swiglu", [](Context& c, handle x, handle gate, handle up, float limit) {
     return call(swiglu, Gil::release, c, borrow(x, "x"), matrix(c, gate, "gate"),
-                matrix(c, up, "up"));
+                matrix(c, up, "up"), limit);
   });
   type.def("experts", [](Context& c, handle x, handle chosen, handle weights, handle gate,
-                         handle up, handle down, bool float64) {
+                         handle up, handle down, float limit, bool float64) {
     const auto run = [&](auto op) {
       return call(op, Gil::release, c, borrow(x, "x"), borrow(chosen, "chosen"),
                   borrow(weights, "weights"), matrix(c, gate, "gate"), matrix(c, up, "up"),
-                  matrix(c, down, "down"));
+                  matrix(c, down, "down"), limit);
     };
     return float64 ? run(experts<double>) : run(experts<float>);
   });
@@ -208,7 +146,22 @@ void bind_rowwise(nb::class_<Context>& type) {
   });
 }
 
+void bind_streams(nb::class_<Context>& type) {
+  type.def("update_streams", [](Context& c, handle streams, handle update, handle mixing) {
+    return call(update_streams, by_size(streams, "streams"), c, borrow(streams, "streams"),
+                borrow(update, "update"), borrow(mixing, "mixing"));
+  });
+  type.def("merge_streams", [](Context& c, handle streams, handle hyper, handle weight, float eps) {
+    return call(merge_streams, Gil::release, c, borrow(streams, "streams"), hyper_weights(hyper),
+                borrow(weight, "weight"), eps);
+  });
+}
+
 void bind_cache(nb::class_<Context>& type) {
+  type.def("compress", [](Context& c, handle own, handle tokens, handle slots, handle table) {
+    return call(compress, Gil::release, c, compression(own), token_map(tokens),
+                borrow(slots, "slots"), borrow(table, "table"));
+  });
   type.def(
       "write_cache",
       [](Context& c, handle cache, handle slots, handle x, handle norm, handle rotation) {
@@ -252,6 +205,17 @@ void bind_attention(nb::class_<Context>& type) {
                     borrow_optional(selected, "selected"), scale);
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  type.def(
+      "compressed_attention",
+      [](Context& c, handle queries, handle recent, Index window, handle compressed,
+         handle selected, handle sinks, handle table, float eps, float scale) {
+        return call(compressed_attention, Gil::release, c, borrow(queries, "queries"),
+                    entries(recent), window, optional_entries(compressed),
+                    borrow_optional(selected, "selected"), borrow(sinks, "sinks"),
+                    borrow(table, "table"), eps, scale);
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
+      nb::arg(), nb::arg());
 }
 
 void bind_choices(nb::class_<Context>& type) {
@@ -262,6 +226,14 @@ void bind_choices(nb::class_<Context>& type) {
                                Index kept_groups, Index count, bool normalise, float scale) {
     return call(route_grouped, by_size(logits, "logits"), c, borrow(logits, "logits"),
                 borrow(bias, "bias"), GroupedRouter{groups, kept_groups, count, normalise, scale});
+  });
+  type.def("route_softplus", [](Context& c, handle logits, handle bias, Index count, float scale) {
+    return call(route_softplus, by_size(logits, "logits"), c, borrow(logits, "logits"),
+                borrow(bias, "bias"), count, scale);
+  });
+  type.def("route_hashed", [](Context& c, handle logits, handle table, handle tokens, float scale) {
+    return call(route_hashed, by_size(logits, "logits"), c, borrow(logits, "logits"),
+                borrow(table, "table"), borrow(tokens, "tokens"), scale);
   });
   type.def("sample", [](Context& c, handle logits, handle rows) {
     return call(sample, by_size(logits, "logits"), c, borrow(logits, "logits"),
@@ -288,6 +260,7 @@ NB_MODULE(_native, module) {
   type.def_prop_ro("panel_width", [](const Context& c) { return c.kernels.panel_width; });
   bind_products(type);
   bind_rowwise(type);
+  bind_streams(type);
   bind_cache(type);
   bind_attention(type);
   bind_choices(type);

@@ -1,6 +1,6 @@
 // Attention with a running softmax: grouped-query and latent, dense and sparse, prefill and decode.
 //
-// A row is one head of one token. Its keys are taken in blocks that start at multiples of
+// A row is one head of one token. Each source's keys are taken in blocks that end at multiples of
 // kKeyBlock, and a key that it cannot see has probability exactly 0, so other rows do not affect
 // it.
 #pragma once
@@ -47,13 +47,9 @@ class Attender {
  public:
   Attender(const Attention& op, const AttentionTask& task, Scratch& scratch)
       : op_(op), task_(task), scratch_(scratch), rows_(task.tokens.count * task.heads.count) {
-    for (const Attention::Part& part : op.parts) {
-      steps_ += ceil_div(part.keys->width, 2);
-      caches_[cache_count_++] = part.keys;
-    }
-    if (op.values != caches_[0]) caches_[cache_count_++] = op.values;
+    for (std::size_t part = 0; part < op.queries.size(); ++part) steps_ += steps_of(part);
+    for (Index part = 0; part < op.values.count; ++part) value_panels_ += value_panels_of(part);
     wide_ = panels_at_once(rows_);
-    value_panels_ = ceil_div(op.values->width, kPanelWidth);
     query_stride_ = padded_stride<Operand>(2 * steps_);
     out_stride_ = padded_stride<float>(value_panels_ * kPanelWidth);
     queries_ = scratch.operands.as<Operand>(rows_ * query_stride_);
@@ -67,31 +63,7 @@ class Attender {
 
   void run() {
     begin_rows();
-    const Index begin = *std::min_element(task_.begins, task_.begins + task_.tokens.count);
-    const Index end = *std::max_element(task_.ends, task_.ends + task_.tokens.count);
-    const KeySource source{*op_.values,
-                           op_.tokens->pages(task_.tokens.first),
-                           task_.cache_head,
-                           task_.positions,
-                           begin,
-                           end};
-    // One for each gather and each pass that follows it.
-    const Index turns =
-        (1 + ceil_div(rows_, kTileRows)) *
-        (ceil_div(kKeyBlock / kPanelWidth, wide_) + ceil_div(value_panels_, kValuePanels));
-    KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
-    const Index first_block = begin / kKeyBlock * kKeyBlock;
-    block->locate(source, first_block);
-    for (Index first = first_block; first < end; first += kKeyBlock, std::swap(block, next)) {
-      next->locate(source, first + kKeyBlock);
-      Lookahead lookahead(*next, {caches_, cache_count_}, turns);
-      for (std::size_t i = 0; i < cache_count_; ++i) {
-        block->read_rows<Stored>(*caches_[i], scratch_.converted[i], keys_[i]);
-      }
-      score(block->count, lookahead);
-      weigh(first, block->count);
-      add_values(block->count, lookahead);
-    }
+    for (std::size_t i = 0; i < op_.sources.size(); ++i) attend_to(op_.sources[i], task_.keys[i]);
     finish_rows();
   }
 
@@ -103,25 +75,63 @@ class Attender {
   static constexpr Index kScoreStride = padded_stride<float>(kKeyBlock);
   static constexpr Index kWeightStride = padded_stride<Operand>(kKeyBlock);
 
+  Index width_of(Index cache) const { return op_.sources[0].caches[cache]->width; }
+  Index steps_of(Index part) const { return ceil_div(width_of(part), 2); }
+  Index value_width(Index part) const { return width_of(op_.values.first + part); }
+  Index value_panels_of(Index part) const { return ceil_div(value_width(part), kPanelWidth); }
+  Index head_of(Index row) const { return task_.heads.first + row % task_.heads.count; }
+
   float* row_of(const View<float>& view, Index row) const {
-    return view.row(task_.tokens.first + row / task_.heads.count,
-                    task_.heads.first + row % task_.heads.count);
+    return view.row(task_.tokens.first + row / task_.heads.count, head_of(row));
   }
 
   void begin_rows() {
     // The rows are short and far apart, which no hardware prefetcher follows.
     for (Index row = 0; row < rows_; ++row) {
-      prefetch(row_of(op_.parts[0].queries, row), caches_[0]->width * sizeof(float));
-      prefetch(row_of(op_.out, row), op_.values->width * sizeof(float));
+      prefetch(row_of(op_.queries[0], row), width_of(0) * sizeof(float));
+      prefetch(row_of(op_.out, row), op_.out.shape[2] * sizeof(float));
     }
     for (Index row = 0; row < rows_; ++row) {
       Operand* target = queries_ + row * query_stride_;
-      for (const Attention::Part& part : op_.parts) {
-        target = stage(row_of(part.queries, row), part.keys->width, op_.scale, target);
+      for (std::size_t part = 0; part < op_.queries.size(); ++part) {
+        target = stage(row_of(op_.queries[part], row), width_of(part), op_.scale, target);
       }
-      softmax_[row] = {-INFINITY, {}};
+      softmax_[row] = op_.sinks ? Softmax{op_.sinks[head_of(row)], {1}} : Softmax{-INFINITY, {}};
     }
     std::fill_n(out_, rows_ * out_stride_, 0.0f);
+  }
+
+  void attend_to(const Attention::Source& source, const AttentionTask::Keys& keys) {
+    const Index begin = *std::min_element(keys.begins, keys.begins + task_.tokens.count);
+    const Index end = *std::max_element(keys.ends, keys.ends + task_.tokens.count);
+    const KeySource where{*source.caches[0],
+                          source.tokens->pages(task_.tokens.first),
+                          task_.cache_head,
+                          keys.positions,
+                          begin,
+                          end};
+    // One for each gather and each pass that follows it.
+    const Index turns =
+        (1 + ceil_div(rows_, kTileRows)) *
+        (ceil_div(kKeyBlock / kPanelWidth, wide_) + ceil_div(value_panels_, kValuePanels));
+    KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
+    // Skipping whole panels leaves each key in its lane, and so changes no bit.
+    Index first = begin / kPanelWidth * kPanelWidth;
+    for (block->locate(where, first); first < end; std::swap(block, next)) {
+      next->locate(where, first + block->count);
+      Lookahead lookahead(*next, source.caches, turns);
+      for (std::size_t i = 0; i < source.caches.size(); ++i) {
+        block->read_rows<Stored>(*source.caches[i], scratch_.converted[i], keys_[i]);
+      }
+      score(block->count, lookahead);
+      weigh(keys, first, block->count);
+      float* out = out_;
+      for (Index part = 0; part < op_.values.count; ++part) {
+        add_values(part, block->count, out, lookahead);
+        out += value_panels_of(part) * kPanelWidth;
+      }
+      first += block->count;
+    }
   }
 
   void score(Index count, Lookahead& lookahead) {
@@ -129,9 +139,9 @@ class Attender {
       const Index panels = std::min(wide_, ceil_div(count - key, kPanelWidth));
       Stored* target = panels_;
       for (Index first = key; first < key + panels * kPanelWidth; first += kPanelWidth) {
-        for (std::size_t part = 0; part < op_.parts.size(); ++part) {
-          panel_from_rows(keys_[part] + first, count - first, caches_[part]->width, target);
-          target += ceil_div(caches_[part]->width, 2) * kStepSize;
+        for (std::size_t part = 0; part < op_.queries.size(); ++part) {
+          panel_from_rows(keys_[part] + first, count - first, width_of(part), target);
+          target += steps_of(part) * kStepSize;
         }
       }
       lookahead.take_turn();
@@ -141,30 +151,29 @@ class Attender {
     }
   }
 
-  void weigh(Index first, Index count) {
+  void weigh(const AttentionTask::Keys& keys, Index first, Index count) {
     for (Index token = 0, row = 0; token < task_.tokens.count; ++token) {
-      const Index begin = std::clamp<Index>(task_.begins[token] - first, 0, count);
-      const Index end = std::clamp<Index>(task_.ends[token] - first, 0, count);
+      const Index begin = std::clamp<Index>(keys.begins[token] - first, 0, count);
+      const Index end = std::clamp<Index>(keys.ends[token] - first, 0, count);
       for (Index head = 0; head < task_.heads.count; ++head, ++row) {
         softmax_[row].add(scores_ + row * kScoreStride, begin, end, count,
                           weights_ + row * kWeightStride, out_ + row * out_stride_,
-                          op_.values->width);
+                          value_panels_ * kPanelWidth);
       }
     }
   }
 
-  void add_values(Index count, Lookahead& lookahead) {
-    const void* const* values = keys_[op_.values == caches_[0] ? 0 : cache_count_ - 1];
-    const Index steps = ceil_div(count, 2);
-    for (Index panel = 0; panel < value_panels_; panel += kValuePanels) {
-      const Index panels = std::min(kValuePanels, value_panels_ - panel);
+  void add_values(Index part, Index count, float* out, Lookahead& lookahead) {
+    const void* const* values = keys_[op_.values.first + part];
+    const Index steps = ceil_div(count, 2), end = value_panels_of(part);
+    for (Index panel = 0; panel < end; panel += kValuePanels) {
+      const Index panels = std::min(kValuePanels, end - panel);
       const Index first = panel * kPanelWidth;
-      panels_from_columns<kValuePanels>(values, count, first, op_.values->width, panels_,
+      panels_from_columns<kValuePanels>(values, count, first, value_width(part), panels_,
                                         kValuePanelSize);
       lookahead.take_turn();
-      Tile<Operand, Stored> tile{weights_,        kWeightStride, panels_,
-                                 kValuePanelSize, steps,         out_ + panel * kPanelWidth,
-                                 out_stride_};
+      Tile<Operand, Stored> tile{weights_, kWeightStride, panels_,    kValuePanelSize,
+                                 steps,    out + first,   out_stride_};
       tile.resume = true;
       multiply_rows(tile, rows_, panels, [&](Index, Index) { lookahead.take_turn(); });
     }
@@ -173,28 +182,33 @@ class Attender {
   void finish_rows() {
     for (Index row = 0; row < rows_; ++row) {
       const float total = sum_of_lanes(load(softmax_[row].totals));
-      convert(out_ + row * out_stride_, op_.values->width, 1 / total, row_of(op_.out, row));
+      const float* sums = out_ + row * out_stride_;
+      float* target = row_of(op_.out, row);
+      for (Index part = 0; part < op_.values.count; ++part) {
+        convert(sums, value_width(part), 1 / total, target);
+        sums += value_panels_of(part) * kPanelWidth;
+        target += value_width(part);
+      }
     }
   }
 
   const Attention& op_;
   const AttentionTask& task_;
   Scratch& scratch_;
-  const Paged*
-      caches_[3];  // the parts' keys, then the values unless they are the first part's keys
-  const void* keys_[3][kKeyBlock];  // the present block's rows in each
-  std::size_t cache_count_ = 0;
-  Index rows_, steps_ = 0, wide_, value_panels_, query_stride_, out_stride_;
+  const void* keys_[Attention::kMostCaches][kKeyBlock];  // the present block's rows in each cache
+  Index rows_, steps_ = 0, value_panels_ = 0, wide_, query_stride_, out_stride_;
   Operand *queries_, *weights_;
   Stored* panels_;
-  float *scores_, *out_;
+  float *scores_, *out_;  // in `out_`, each part of a value starts a panel
   Softmax* softmax_;
 };
 
 template <class Operand>
 void attend(const Attention& op, const AttentionTask& task, Scratch& scratch) {
-  bool all_bf16 = op.values->dtype == Dtype::bfloat16;
-  for (const Attention::Part& part : op.parts) all_bf16 &= part.keys->dtype == Dtype::bfloat16;
+  bool all_bf16 = true;
+  for (const Attention::Source& source : op.sources) {
+    for (const Paged* cache : source.caches) all_bf16 &= cache->dtype == Dtype::bfloat16;
+  }
   if (all_bf16) return Attender<Operand, Bf16>(op, task, scratch).run();
   Attender<Operand, Operand>(op, task, scratch).run();
 }

@@ -52,7 +52,7 @@ void score_keys_as(const Indexer& op, Range tokens, Range positions, float* cons
         panel_from_rows(rows + from, block->count - from, keys.width, panels + p * panel_size);
       }
       for (Index t = 0; t < tokens.count; ++t) {
-        if (op.tokens->positions[tokens.first + t] < first + key) continue;
+        if (op.tokens->visible(tokens.first + t) <= first + key) continue;
         const Tile<Operand, Stored> tile{
             queries + t * heads * stride, stride, panels, panel_size, steps, products,
             count * kPanelWidth};

@@ -10,6 +10,7 @@
 #include "simd/integer_products.h"
 #include "simd/products.h"
 #include "simd/rowwise.h"
+#include "simd/pooling.h"
 #include "simd/key_block.h"
 #include "simd/attention.h"
 #include "simd/indexer.h"
@@ -27,9 +28,12 @@ constexpr Kernels kKernels{
     .task_panels = task_panels,
     .sum_to_float = sum_terms<float>,
     .sum_to_double = sum_terms<double>,
+    .add_dots = add_dots,
+    .pool = pool,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .rotate = rotate,
+    .rotate_back = rotate_back,
     .store = store_row,
     .attend = attend<Operand>,
     .score_keys = score_keys<Operand>,

@@ -6,7 +6,7 @@ namespace baton::BATON_ISA {
 // Where one sequence's keys are, for one head of caches that have the same pages.
 struct KeySource {
   const Paged& cache;
-  const std::int32_t* pages;
+  List<std::int32_t> pages;
   Index head;
   const std::int32_t* positions;  // or null for 0, 1, 2, ...
   Index begin, end;               // of the keys that may be read
@@ -16,8 +16,9 @@ struct KeyBlock {
   Index indices[kKeyBlock];  // rows of the cache
   Index count;
 
+  // The keys from `first` to the next multiple of kKeyBlock.
   void locate(const KeySource& source, Index first) {
-    count = std::clamp<Index>(source.end - first, 0, kKeyBlock);
+    count = std::clamp<Index>(source.end - first, 0, kKeyBlock - first % kKeyBlock);
     const std::int32_t* positions = source.positions;
     const Index page_size = source.cache.page_size;
     Index page_end = 0, origin = 0;  // a position before page_end is in the row origin + position

@@ -152,6 +152,11 @@ inline Index task_panels(Index rows) {
   return std::max<Index>(panels_at_once(rows), 64 / kPanelWidth);
 }
 
+// In this order of operands, NaN passes through each bound.
+BATON_INLINE Floats gated(Floats up, Floats gate, float limit) {
+  return max(splat(-limit), min(splat(limit), up)) * silu(min(splat(limit), gate));
+}
+
 template <class Operand>
 void multiply_product(const Product& task, Scratch& scratch) {
   const Matrix& weight = *task.weight;
@@ -164,7 +169,7 @@ void multiply_product(const Product& task, Scratch& scratch) {
     for (Index r = rows.first; r < rows.first + rows.count; ++r) {
       for (Index c = columns.first; c < end; c += kLanes) {
         Floats value = load(sums + r * width + c);
-        if (gates) value *= silu(load(gates + r * width + c));
+        if (gates) value = gated(value, load(gates + r * width + c), task.limit);
         store(task.outputs[r] + origin + c, value, end - c);
       }
     }

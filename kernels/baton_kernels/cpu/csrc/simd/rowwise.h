@@ -1,7 +1,28 @@
-// Ops on one row at a time: norms, RoPE, and writing to the cache.
+// Ops on one row at a time: dot products, norms, RoPE, and writing to the cache.
 #pragma once
 
 namespace baton::BATON_ISA {
+
+// Several rows at once hide the latency of an addition. Each has its own sum.
+inline void add_dots(const float* x, const float* rows, Index stride, Index width,
+                     std::span<float> sums) {
+  constexpr int kRows = 4;
+  const Index count = sums.size();
+  for (Index first = 0; first < count; first += kRows) {
+    const float* own[kRows];
+    for (int r = 0; r < kRows; ++r) own[r] = rows + std::min(first + r, count - 1) * stride;
+    Floats totals[kRows] = {};
+    for (Index i = 0; i < width; i += kLanes) {
+      const Floats inputs = load(x + i, width - i);
+      BATON_UNROLL
+      for (int r = 0; r < kRows; ++r) totals[r] = fma(inputs, load(own[r] + i, width - i), totals[r]);
+    }
+    BATON_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if (first + r < count) sums[first + r] += sum_of_lanes(totals[r]);
+    }
+  }
+}
 
 // The mean of (x − centre)².
 inline float mean_square(const float* x, Index width, float centre) {
@@ -15,6 +36,7 @@ inline float mean_square(const float* x, Index width, float centre) {
 
 inline void rms_norm(const float* x, const float* weight, float eps, Index width, float* out) {
   const float factor = 1 / std::sqrt(mean_square(x, width, 0) + eps);
+  if (!weight) return convert(x, width, factor, out);
   for (Index i = 0; i < width; ++i) out[i] = x[i] * factor * weight[i];
 }
 
@@ -27,11 +49,11 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, f
   for (Index i = 0; i < width; ++i) out[i] = (x[i] - mean) * factor * weight[i] + bias[i];
 }
 
-template <int kStride>
+template <int kStride, int kDirection = 1>
 BATON_INLINE void rotate_pairs(float* first, float* second, const float* angles, Index pairs) {
   for (Index i = 0; i < pairs; ++i) {
     const float a = first[i * kStride], b = second[i * kStride];
-    const float cos = angles[i], sin = angles[pairs + i];
+    const float cos = angles[i], sin = kDirection * angles[pairs + i];
     first[i * kStride] = a * cos - b * sin;
     second[i * kStride] = b * cos + a * sin;
   }
@@ -40,6 +62,10 @@ BATON_INLINE void rotate_pairs(float* first, float* second, const float* angles,
 inline void rotate(float* x, const float* angles, Index pairs, bool interleaved) {
   if (interleaved) return rotate_pairs<2>(x, x + 1, angles, pairs);
   rotate_pairs<1>(x, x + pairs, angles, pairs);
+}
+
+inline void rotate_back(float* x, const float* angles, Index pairs) {
+  rotate_pairs<2, -1>(x, x + 1, angles, pairs);
 }
 
 // The smallest power of two that brings the values within FP8's range, as in fp8.quantise.
