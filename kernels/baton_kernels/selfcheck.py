@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton_kernels import CacheWrite, Ops, Quantised, unquantised
+from baton_kernels import CacheWrite, Compression, Ops, Quantised, unquantised
 from baton_kernels.workloads import Sizes, Workload, workloads
 
 # A GPU rounds activations to FP8, which moves a product by a few hundredths. A fault moves it by 1.
@@ -60,6 +60,8 @@ def _tensors(value: object) -> list[Tensor]:
             return [unquantised(value)]
         case CacheWrite():
             return [value.cache.values]
+        case Compression():
+            return [cache.values for cache in value.caches]
         case list() | tuple():
             return [tensor for each in value for tensor in _tensors(each)]
     return []

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from baton_kernels import (
     CacheWrite,
+    Compression,
+    Entries,
     ExpertShard,
+    HyperWeights,
     Matrix,
     Norm,
     Ops,
@@ -42,6 +46,9 @@ class Sizes:
     page_size: int = 64
     context: int = 8192
     window: int = 4096  # Mistral 7B's, since V3.2 has none
+    streams: int = 4  # these three are DeepSeek-V4's, whose entries are as wide as a latent
+    recent_entries: int = 128
+    dense_ratio: int = 128
     prefill_tokens: int = 2048
     short_prompt: int = 2048
     decode_sequences: int = 64
@@ -53,8 +60,10 @@ TOY = Sizes(
     hidden=128, heads=16, query_rank=32, latent=32, rope=8, head_width=16, index_heads=4,
     index_topk=8, experts=16, experts_per_token=2, expert_width=24, vocab=301, ranks=8,
     page_size=4, context=16, window=6, prefill_tokens=3, short_prompt=4, decode_sequences=2,
-    decode_tokens=2,
+    decode_tokens=2, streams=2, recent_entries=6, dense_ratio=8,
 )  # fmt: skip
+
+_SPARSE_RATIO = 4
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,13 @@ def workloads(ops: Ops, sizes: Sizes) -> Iterator[Workload]:
     yield prefill.select_keys()
     yield decode.select_keys()
     yield _Step(ops, sizes, "no drafts", sizes.decode_sequences, 1).select_keys()
+    yield prefill.compressed_attention(sizes.heads, ops.dtype, _SPARSE_RATIO)
+    yield single.compressed_attention(sizes.heads // sizes.ranks, ops.dtype, sizes.dense_ratio)
+    yield decode.compressed_attention(sizes.heads, fp8.DTYPE, _SPARSE_RATIO)
+    yield prefill.compression(fp8.DTYPE, _SPARSE_RATIO)
+    yield prefill.compression(ops.dtype, sizes.dense_ratio)
+    yield prefill.hyper_connection()
+    yield single.hyper_connection()
     yield from prefill.vectors()
     yield from prefill.routers()
     yield from prefill.page_copies()
@@ -237,6 +253,55 @@ class _Step:
         moved = queries.nbytes + _nbytes(keys) + 4 * self.count * s.index_topk
         return self._workload("indexer", run, self.visible * queries[0].numel(), moved, True)
 
+    def compressed_attention(self, heads: int, dtype: torch.dtype, ratio: int) -> Workload:
+        s = self.sizes
+        queries = self._activations(heads, s.latent)
+        recent = Entries(*self._entry_caches(dtype), self.tokens)
+        far_tokens = replace(self.tokens, tokens_per_entry=ratio)
+        compressed = Entries(*self._entry_caches(dtype), far_tokens)
+        seen = (s.context - self.length) // ratio
+        selected = None
+        if ratio == _SPARSE_RATIO:
+            seen = min(seen, s.index_topk // 2)
+            scores = self._random(self.count, (s.context - self.length) // ratio)
+            selected = scores.topk(seen).indices.sort().values.int()
+        operands = recent, s.recent_entries, compressed, selected, self._random(heads)
+        run = partial(self._attend_to_entries, queries, *operands, self._random(s.context, s.rope))
+        pairs = self.count * (seen + s.recent_entries)
+        entry_bytes = (_nbytes(recent.plain) + _nbytes(recent.rotated)) // self.cached
+        moved = entry_bytes * min(pairs, self.cached // ratio) + 2 * queries.nbytes
+        name = f"attention at ratio {ratio}, {heads} heads"
+        name += ", FP8 cache" if dtype == fp8.DTYPE else ""
+        return self._workload(name, run, 2 * pairs * heads * s.latent, moved)
+
+    def _attend_to_entries(self, queries: Tensor, *operands: Any) -> Tensor:
+        """On a copy, since the op overwrites its queries and a workload is run many times."""
+        return self.ops.compressed_attention(queries.clone(), *operands, 1e-6, 0.05)
+
+    def compression(self, dtype: torch.dtype, ratio: int) -> Workload:
+        s = self.sizes
+        projected = s.latent * (2 if ratio == _SPARSE_RATIO else 1)
+        states = self._cache(1, 2 * projected, torch.float32)
+        norm = Norm(self._random(s.latent), None, 1e-6)
+        caches = self._entry_caches(dtype)
+        compression = Compression(states, self._random(ratio, projected), norm, caches)
+        operands = self.tokens, self.tokens.positions, self._random(s.context, s.rope)
+        run = partial(self.ops.compress, [compression], *operands)
+        moved = states.values.nbytes // self.cached * self.count
+        return self._workload(f"compression at ratio {ratio}", run, 0, moved)
+
+    def hyper_connection(self) -> Workload:
+        n = self.sizes.streams
+        hidden = self.sizes.hidden
+        gates = n * (n + 2)
+        streams = self._activations(n, hidden)
+        fn = self._random(gates, n * hidden) / (n * hidden) ** 0.5
+        hyper = HyperWeights(fn, self._random(gates), self._random(gates), 1e-6, 20)
+        operands = streams, self._activations(hidden), self._random(self.count, gates - n), hyper
+        run = partial(self.ops.mix_norm, *operands, self._random(hidden), 1e-6, for_fp8=True)
+        moved = 2 * streams.nbytes + fn.nbytes
+        return self._workload("hyper-connection", run, self.count * fn.numel(), moved)
+
     def vectors(self) -> Iterator[Workload]:
         ops = self.ops
         s = self.sizes
@@ -274,6 +339,8 @@ class _Step:
         yield self._workload("grouped router", run, 0, logits.nbytes)
         run = partial(self.ops.route_softmax, logits, count)
         yield self._workload("softmax router", run, 0, logits.nbytes)
+        run = partial(self.ops.route_softplus, logits, self._random(self.sizes.experts), count, 1.5)
+        yield self._workload("softplus router", run, 0, logits.nbytes)
 
     def page_copies(self) -> Iterator[Workload]:
         cache = self._cache(1, self.sizes.latent, self.ops.dtype).values.view(torch.uint8)
@@ -329,6 +396,10 @@ class _Step:
 
     def _cache(self, heads: int, width: int, dtype: torch.dtype) -> Paged:
         return Paged(*self._stored((self.pages, heads, self.sizes.page_size, width), dtype))
+
+    def _entry_caches(self, dtype: torch.dtype) -> tuple[Paged, Paged]:
+        s = self.sizes
+        return self._cache(1, s.latent - s.rope, dtype), self._cache(1, s.rope, self.ops.dtype)
 
 
 def _nbytes(cache: Paged) -> int:

@@ -54,6 +54,18 @@ class _Write(NamedTuple):
 
 
 @triton.jit
+def store_vectors(
+    cache: Pointer, scales: Pointer, places: Block, x: Block, present: Block, WIDTH: tl.constexpr
+) -> None:
+    """In FP8 if the cache has scales."""
+    if scales is not None:
+        BLOCKS: tl.constexpr = (WIDTH + FP8_BLOCK - 1) // FP8_BLOCK
+        x, block_scales = scale_for_fp8(x)
+        store_rows(scales + places * BLOCKS, block_scales, present, BLOCKS)
+    store_rows(cache + places * WIDTH, x, present, WIDTH)
+
+
+@triton.jit
 def _write(
     write: _Write,
     tokens: Block,
@@ -72,11 +84,7 @@ def _write(
     if write.table is not None:
         positions = tl.load(write.positions + tokens, present, 0)
         values = rotated(values, write.table, positions, ROTARY, INTERLEAVED)
-    if write.scales is not None:
-        BLOCKS: tl.constexpr = (WIDTH + FP8_BLOCK - 1) // FP8_BLOCK
-        values, scales = scale_for_fp8(values)
-        store_rows(write.scales + places * BLOCKS, scales, present, BLOCKS)
-    store_rows(write.cache + places * WIDTH, values, present, WIDTH)
+    store_vectors(write.cache, write.scales, places, values, present, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -93,6 +93,7 @@ def experts_kernel(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     row_tile, column_tile = program_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
     # Each expert's pairs fill whole tiles. Find whose tile this is.
@@ -110,7 +111,7 @@ def experts_kernel(
     rows = tl.where(routed, pairs, 0) if tokens is None else tl.load(tokens + pairs, routed, 0)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     total = tile_product(
-        x, 0, rows, weight, up, expert, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
+        x, 0, rows, weight, up, expert, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED, LIMIT
     )
     store_tile(out, pairs, routed, 0, 1, column_tile, total, OUTPUTS)
 
@@ -141,6 +142,7 @@ def expert_product(
     up: Operand | None,
     out: Activations,
     tile: Tile,
+    limit: float,
 ) -> None:
     """Writes a row for each pair. A gated product reads x by token, and any other by pair."""
     most_pairs = len(pairs.tokens)
@@ -157,5 +159,5 @@ def expert_product(
         pairs.counts,
         EXPERTS=experts,
         PADDED_EXPERTS=padded(experts),
-        **product_constants(x, weight, up, tile),
+        **product_constants(x, weight, up, tile, limit),
     )

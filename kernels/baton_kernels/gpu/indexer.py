@@ -37,6 +37,7 @@ def index_scores_kernel(
     weight_stride: Scalar,
     query_strides: tl.tuple,
     PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -53,6 +54,7 @@ def index_scores_kernel(
     for offset in tl.static_range(TOKENS - 1):
         token = tl.minimum(first_token + offset, end_token - 1)
         count = tl.maximum(count, tl.load(positions + token) + 1)
+    count //= RATIO
     start, end = split_range(count, KEYS)
     if (first_token == end_token) | (count <= selected) | (start >= end):
         return
@@ -99,7 +101,7 @@ def select_keys(
     for rows, part in token_slices(tokens, 4 * context, SCORE_BYTES):
         scores = queries.new_empty(len(part.positions), context, dtype=torch.float32)
         _score(target, queries[rows], head_weights[rows], keys, part, count, scores)
-        top_k(target, scores, out[rows], part.positions)
+        top_k(target, scores, out[rows], part)
         del scores  # before the next slice's are allocated
     return out
 
@@ -141,6 +143,7 @@ def _score(
         head_weights.stride(0),
         queries.stride()[:2],
         PAGE=keys.page_size,
+        RATIO=tokens.tokens_per_entry,
         HEADS=heads,
         PADDED_HEADS=padded_heads,
         WIDTH=width,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 import torch
 from torch import Tensor
@@ -18,16 +19,22 @@ from baton_kernels.gpu import (
     vectors,
 )
 from baton_kernels.gpu.cache_writes import write_caches
+from baton_kernels.gpu.compressed_attention import compressed_attention
+from baton_kernels.gpu.compression import compress
 from baton_kernels.gpu.expanded_attention import expanded_attention, read_latents
 from baton_kernels.gpu.experts import SortedPairs, expert_product, sort_pairs
 from baton_kernels.gpu.matrices import Operand
 from baton_kernels.gpu.pages import copy_pages
+from baton_kernels.gpu.streams import merge_streams, update_streams
 from baton_kernels.gpu.sums import sum_rows
 from baton_kernels.gpu.target import Target, cdiv
 from baton_kernels.grouped import Grouped
 from baton_kernels.operands import (
     CacheWrite,
+    Compression,
+    Entries,
     ExpertShard,
+    HyperWeights,
     Matrix,
     Norm,
     Paged,
@@ -129,10 +136,10 @@ class TritonOps(Ops):
         )
         return out
 
-    def swiglu(self, x: Activations, gate: Matrix, up: Matrix) -> Tensor:
+    def swiglu(self, x: Activations, gate: Matrix, up: Matrix, limit: float = inf) -> Tensor:
         inputs = self._input_operand(x, gate, up)
         weights = Operand.of_weight(gate), Operand.of_weight(up)
-        return products.product(self.target, inputs, *weights, self.dtype)[:, 0]
+        return products.product(self.target, inputs, *weights, self.dtype, limit)[:, 0]
 
     def _input_operand(self, x: Activations, weight: Matrix, up: Matrix | None) -> Operand:
         """Gate and up share one input, which is FP8 only if they both are."""
@@ -174,6 +181,23 @@ class TritonOps(Ops):
         quantises = for_fp8 and self._multiplies_in_fp8
         return vectors.add_norm(self.target, x, update, factor, weight, eps, quantises=quantises)
 
+    def mix_norm(
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        mixing: Tensor | None,
+        hyper: HyperWeights,
+        weight: Tensor,
+        eps: float,
+        *,
+        for_fp8: bool = False,
+    ) -> tuple[Tensor, Tensor, Activations]:
+        quantises = for_fp8 and self._multiplies_in_fp8
+        streams, partials = update_streams(self.target, streams, update, mixing, hyper.fn)
+        return streams, *merge_streams(
+            self.target, streams, partials, hyper, weight, eps, quantises=quantises
+        )
+
     def sum_rows(
         self, rows: Tensor, places: Tensor | None, dtype: torch.dtype, addend: Tensor | None = None
     ) -> Tensor:
@@ -197,6 +221,12 @@ class TritonOps(Ops):
 
     def write_caches(self, slots: Tensor, writes: Sequence[CacheWrite]) -> None:
         write_caches(self.target, slots, writes)
+
+    def compress(
+        self, compressions: Sequence[Compression], tokens: TokenMap, slots: Tensor, table: Tensor
+    ) -> None:
+        for compression in compressions:
+            compress(self.target, compression, _dense(tokens), slots, table)
 
     def copy_pages(
         self, caches: Sequence[Tensor], pages: Tensor, data: Tensor, *, gather: bool
@@ -240,6 +270,24 @@ class TritonOps(Ops):
             _dense(tokens),
             None if selected is None else selected.contiguous(),
             scale,
+        )
+
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        recent: Entries,
+        window: int,
+        compressed: Entries | None,
+        selected: Tensor | None,
+        sinks: Tensor,
+        table: Tensor,
+        eps: float,
+        scale: float,
+    ) -> Tensor:
+        recent = replace(recent, tokens=_dense(recent.tokens))
+        selected = None if selected is None else selected.contiguous()
+        return compressed_attention(
+            self.target, queries, recent, window, compressed, selected, sinks, table, eps, scale
         )
 
     def expands(self, tokens: int, key_count: int, longest: int) -> bool:
@@ -293,6 +341,17 @@ class TritonOps(Ops):
             scale=scale,
         )
 
+    def route_softplus(
+        self, logits: Tensor, bias: Tensor, count: int, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return routers.route_softplus(self.target, logits, count, scale, bias=bias)
+
+    def route_hashed(
+        self, logits: Tensor, table: Tensor, tokens: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        count = table.shape[1]
+        return routers.route_softplus(self.target, logits, count, scale, table=table, tokens=tokens)
+
     def experts(
         self,
         x: Activations,
@@ -303,19 +362,20 @@ class TritonOps(Ops):
         down: Matrix,
         dtype: torch.dtype | None = None,
         shard: ExpertShard | None = None,
+        limit: float = inf,
     ) -> Tensor:
         """Each expert's output is rounded. They are summed in float32, in `chosen` order."""
         held = gate.shape[0]
         shard = shard or ExpertShard(0, held)
         if shard.pairs is None:
-            most_pairs = len(chosen) * min(chosen.shape[1], held)
+            most_pairs = chosen.numel()
             rows_each = cdiv(chosen.numel(), shard.total)
         else:
             most_pairs = shard.pairs
             rows_each = cdiv(shard.pairs, held)
         own = range(shard.first, shard.first + held)
         pairs = sort_pairs(self.target, chosen, own, most_pairs)
-        inner = self._expert_product(x, pairs, rows_each, gate, up, reader=down)
+        inner = self._expert_product(x, pairs, rows_each, gate, up, limit, reader=down)
         terms = unquantised(self._expert_product(inner, pairs, rows_each, down))
         return sum_rows(self.target, terms, pairs.places, dtype or self.dtype, weights=weights)
 
@@ -326,6 +386,7 @@ class TritonOps(Ops):
         rows_each: int,
         weight: Matrix,
         up: Matrix | None = None,
+        limit: float = inf,
         reader: Matrix | None = None,
     ) -> Activations:
         """`reader` is the matrix that will multiply the result."""
@@ -342,7 +403,7 @@ class TritonOps(Ops):
             )
         inputs = self._input_operand(x, weight, up)
         up_weights = Operand.of_weight(up) if up else None
-        expert_product(self.target, inputs, pairs, weights, up_weights, out, tile)
+        expert_product(self.target, inputs, pairs, weights, up_weights, out, tile, limit)
         return out
 
     # Sampling

@@ -5,7 +5,7 @@ float32 total, which also keeps Hopper's short FP8 accumulator from drifting ove
 `Grouped` weights are unpacked to the type of the activations, and their factors scale the total.
 """
 
-from math import gcd, lcm
+from math import gcd, inf, lcm
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -117,6 +117,7 @@ def tile_product(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     GATED: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
+    LIMIT: tl.constexpr,  # on both factors of a gated product, or None
 ) -> Block:
     """x·weightᵀ, or silu(x·weightᵀ) ⊙ x·upᵀ: float32 [rows, columns]. Every index must exist."""
     total = _start(weight, rows, columns)
@@ -130,7 +131,11 @@ def tile_product(
             up_total = _accumulate(up_total, a, a_scales, up, group, columns, step, DEPTH, STEP)
     total = _finish(total, weight, group, columns)
     if GATED:
-        total *= tl.sigmoid(total) * _finish(up_total, up, group, columns)
+        up_total = _finish(up_total, up, group, columns)
+        if LIMIT is not None:
+            total = tl.minimum(total, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+            up_total = tl.clamp(up_total, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        total *= tl.sigmoid(total) * up_total
     return total
 
 
@@ -182,6 +187,7 @@ def product_kernel(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     row_tile, column_tile = program_tile((OUTPUTS + COLUMNS - 1) // COLUMNS)
     group = tl.program_id(1).to(tl.int64)
@@ -189,8 +195,9 @@ def product_kernel(
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # Edge tiles wrap round and compute some values twice, which keeps masks out of the loop.
+    columns %= OUTPUTS
     total = tile_product(
-        x, group, rows % tokens, weight, up, group, columns % OUTPUTS, DEPTH, STEP, STAGES, GATED
+        x, group, rows % tokens, weight, up, group, columns, DEPTH, STEP, STAGES, GATED, LIMIT
     )
     store_tile(out, rows, rows < tokens, group, groups, column_tile, total, OUTPUTS)
 
@@ -224,8 +231,8 @@ def quantising_tile(target: Target, rows: int, weight: Operand, dtype: torch.dty
 
 
 def product_constants(
-    x: Operand, weight: Operand, up: Operand | None, tile: Tile
-) -> dict[str, int]:
+    x: Operand, weight: Operand, up: Operand | None, tile: Tile, limit: float
+) -> dict[str, float | None]:
     outputs = weight.data.shape[1]
     depth = x.data.shape[2]
     is_unquantised = weight.scales is None and (up is None or up.scales is None)
@@ -234,7 +241,8 @@ def product_constants(
     options = tile.options
     if weight.is_grouped:  # with no stated limit, ptxas spills a few bytes to stay at 128
         options["maxnreg"] = _MOST_REGISTERS
-    return {"OUTPUTS": outputs, "DEPTH": depth, "GATED": up is not None, **shape, **options}
+    gating = {"GATED": up is not None, "LIMIT": None if limit == inf else float(limit)}
+    return {"OUTPUTS": outputs, "DEPTH": depth, **gating, **shape, **options}
 
 
 def depth_splits(target: Target, tokens: int, weight: Matrix, dtype: torch.dtype) -> int:
@@ -252,20 +260,31 @@ def depth_splits(target: Target, tokens: int, weight: Matrix, dtype: torch.dtype
 
 
 def product(
-    target: Target, x: Operand, weight: Operand, up: Operand | None, dtype: torch.dtype
+    target: Target,
+    x: Operand,
+    weight: Operand,
+    up: Operand | None,
+    dtype: torch.dtype,
+    limit: float = inf,
 ) -> Tensor:
     """Each group of x by its own weight, or its own gate and up: [tokens, groups, outputs]."""
     groups, tokens, _ = x.data.shape
     tile = product_tile(target, tokens, x.data.dtype, weight, gated=up is not None)
     out: Tensor = x.data.new_empty(tokens, groups, weight.data.shape[1], dtype=dtype)
-    launch_product(target, x, weight, up, out, tile)
+    launch_product(target, x, weight, up, out, tile, limit)
     return out
 
 
 def launch_product(
-    target: Target, x: Operand, weight: Operand, up: Operand | None, out: Activations, tile: Tile
+    target: Target,
+    x: Operand,
+    weight: Operand,
+    up: Operand | None,
+    out: Activations,
+    tile: Tile,
+    limit: float = inf,
 ) -> None:
     groups, tokens, _ = x.data.shape
     grid = cdiv(tokens, tile.rows) * cdiv(weight.data.shape[1], tile.columns), groups
-    constants = product_constants(x, weight, up, tile)
+    constants = product_constants(x, weight, up, tile, limit)
     target.launch(product_kernel, grid, x, weight, up, Output.of(out), tokens, **constants)

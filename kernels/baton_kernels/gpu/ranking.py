@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton_kernels.gpu.numerics import Block, Pointer, Scalar
 from baton_kernels.gpu.target import Target
+from baton_kernels.operands import TokenMap
 
 LAST_INDEX = tl.constexpr(2**31 - 1)
 _CHUNK = 4096
@@ -55,21 +56,22 @@ def kth_highest(
     return prefix, k
 
 
-@triton.jit(do_not_specialize=["last_columns", "width", "count"])
+@triton.jit(do_not_specialize=["positions", "width", "count"])
 def top_k_kernel(
     scores: Pointer,
-    last_columns: Pointer,
+    positions: Pointer,
     out: Pointer,
     row_stride: Scalar,
     width: Scalar,
     count: Scalar,
+    RATIO: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, CHUNK)
     scores += row * row_stride
     out += row * count
-    length = width if last_columns is None else tl.load(last_columns + row) + 1
+    length = width if positions is None else (tl.load(positions + row) + 1) // RATIO
     if length <= count:
         for first in range(0, count, CHUNK):
             indices = first + lanes
@@ -94,21 +96,22 @@ def top_k_kernel(
         level += totals & 0xFFFF
 
 
-def top_k(target: Target, scores: Tensor, out: Tensor, last_columns: Tensor | None = None) -> None:
+def top_k(target: Target, scores: Tensor, out: Tensor, tokens: TokenMap | None = None) -> None:
     """Fill int32 `out` [rows, k] with the columns of the best scores: ascending, then −1.
 
-    A row ends at its entry in `last_columns`. If it has no more than k scores, none is read.
+    A row ends with what its token sees. If it has no more than k scores, none is read.
     """
     assert scores.dtype == torch.float32
     target.launch(
         top_k_kernel,
         (len(scores),),
         scores,
-        last_columns,
+        tokens.positions if tokens else None,
         out,
         scores.stride(0),
         scores.shape[1],
         out.shape[1],
+        RATIO=tokens.tokens_per_entry if tokens else None,
         **row_options(scores.shape[1]),
     )
 

@@ -91,6 +91,48 @@ def route_grouped_kernel(
     tl.store(weights + token * COUNT + slots, scores * scale, filled)
 
 
+@triton.jit
+def _root_softplus(x: Block) -> Block:
+    """A GPU's logarithm is coarse near 1, so a small y takes the series of log(1 + y)."""
+    y = tl.exp(-tl.abs(x))
+    log1p = tl.where(y < 0.03, y * (1 - y * (1 / 2 - y * (1 / 3 - y / 4))), tl.log(1 + y))
+    return tl.sqrt(tl.maximum(x, 0.0) + log1p)
+
+
+@triton.jit(do_not_specialize=["tokens", "token_stride"])
+def route_softplus_kernel(
+    logits: Pointer,
+    chosen: Pointer,
+    weights: Pointer,
+    row_stride: Scalar,
+    bias: Pointer,  # or None, and then each token's row of the table names its experts
+    table: Pointer,
+    tokens: Pointer,
+    token_stride: Scalar,
+    scale: Scalar,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    COUNT: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    logits += token * row_stride
+    slots = tl.arange(0, SLOTS)
+    filled = slots < COUNT
+    if bias is None:
+        best = tl.load(table + tl.load(tokens + token * token_stride) * COUNT + slots, filled, 0)
+    else:
+        experts = tl.arange(0, PADDED)
+        real = experts < EXPERTS
+        biased = _root_softplus(tl.load(logits + experts, real, 0.0))
+        biased += tl.load(bias + experts, real, 0.0)
+        best = _best(tl.where(real, sort_key(biased, experts), -1), COUNT, SLOTS)
+
+    scores = _root_softplus(tl.load(logits + best, filled, -INFINITY))
+    tl.store(chosen + token * COUNT + slots, best, filled)
+    tl.store(weights + token * COUNT + slots, scores / (tl.sum(scores) + 1e-20) * scale, filled)
+
+
 def route_softmax(target: Target, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     chosen, weights = _outputs(logits, count)
     target.launch(
@@ -137,6 +179,39 @@ def route_grouped(
         PADDED_MEMBERS=padded(members),
         KEPT_GROUPS=kept_groups,
         NORMALISE=normalise,
+        COUNT=count,
+        SLOTS=padded(count),
+        num_warps=1,
+    )
+    return chosen, weights
+
+
+def route_softplus(
+    target: Target,
+    logits: Tensor,
+    count: int,
+    scale: float,
+    *,
+    bias: Tensor | None = None,
+    table: Tensor | None = None,
+    tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """By score and `bias`, or else by the rows of `table` that `tokens` name."""
+    chosen, weights = _outputs(logits, count)
+    target.launch(
+        route_softplus_kernel,
+        (len(logits),),
+        logits,
+        chosen,
+        weights,
+        logits.stride(0),
+        bias,
+        table,
+        tokens,
+        None if tokens is None else tokens.stride(0),
+        float(scale),
+        EXPERTS=logits.shape[1],
+        PADDED=padded(logits.shape[1]),
         COUNT=count,
         SLOTS=padded(count),
         num_warps=1,

@@ -36,7 +36,10 @@ def normalised(x: Block, weight: Pointer, bias: Pointer, eps: Scalar, WIDTH: tl.
     real = columns < WIDTH
     if bias is not None:
         x = tl.where(real, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None] * tl.load(weight + columns, real, 0.0)
+    factors = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+    if weight is not None:
+        factors *= tl.load(weight + columns, real, 0.0)
+    x *= factors
     if bias is not None:
         x += tl.load(bias + columns, real, 0.0)
     return x
@@ -44,11 +47,18 @@ def normalised(x: Block, weight: Pointer, bias: Pointer, eps: Scalar, WIDTH: tl.
 
 @triton.jit
 def rotated(
-    x: Block, table: Pointer, positions: Block, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr
+    x: Block,
+    table: Pointer,
+    positions: Block,
+    ROTARY: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    FIRST: tl.constexpr = 0,
+    BACKWARDS: tl.constexpr = False,
 ) -> Block:
+    """Only the ROTARY columns from FIRST on turn."""
     HALF: tl.constexpr = ROTARY // 2
-    columns = tl.arange(0, x.shape[1])[None, :]
-    turns = columns < ROTARY
+    columns = tl.arange(0, x.shape[1])[None, :] - FIRST
+    turns = (columns >= 0) & (columns < ROTARY)
     if INTERLEAVED:
         pair = columns // 2
         leads = columns % 2 == 0
@@ -60,13 +70,38 @@ def rotated(
     angles = table + positions[:, None] * ROTARY + pair
     cos = tl.load(angles, turns, 1.0)
     sin = tl.load(angles + HALF, turns, 0.0)
-    return x * cos + tl.gather(x, tl.broadcast_to(partner, x.shape), 1) * tl.where(leads, -sin, sin)
+    partners = tl.gather(x, tl.broadcast_to(FIRST + tl.where(turns, partner, columns), x.shape), 1)
+    return x * cos + partners * tl.where(leads != BACKWARDS, -sin, sin)
 
 
 @triton.jit
 def program_rows(count: Scalar, ROWS: tl.constexpr) -> tuple[Block, Block]:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, rows < count
+
+
+@triton.jit
+def store_norm(
+    values: Block,
+    weight: Pointer,
+    eps: Scalar,
+    out: Pointer,
+    quantised: Pointer,
+    scales: Pointer,
+    scale_stride: Scalar,
+    rows: Block,
+    present: Block,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The RMS norm of the rows, and its FP8 form too unless `quantised` is None."""
+    values = rounded(normalised(values, weight, None, eps, WIDTH), out.dtype.element_ty)
+    store_rows(out + rows * WIDTH, values, present, WIDTH)
+    if quantised is not None:
+        values, block_scales = scale_for_fp8(values)
+        store_rows(quantised + rows * WIDTH, values, present, WIDTH)
+        blocks = tl.arange(0, block_scales.shape[1])[None, :]
+        real = present[:, None] & (blocks * FP8_BLOCK < WIDTH)
+        tl.store(scales + blocks * scale_stride + rows[:, None], block_scales, real)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -94,14 +129,7 @@ def norm_kernel(
         addends = load_rows(update + rows * update_stride, present, WIDTH, PADDED).to(tl.float32)
         values = rounded(values + factor * addends, out.dtype.element_ty)
         store_rows(total + rows * WIDTH, values, present, WIDTH)
-    values = rounded(normalised(values, weight, None, eps, WIDTH), out.dtype.element_ty)
-    store_rows(out + rows * WIDTH, values, present, WIDTH)
-    if quantised is not None:
-        values, block_scales = scale_for_fp8(values)
-        store_rows(quantised + rows * WIDTH, values, present, WIDTH)
-        blocks = tl.arange(0, block_scales.shape[1])[None, :]
-        real = present[:, None] & (blocks * FP8_BLOCK < WIDTH)
-        tl.store(scales + blocks * scale_stride + rows[:, None], block_scales, real)
+    store_norm(values, weight, eps, out, quantised, scales, scale_stride, rows, present, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -114,6 +142,7 @@ def rope_kernel(
     head_stride: Scalar,
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    BACKWARDS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -122,7 +151,8 @@ def rope_kernel(
     tokens = rows // HEADS
     starts = x + tokens * token_stride + rows % HEADS * head_stride
     values = load_rows(starts, present, WIDTH, PADDED).to(tl.float32)
-    values = rotated(values, table, tl.load(positions + tokens, present, 0), WIDTH, INTERLEAVED)
+    own_positions = tl.load(positions + tokens, present, 0)
+    values = rotated(values, table, own_positions, WIDTH, INTERLEAVED, BACKWARDS=BACKWARDS)
     store_rows(starts, values, present, WIDTH)
 
 
@@ -182,7 +212,7 @@ def add_norm(
     return total, out if quantised is None else replace(quantised, original=out)
 
 
-def rotate_(target: Target, x: Tensor, rotation: Rotation) -> None:
+def rotate_(target: Target, x: Tensor, rotation: Rotation, *, backwards: bool = False) -> None:
     tokens, heads, _ = x.shape
     grid, tiling = row_tiling(tokens * heads, rotation.table.shape[1])
     target.launch(
@@ -196,6 +226,7 @@ def rotate_(target: Target, x: Tensor, rotation: Rotation) -> None:
         x.stride(1),
         HEADS=heads,
         INTERLEAVED=rotation.interleaved,
+        BACKWARDS=backwards,
         **tiling,
     )
 

@@ -59,6 +59,7 @@ class CompressionOps(CacheOps):
 
         One softmax covers a head's float32 sink logit [heads], which has no value, the last
         `window` recent entries, and the compressed entries that are `selected`, or else visible.
+        A selection is as `select_keys` returns it, so it is padded only if too few are visible.
         Nothing before the window of a sequence's earliest token is read.
         """
         angles = table[recent.tokens.positions]

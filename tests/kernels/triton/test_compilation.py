@@ -21,6 +21,7 @@ from tests.support.mesh import BATON
 
 MATRIX_KERNELS = {
     "attention",
+    "compressed_attention",
     "expanded_attention",
     "experts",
     "index_scores",
