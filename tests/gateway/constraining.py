@@ -24,7 +24,9 @@ from tests.gateway.samples import CALL_FORMATS, function
 
 # V4's tokenizer is DeepSeek's own. V3.2's differs in that it flags ｜DSML｜ as special.
 VOCABULARIES = ("small", "deepseek", "deepseek-flagged")
-PLACES = ("response_format", *CALL_FORMATS)  # where a schema can stand
+TAGGED_FORMATS = ("glm47", "kimi_k2")  # their tags are tokens that DeepSeek's vocabulary lacks
+# Where a schema can stand.
+PLACES = ("response_format", *(name for name in CALL_FORMATS if name not in TAGGED_FORMATS))
 
 
 def vocabulary_fixture(*names):
@@ -33,6 +35,8 @@ def vocabulary_fixture(*names):
         if request.param == "small":
             return small_vocabulary()
         public_data = request.getfixturevalue("public_data")
+        if request.param == "tagged":
+            return tagged_vocabulary(public_data)
         return deepseek_vocabulary(public_data, request.param == "deepseek-flagged")
 
     return vocabulary
@@ -48,6 +52,22 @@ def deepseek_vocabulary(public_data, flags_dsml):
     tokenizer = json.loads((public_data / "deepseek-v4" / "tokenizer.json").read_bytes())
     for token in tokenizer["added_tokens"]:
         token["special"] |= flags_dsml and token["content"] == "｜DSML｜"
+    return _vocabulary_of(tokenizer, public_data)
+
+
+@cache
+def tagged_vocabulary(public_data):
+    """DeepSeek's, with a token for each tag of GLM's and Kimi's, as their own have."""
+    tokenizer = json.loads((public_data / "deepseek-v4" / "tokenizer.json").read_bytes())
+    spare = [token for token in tokenizer["added_tokens"] if "place▁holder" in token["content"]]
+    tags = [tag for name in TAGGED_FORMATS for tag in CALL_FORMATS[name].control_tokens]
+    for token, tag in zip(spare, tags, strict=False):
+        tokenizer["model"]["vocab"].pop(token["content"], None)
+        token.update(content=tag, special=tag.startswith("<|"))
+    return _vocabulary_of(tokenizer, public_data)
+
+
+def _vocabulary_of(tokenizer, public_data):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
@@ -112,7 +132,8 @@ class Vocabulary:
         rng = random.Random(seed)
         tokens = []
         constraint = constraint or self.compile(plan)
-        closing_tag = self.encode("</｜DSML｜")
+        is_glm = plan.output_options.syntax.call_format is CALL_FORMATS["glm47"]
+        closing_tag = self.encode("</arg_value>" if is_glm else "</｜DSML｜")
         while not constraint.finished:
             if len(tokens) >= most:
                 return None

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 import time
 from pathlib import Path
@@ -9,20 +10,26 @@ from pathlib import Path
 from baton_gateway.events import CallEnd, CallStart, Piece, Reply
 from baton_gateway.output.parser import Parser, Syntax
 from baton_gateway.reasoning import THINK_TAGS
-from baton_gateway.request import Tool
+from baton_gateway.request import Call, Tool
 from tests.gateway.samples import CALL_FORMATS
 
 CASES_FILE = Path(__file__).parent / "data" / "parser-cases.jsonl"
 CASES = [json.loads(line) for line in CASES_FILE.read_bytes().splitlines()]
 
 _JSON_CALL = '{"name": "read_file", "arguments": {"path": "a \\" b", "limit": [1, {}]}}'
+_CALL = Call("", "read_file", {"path": "a b", "limit": 40})
 _SEEDS = [
     *CASES,
     CASES[0] | {"format": "hermes", "output": f"Hm.\n<tool_call>\n{_JSON_CALL}\n</tool_call>" * 2},
+    *(
+        CASES[0] | {"format": name, "output": CALL_FORMATS[name].write([_CALL, _CALL])}
+        for name in ("deepseekv4", "glm47", "kimi_k2")
+    ),
     CASES[0] | {"format": "granite", "output": f"<|tool_call|>[{_JSON_CALL}, {_JSON_CALL}]"},
     CASES[0]
     | {"format": "granite", "output": '<tool_call>[{"arguments": {}, "name": "read_file"}]'},
 ]
+_DSML_WITHOUT_CONTENT = re.compile(r"</｜DSML｜[^<>]*>|<｜DSML｜\w*calls>|</\w*calls>")
 _NOISE = [
     *"<>/\\\"'{}[],:=`\n \t\x00é🚀｜",
     *("```", "```json\n", "<think>", "</think>", "｜DSML｜", "</parameter>", "\\ud83d", "1e999"),
@@ -69,7 +76,7 @@ def _mangle(text, rng):
 
 
 def check(seed):
-    """Nothing crashes, splits change nothing, and a reply without calls loses no character."""
+    """Nothing crashes, splits change nothing, and a reply without calls loses no text."""
     rng = random.Random(seed)
     case = rng.choice(_SEEDS)
     syntax = Syntax(
@@ -85,11 +92,11 @@ def check(seed):
     assert parse(syntax, output, truncated) == whole, (seed, output)
     assert parse(syntax, split(output, rng), truncated) == whole, (seed, output)
     if not (calls or truncated):
-        assert _words(reasoning) + _words(content) == _words(output) or "think>" in output, seed
+        assert _words(reasoning + content) == _words(output) or "think>" in output, seed
 
 
 def _words(text):
-    return "".join(text.split())
+    return _DSML_WITHOUT_CONTENT.sub("", "".join(text.split()))
 
 
 if __name__ == "__main__":

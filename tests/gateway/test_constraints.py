@@ -12,12 +12,15 @@ from tests.gateway.samples import CALL_FORMATS, SCHEMAS, function
 
 TOOLS = [function(name, schema, strict=True) for name, schema in SCHEMAS.items()]
 SMALL = small_vocabulary()
-# Each format on the small vocabulary, and DeepSeek's formats on its own.
+# Each format on the small vocabulary, and on one with its own control tokens.
 PAIRS = [
     *(("small", name) for name in CALL_FORMATS),
     ("deepseek", "deepseekv32"),
     ("deepseek-flagged", "deepseekv32"),
+    ("deepseek", "deepseekv4"),
     ("deepseek", "deepseekv31"),
+    ("tagged", "glm47"),
+    ("tagged", "kimi_k2"),
 ]
 
 vocabulary = vocabulary_fixture(*VOCABULARIES)

@@ -3,8 +3,12 @@
 import pytest
 
 from baton_core.errors import RequestError
-from tests.gateway.constraining import PLACES, deepseek_vocabulary, written
+from baton_gateway.output.parser import Syntax
+from baton_gateway.request import Tool
+from tests.gateway import fuzz
+from tests.gateway.constraining import PLACES, deepseek_vocabulary, tagged_vocabulary, written
 from tests.gateway.generated_schemas import CASES
+from tests.gateway.samples import CALL_FORMATS
 
 # When strict, with the keyword to blame. docs/structured-output.md lists them too.
 REFUSED = {"pydantic-set": "uniqueItems", "zod4-duration": "pattern"}
@@ -20,7 +24,15 @@ def check(vocabulary, case, place, strict):
     for value in case["valid"]:
         assert vocabulary.accepts(plan, written(place, {"v": value})), (place, strict, value)
     for value in case["invalid"] if strict else ():
-        assert not vocabulary.accepts(plan, written(place, {"v": value})), (place, value)
+        text = written(place, {"v": value})
+        if place != "glm47" or _is_read_back(text, case["schema"], value):
+            assert not vocabulary.accepts(plan, text), (place, value)
+
+
+def _is_read_back(text, schema, value):
+    """GLM writes 1 and "1" alike, and the parser takes the one that the schema allows."""
+    syntax = Syntax(CALL_FORMATS["glm47"], [Tool({"name": "f", "parameters": schema})])
+    return fuzz.parse(syntax, [text])[2] == [("f", {"v": value})]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
@@ -30,3 +42,4 @@ def test_valid_values_are_admitted_and_invalid_ones_blocked(public_data, case):
     check(vocabulary, case, "deepseekv32", strict=True)
     check(vocabulary, case, "response_format", strict=True)
     check(vocabulary, case, PLACES[number % len(PLACES)], strict=False)
+    check(tagged_vocabulary(public_data), case, "glm47", strict=True)

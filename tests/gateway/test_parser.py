@@ -32,7 +32,7 @@ V31 = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>read_file<｜tool�
 
 
 def parse(name, output, *, thinking=False, truncated=False, constrained=False):
-    syntax = Syntax(CALL_FORMATS[name], TOOLS, THINK_TAGS, thinking, constrained)
+    syntax = Syntax(CALL_FORMATS[name], TOOLS, THINK_TAGS, thinking, constrained=constrained)
     whole = fuzz.parse(syntax, [output], truncated)
     assert fuzz.parse(syntax, output, truncated) == whole
     return whole
@@ -230,6 +230,8 @@ def test_mangled_output_breaks_nothing():
         ("deepseekv32", "", "\n<function_calls>\n<invoke "),
         ("deepseekv32", "", dsml("a")),
         ("deepseekv32", "<｜DSML｜function_calls>", " "),
+        ("glm47", "<tool_call>read_file<arg_key>path</arg_key><arg_value>", "</arg_value>a"),
+        ("kimi_k2", "", "<|tool_call_begin|>x"),
         ("hermes", "", '<tool_call>{"a": "'),
         ("deepseekv31", V31 + "{", " "),
     ],
@@ -249,7 +251,7 @@ def test_work_is_linear_in_the_output(name, head, unit, thinking):
     assert calls_made(400) < 4.2 * calls_made(100)
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", sorted(CALL_FORMATS.keys() - {"kimi_k2"}))  # it has none
 def test_a_description_shows_every_tool_and_the_syntax_that_is_read(name):
     tools = [Tool(function(each, SCHEMAS[each])["function"]) for each in ("choices", "nested")]
     description = CALL_FORMATS[name].describe([*tools, Tool({"name": "100% {bare}"})])

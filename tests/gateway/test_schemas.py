@@ -11,6 +11,7 @@ import pytest
 from baton_core.errors import RequestError
 from baton_gateway.grammars import budget, rewriting, schemas
 from baton_gateway.grammars.formats import FORMATS
+from baton_gateway.grammars.value_types import value_types
 from tests.gateway import schema_fuzz
 from tests.gateway.constraining import (
     VOCABULARIES,
@@ -233,17 +234,15 @@ def test_every_walk_of_a_schema_counts_against_the_limit():
 def test_the_parser_s_questions_of_a_schema_take_bounded_work():
     looked_at = []
 
-    class Endless(list):
-        def __iter__(self):
-            while True:
-                looked_at.append(1)
-                assert len(looked_at) < 600
-                yield self[0]
+    class Counted(dict):
+        def get(self, key, default=None):
+            looked_at.append(key)
+            return super().get(key, default)
 
-    recursive = {"$defs": {"a": {"anyOf": Endless([{"$ref": "#/$defs/a"}])}}}
-    assert schemas.types({"$ref": "#/$defs/a"}, recursive) == set()
-    assert schemas.types({"type": Endless(["null"])}, {}) == set()
-    assert len(looked_at) > 500
+    recursive = {"$defs": {"a": Counted(anyOf=[{"$ref": "#/$defs/a"}] * 4)}}
+    assert value_types({"$ref": "#/$defs/a"}, recursive) == schemas.TYPES
+    assert value_types({"anyOf": [Counted(type="null")] * 10_000}, {}) == schemas.TYPES
+    assert 100 < len(looked_at) < 1000
 
 
 def _parses(parse, text):

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -50,7 +51,7 @@ class CallCollector:
         self.schema = tool.parameters if tool else {}
         self._fragments = []
         self._streams = None
-        self._events.append(CallStart(f"call_{secrets.token_hex(12)}", name))
+        self._events.append(CallStart(_new_call_id(), name))
         return True
 
     def write(self, fragment: str) -> None:
@@ -95,6 +96,11 @@ class CallCollector:
         if self._may_be_wrapper(key) and isinstance(inner, dict):
             return inner if inner.keys() <= schemas.properties(self.schema).keys() else None
         return None
+
+
+def _new_call_id() -> str:
+    """V4's prompts list past calls by id, so ids sort in the order that the model wrote them."""
+    return f"call_{time.time_ns():016x}{secrets.token_hex(4)}"
 
 
 class CallFormat(ABC):

@@ -24,16 +24,18 @@ from baton_gateway.request import Schema, Tool
 
 _UNFIT_FOR_A_TAG = re.compile(r"^$|</?arg_(key|value)>")
 _ANY_NAME = r"/[^<\n]+/"
+_NO_TEXT = "(/a/ & /b/)"
 _SPACE = r"[ \t\r\n]*"
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
-# All the JSON of each type, and some more.
+# All the JSON of each type, and more. The lexer never backs up, so it must know from the first
+# character if a value is a raw string or JSON of several lexemes.
 _JSON_PATTERNS = {
-    "string": f'"(?s:.*)"{_SPACE}',
+    "string": '"(?s:.*)',
     "boolean": f"(?:true|false){_SPACE}",
     "integer": _INTEGER + _SPACE,
     "number": rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?{_SPACE}",
-    "array": rf"\[(?s:.*)\]{_SPACE}",
-    "object": rf"\{{(?s:.*)\}}{_SPACE}",
+    "array": r"\[(?s:.*)",
+    "object": r"\{(?s:.*)",
     "null": f"null{_SPACE}",
 }
 
@@ -84,6 +86,9 @@ class _Arguments:
                 continue
             branch = {} if branch is True else branch
             text = raw_text(branch, without=CLOSE_VALUE)
+            if text and not branch and allowed == schemas.TYPES:  # any text is read as some value
+                yield self._lark.text(text, then=CLOSE_VALUE)
+                continue
             if text and "string" in allowed:
                 yield self._raw_string(text, branch, read_as_json)
             has_strings = "string" in value_types(branch, self._document, budget)
@@ -101,8 +106,10 @@ class _Arguments:
             any_json = "|".join(_JSON_PATTERNS[each] for each in sorted(read_as_json))
             text = f"({text} & ~{regex(f'{_SPACE}(?:{any_json})')})"
         written = self._lark.text(text, then=CLOSE_VALUE)
+        if "allOf" not in schema:
+            return written
         # Only in JSON does llguidance notice a string that cannot fit all of its patterns.
-        return f"{self._json(schema)}{{0}} {written}" if "allOf" in schema else written
+        return either([written, f"{self._lark.text(_NO_TEXT)} {self._json(schema)}"])
 
     def _json(self, schema: Schema) -> str:
         return self._lark.json(schemas.detach(schema, self._document), origin_of(self._tool))

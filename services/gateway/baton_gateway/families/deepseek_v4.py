@@ -152,6 +152,7 @@ def _render_inputs(messages: Sequence[Message], tools: str) -> Iterator[str]:
 
 def _user_turn(messages: Sequence[Message], tools: str) -> str:
     results = [message for message in messages if message.role == "tool"]
+    results.sort(key=lambda result: result.call_id)  # like the calls
     paragraphs = [f"<tool_result>{result.content}</tool_result>" for result in results]
     if said := [_user_text(message, tools) for message in messages[len(results) :]]:
         paragraphs.append(_BLANK_LINE.join(filter(None, said)))
@@ -175,7 +176,7 @@ def _render_reply(conversation: Conversation, message: Message, task: str) -> It
         yield message.reasoning if still_reasons else message.reasoning + THINK_TAGS.end
     yield message.content
     if message.calls:
-        yield _DSML.write(message.calls)
+        yield _DSML.write(sorted(message.calls, key=lambda call: call.id))
     if not is_open:
         yield EOS
 

@@ -92,9 +92,9 @@ class Parser:
 
     def _read_calls_in_reasoning(self, opener: str, end_tag: str) -> Steps[None]:
         """A whole call ends the reasoning, unless the model thinks on after it: that is a draft."""
-        calls, is_whole, rest = yield from self._read_block(opener, events=[])
+        calls, _, rest = yield from self._read_block(opener, events=[])
         if not calls.count:
-            self._emit_reasoning("" if is_whole or self._is_cut_off(calls) else rest)
+            self._emit_reasoning("" if self._is_cut_off(calls) else rest)
             return
         block = "".join(calls.consumed) + rest
         after, marker = yield from self._scan.read(_markers(end_tag))
@@ -107,6 +107,7 @@ class Parser:
 
     def _read_answer(self) -> Steps[None]:
         openers = _markers(*self._openers)
+        shows_markup = False
         while opener := (yield from self._scan.until(openers, self._emit_answer)):
             calls, is_whole, rest = yield from self._read_block(opener, self._events)
             if self._is_cut_off(calls):
@@ -119,10 +120,11 @@ class Parser:
                 self._blank = ["\n\n"] if self._has_answered else []
                 self._position = _MarkdownPosition()
             if not is_whole:
+                shows_markup = True
                 self._emit_answer(rest.lstrip() if calls.count else rest)
                 continue
-            if not calls.count:  # markup that held nothing
-                self._emit_answer(rest[len(rest.rstrip()) :])
+            if not calls.count:  # markup that held nothing, or that closes what was shown as text
+                self._emit_answer(rest if shows_markup else rest[len(rest.rstrip()) :])
                 continue
             yield from self._scan.skip_space()
             if not (yield from self._scan.peek()):
