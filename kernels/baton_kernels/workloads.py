@@ -265,8 +265,9 @@ class _Step:
             seen = min(seen, s.index_topk // 2)
             scores = self._random(self.count, (s.context - self.length) // ratio)
             selected = scores.topk(seen).indices.sort().values.int()
-        operands = recent, s.recent_entries, compressed, selected, self._random(heads)
-        run = partial(self._attend_to_entries, queries, *operands, self._random(s.context, s.rope))
+        sinks, table = self._random(heads), self._random(s.context, s.rope)
+        operands = recent, s.recent_entries, compressed, selected, sinks, table, 1e-6, 0.05
+        run = partial(self._attend_to_entries, queries, *operands)
         pairs = self.count * (seen + s.recent_entries)
         entry_bytes = (_nbytes(recent.plain) + _nbytes(recent.rotated)) // self.cached
         moved = entry_bytes * min(pairs, self.cached // ratio) + 2 * queries.nbytes
@@ -276,7 +277,7 @@ class _Step:
 
     def _attend_to_entries(self, queries: Tensor, *operands: Any) -> Tensor:
         """On a copy, since the op overwrites its queries and a workload is run many times."""
-        return self.ops.compressed_attention(queries.clone(), *operands, 1e-6, 0.05)
+        return self.ops.compressed_attention(queries.clone(), *operands)
 
     def compression(self, dtype: torch.dtype, ratio: int) -> Workload:
         s = self.sizes

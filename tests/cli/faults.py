@@ -62,7 +62,7 @@ def wrong_positions(rank):
 
 
 def no_blank_lines():
-    return patch.object(dsml, "_DESCRIPTION", dsml._DESCRIPTION.replace("\n\n", "\n"))
+    return patch.object(dsml, "_V32_DESCRIPTION", dsml._V32_DESCRIPTION.replace("\n\n", "\n"))
 
 
 class MaskingWithZero(CpuOps):

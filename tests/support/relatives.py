@@ -112,7 +112,9 @@ def write_kimi_k25(folder, **changes):
 
     stored = load_file(folder / "model.safetensors")
     own = {f"language_model.{k}": v for k, v in load_file(text / "model.safetensors").items()}
-    assert own.keys() == {name for name in stored if name.startswith("language_model.")}
+    # In saving, transformers gives the text model's layers the name of the tower's.
+    vision = {k: v for k, v in stored.items() if not k.startswith("language_model.")}
+    assert own.keys() == {name.replace(".blocks.", ".layers.") for name in stored.keys() - vision}
     (folder / "model.safetensors").unlink()
-    save_file(stored | own, folder / "model.safetensors", {"format": "pt"})
+    save_file(vision | own, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -40,7 +40,7 @@ def load_reference(folder: Path) -> Any:
     if quantization := getattr(config, "quantization_config", None):
         config.quantization_config = quantization | {"dequantize": True}
     is_multimodal = config.model_type == "kimi_k25"
-    auto_model = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    auto_model: Any = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     model, loading = auto_model.from_pretrained(
         folder,
         config=config,
