@@ -116,5 +116,6 @@ def write_kimi_k25(folder, **changes):
     vision = {k: v for k, v in stored.items() if not k.startswith("language_model.")}
     assert own.keys() == {name.replace(".blocks.", ".layers.") for name in stored.keys() - vision}
     (folder / "model.safetensors").unlink()
+    vision = {name.removeprefix("model."): tensor for name, tensor in vision.items()}
     save_file(vision | own, folder / "model.safetensors", {"format": "pt"})
     return folder

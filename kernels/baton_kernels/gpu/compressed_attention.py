@@ -272,7 +272,7 @@ def _most_keys(compressed: Entries | None, selected: Tensor | None) -> int:
 
 def _tile(target: Target, queries: Tensor, entries: Entries) -> Tile:
     if entries.plain.scales is not None:
-        return target.tile("compressed attention, FP8", queries.dtype)
+        return target.tile("latent attention, few heads, FP8", queries.dtype)
     if queries.shape[1] > 32:
         return target.tile("latent attention", queries.dtype)
     return target.tile("latent attention, few heads", queries.dtype)

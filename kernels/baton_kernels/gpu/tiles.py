@@ -17,7 +17,6 @@ TILES_FILE = Path(__file__).with_suffix(".json")
 Work = Literal[
     "attention",
     "attention, few rows",
-    "compressed attention, FP8",
     "float32",  # for parity: IEEE products skip the tensor cores
     "gated product",
     "indexer",

@@ -19,12 +19,12 @@ PAGES = [5, 2, 7, 0, 3]
 class Served:
     """One sequence on scattered pages, in a cache that starts full of NaN."""
 
-    def __init__(self, folder, device, **flags):
+    def __init__(self, folder, device, page_size=3, **flags):
         config = EngineConfig.read(folder, settings_for(folder, **flags), "decode")
         ops, checkpoint = TritonOps(torch.float32, device), Checkpoint(folder)
         self.topology = Topology.build(config.layout, 0)
         self.model = config.load(checkpoint, ops, self.topology, lambda nbytes: None)
-        self.cache = KVCache(config.inventory(checkpoint.outline(), ops).cache, 8, 3, ops)
+        self.cache = KVCache(config.inventory(checkpoint.outline(), ops).cache, 8, page_size, ops)
         fill_with_nan(self.cache)
 
     def step(self, tokens, start):
@@ -83,3 +83,10 @@ def test_glm_shares_its_selections_between_layers_and_between_drafts(with_oracle
     second.shared.update(first.shared_rows(torch.tensor([4], device=device)))
     drafted = torch.cat([drafted, served.model.draft(draft, drafted, second)])
     assert_matches(served.model.logits(drafted), oracle.draft_logits(prompt[:6], [7, 0]))
+
+
+@pytest.mark.release
+def test_v4_completes_groups_and_leaves_its_window(with_oracle, device):
+    """Its window and its longer groups have 128 tokens, and the second step crosses that."""
+    folder, oracle = with_oracle("v4")
+    Served(folder, device, page_size=32).check(oracle, random_prompt(131), prefilled=126)
