@@ -55,8 +55,10 @@ class Stepper:
 
 
 def sparse_attention() -> None:
-    mini = Stepper(model_path("mini"), 33_000)
-    _compare("mini: decode at 32k context against 2k", mini.decode(2048), mini.decode(32_767))
+    for name in ("mini", "mini-v4"):
+        model = Stepper(model_path(name), 33_000)
+        short, long = model.decode(2048), model.decode(32_767)
+        _compare(f"{name}: decode at 32k context against 2k", short, long)
 
 
 def verification() -> None:

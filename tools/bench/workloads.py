@@ -14,7 +14,12 @@ _PUBLISHED = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "recall": str(ROOT / "tests/data/recall-v32"),
 }
-_RANDOM = {"mini": [], "mini-fp8": ["--fp8"]}
+# The module that writes each, and its options.
+_RANDOM = {
+    "mini": ["tools.random_checkpoint"],
+    "mini-fp8": ["tools.random_checkpoint", "--fp8"],
+    "mini-v4": ["tools.random_v4"],
+}
 
 
 def model_path(name: str) -> str:
@@ -25,8 +30,8 @@ def model_path(name: str) -> str:
         return _PUBLISHED[name]
     folder = ROOT / "build/bench" / name
     if not (folder / "tokenizer_config.json").exists():
-        writer = [sys.executable, "-m", "tools.random_checkpoint", "mini", str(folder)]
-        subprocess.run([*writer, *_RANDOM[name]], check=True, cwd=ROOT, stdout=subprocess.DEVNULL)
+        writer = [sys.executable, "-m", *_RANDOM[name], "mini", str(folder)]
+        subprocess.run(writer, check=True, cwd=ROOT, stdout=subprocess.DEVNULL)
     return str(folder)
 
 
