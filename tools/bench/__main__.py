@@ -18,7 +18,7 @@ _SHORT_WORK = ["chat", "batch", "prefill"]
 _MODELS = {"mini": list(WORK), "granite": _SHORT_WORK, "smollm2": _SHORT_WORK}
 RACES = (
     _MODELS
-    | {"mini-v4": list(WORK)}
+    | dict.fromkeys(("mini-v4", "mini-v4-fp4"), list(WORK))
     | {
         f"{model}:{quantization}": _MODELS[model]
         for model in ("mini", "granite")

@@ -19,6 +19,7 @@ _RANDOM = {
     "mini": ["tools.random_checkpoint"],
     "mini-fp8": ["tools.random_checkpoint", "--fp8"],
     "mini-v4": ["tools.random_v4"],
+    "mini-v4-fp4": ["tools.random_v4", "--weights", "fp4"],
 }
 
 
