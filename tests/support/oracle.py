@@ -71,6 +71,10 @@ class Oracle(Judge):
             extra_layer = rf"model\.layers\.{config.num_hidden_layers}.*"
             self._model._keys_to_ignore_on_load_unexpected = [extra_layer]
             self._mtp = MtpModel.from_pretrained(self._model).eval()
+            # GLM's block also returns its selection, which transformers' MTP layer does not expect.
+            self._mtp.layers[0].mtp_block.register_forward_hook(
+                lambda _, inputs, out: out[0] if isinstance(out, tuple) else out
+            )
         return self._mtp
 
 

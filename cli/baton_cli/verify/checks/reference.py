@@ -28,7 +28,9 @@ from baton_core.errors import StartupError
 from baton_core.generation import MAX_LOGPROBS
 
 _Scored = tuple[list[int], list[Position]]  # tokens, and the server's scores of all but the first
-_FOR_KL = {"logprobs": MAX_LOGPROBS, "return_tokens_as_token_ids": True}
+# Alternatives are keyed by their text otherwise, and two tokens may have the same.
+_BY_ID = {"return_tokens_as_token_ids": True}
+_FOR_KL = {"logprobs": MAX_LOGPROBS, **_BY_ID}
 _SHARED_FAULT = "the model's weights or code"
 
 
@@ -79,7 +81,7 @@ class Reference:
         by_kl = quantization not in ("", "fp8") and probe.tolerances.given is None
         measure = self._kl if by_kl else self._gap
         tolerance = most_kl(quantization) if by_kl else probe.tolerances.beside("float32")
-        fields = _FOR_KL if by_kl else None
+        fields = _FOR_KL if by_kl else _BY_ID
         scored: dict[int, _Scored] = {}
 
         async def trial(length: int) -> Gap:
