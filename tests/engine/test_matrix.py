@@ -45,7 +45,7 @@ FACTORS = {
 # Random weights never guess their own next token. Noise that swamps the logits is shared with the
 # draft layer, and a vocabulary of three repeats itself, so these two get drafts accepted.
 NOISY = {"temperature": 5, "frequency_penalty": 0.5}
-REPETITIVE = {"logit_bias": {7: 20, 8: 20, 9: 20}, "presence_penalty": 0.3, "top_p": 0.95}
+REPETITIVE = {"logit_bias": {7: 20, 8: 20}, "presence_penalty": 0.3, "top_p": 0.95}
 PREFIX = random_prompt(17)
 GRAMMAR = "start: /[!-~]{22}/"  # it ends the output two tokens short of the limit
 PRINTABLE = range(3, 97)

@@ -55,6 +55,13 @@ async def test_characters_that_span_tokens_stream_whole(http, worker, tokens_per
     assert last["usage"]["completion_tokens"] == len(encode(worker.script)) + 1
 
 
+async def test_a_client_that_splits_at_unicode_line_breaks_gets_whole_events(http, worker):
+    worker.script = "a\x85b\u2028c\u2029d\x0b\x0c\x1c\r"
+    reply = await http.post("/v1/completions", json={"prompt": "a", "stream": True})
+    lines = [line for line in reply.text.splitlines() if line.startswith("data: {")]
+    assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in lines) == worker.script
+
+
 async def test_broken_utf8_and_ids_past_the_tokenizer_do_no_harm(http, worker):
     lead, *_ = encode("🚀")
     worker.script = [lead, *encode("a"), 10**6, lead]

@@ -113,9 +113,18 @@ async def _send_frames(frames: Frames, send: Send) -> None:
     for frame in frames:
         if "type" in frame:
             parts.append(b"event: %b\n" % frame["type"].encode())
-        parts.append(b"data: %b\n\n" % _encode(frame))
+        parts.append(b"data: %b\n\n" % _on_one_line(_encode(frame)))
     if parts:
         await send({"type": "http.response.body", "body": b"".join(parts), "more_body": True})
+
+
+def _on_one_line(encoded: bytes) -> bytes:
+    """JSON may hold these as they are, but httpx and `str.splitlines` break a line at them."""
+    if encoded.isascii():
+        return encoded
+    for character in "\x85\u2028\u2029":
+        encoded = encoded.replace(character.encode(), b"\\u%04x" % ord(character))
+    return encoded
 
 
 def _as_utf8(header: str) -> str:
