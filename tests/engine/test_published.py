@@ -21,6 +21,7 @@ class Published(NamedTuple):
     billions: float  # of parameters without the MTP layer, as its publisher states them
     token_bytes: int  # in a decode rank's KV cache, under the flags
     flags: dict  # under which it fits H200s
+    rounded_to: int = 0  # billions, where the publisher gives only two digits
 
 
 def nodes(ranks):
@@ -46,6 +47,7 @@ PUBLISHED = {
         1600,
         round(30 * (FP8_ENTRY + INDEX_KEY) / 4 + 31 * FP8_ENTRY / 128),
         {"tp_size": 16, "attn_cp_size": 8} | nodes(16) | EAGLE | FP8_CACHE,
+        rounded_to=100,
     ),
     "Qwen--Qwen3-0.6B": Published(0.6, 28 * 8 * KV_HEAD, {}),
     "Qwen--Qwen3-30B-A3B": Published(30.5, 48 * 2 * KV_HEAD, {"tp_size": 2}),
@@ -53,8 +55,8 @@ PUBLISHED = {
     "moonshotai--Kimi-K2-Instruct": Published(1026, 61 * LATENT, dp(16)),
     "moonshotai--Kimi-K2.5": Published(1026, 61 * LATENT, {"tp_size": 8}),
     "nvidia--DeepSeek-V3.2-NVFP4": Published(671, 62 * (LATENT + INDEX_KEY), dp(8) | EAGLE),
-    "zai-org--GLM-5": Published(744, 79 * (LATENT + INDEX_KEY), dp(16) | EAGLE),
-    "zai-org--GLM-5.2": Published(744, 78 * LATENT + 21 * INDEX_KEY, dp(16)),
+    "zai-org--GLM-5": Published(744, 79 * (LATENT + INDEX_KEY), dp(32) | EAGLE),
+    "zai-org--GLM-5.2": Published(744, 78 * LATENT + 21 * INDEX_KEY, {"tp_size": 16} | nodes(16)),
     "zai-org--GLM-5.2-FP8": Published(
         744, 79 * FP8_LATENT + 22 * INDEX_KEY, {"tp_size": 8, "attn_cp_size": 8} | EAGLE | FP8_CACHE
     ),
@@ -102,7 +104,8 @@ def test_it_has_its_publishers_number_of_parameters(name, folder):
     layout = config.published_layout()
     config.inventory(layout, Ops(config.dtype))
     billions = sum(torch.Size(shape).numel() for shape in layout.shapes.values()) / 1e9
-    assert billions == pytest.approx(PUBLISHED[name].billions, rel=0.01)
+    stated = PUBLISHED[name]
+    assert billions == pytest.approx(stated.billions, rel=0.01, abs=stated.rounded_to / 2)
 
 
 @pytest.mark.parametrize("name", ["Qwen--Qwen3-235B-A22B-FP8", "zai-org--GLM-5.2-FP8"])
