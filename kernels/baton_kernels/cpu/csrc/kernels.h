@@ -27,7 +27,7 @@ struct Product {
   bool may_round;  // whether inputs that meet codes may become integers
 };
 
-// A score is the sum of q·k over the parts of a key. The parts of a value lie side by side in `out`.
+// A score is the sum of q·k over the parts of a key. A value's parts lie side by side in `out`.
 struct Attention {
   static constexpr int kMostSources = 2, kMostCaches = 2;
 

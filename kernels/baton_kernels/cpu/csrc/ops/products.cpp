@@ -44,8 +44,9 @@ class Batch {
         for (Index part = 0; part < parts; ++part) {
           const Index end = weight.panels * (part + 1) / parts;
           for (Index first = weight.panels * part / parts; first < end; first += wide) {
-            tasks.push_back({&inputs[rows.first], &outputs[rows.first], rows.count, &weight, gate.matrix, gate.limit,
-                             group.matrix, first, std::min(wide, end - first), context.bfloat16});
+            tasks.push_back({&inputs[rows.first], &outputs[rows.first], rows.count, &weight,
+                             gate.matrix, gate.limit, group.matrix, first,
+                             std::min(wide, end - first), context.bfloat16});
           }
         }
       });
@@ -126,7 +127,8 @@ Array<float> linear(Context& context, const Tensor& x, const Matrix& weight) {
   return project(context, x, weight, {});
 }
 
-Array<float> swiglu(Context& context, const Tensor& x, const Matrix& gate, const Matrix& up, float limit) {
+Array<float> swiglu(Context& context, const Tensor& x, const Matrix& gate, const Matrix& up,
+                    float limit) {
   gate.check_shape(1, up.out, up.in);
   return project(context, x, up, {&gate, limit});
 }
@@ -163,7 +165,8 @@ Array<Total> experts(Context& context, const Tensor& x, const Tensor& chosen, co
   constexpr Index kTermValues = 1 << 22, kFewestTokens = 512;
   const Index most = std::max(kFewestTokens, kTermValues / std::max<Index>(choices * hidden, 1));
   split({0, input.shape[0]}, most, [&](Range tokens) {
-    const std::vector<float*> terms = run_experts(context, input, choice, tokens, gate, up, down, limit);
+    const std::vector<float*> terms =
+        run_experts(context, input, choice, tokens, gate, up, down, limit);
     context.for_rows(tokens.count, choices * hidden, [&](Index t, Scratch&) {
       const auto own = std::span(terms).subspan(t * choices, choices);
       const Index token = tokens.first + t;

@@ -95,7 +95,8 @@ void sweep_as(const Product& task, const Matrix& matrix, const Operand* x, float
 // In float32, a panel of codes is widened and then multiplied like any other.
 inline void sweep_widened(const Product& task, const Matrix& matrix, const float* x, float* sums,
                           Scratch& scratch) {
-  float* weights = scratch.panels.as<float>(matrix.blocks * block_inputs(matrix.code) * kPanelWidth);
+  float* weights =
+      scratch.panels.as<float>(matrix.blocks * block_inputs(matrix.code) * kPanelWidth);
   for (Index panel = 0; panel < task.panels; ++panel) {
     dequantise(matrix, task.matrix, task.first_panel + panel, weights);
     const Tile<float, float> tile{.x = x,

@@ -15,7 +15,9 @@ inline void add_dots(const float* x, const float* rows, Index stride, Index widt
     for (Index i = 0; i < width; i += kLanes) {
       const Floats inputs = load(x + i, width - i);
       BATON_UNROLL
-      for (int r = 0; r < kRows; ++r) totals[r] = fma(inputs, load(own[r] + i, width - i), totals[r]);
+      for (int r = 0; r < kRows; ++r) {
+        totals[r] = fma(inputs, load(own[r] + i, width - i), totals[r]);
+      }
     }
     BATON_UNROLL
     for (int r = 0; r < kRows; ++r) {
