@@ -16,15 +16,12 @@ from tools.bench.workloads import model_path, report
 
 _SHORT_WORK = ["chat", "batch", "prefill"]
 _MODELS = {"mini": list(WORK), "granite": _SHORT_WORK, "smollm2": _SHORT_WORK}
-RACES = (
-    _MODELS
-    | dict.fromkeys(("mini-v4", "mini-v4-fp4"), list(WORK))
-    | {
-        f"{model}:{quantization}": _MODELS[model]
-        for model in ("mini", "granite")
-        for quantization in ("int8", "int4")
-    }
-)
+_QUANTISED = {
+    f"{model}:{quantization}": _MODELS[model]
+    for model in ("mini", "granite")
+    for quantization in ("int8", "int4")
+}
+RACES = _MODELS | {"mini-v4": list(WORK), "mini-v4-fp4": list(WORK)} | _QUANTISED
 
 
 def ceilings() -> None:
