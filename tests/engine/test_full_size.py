@@ -37,7 +37,7 @@ EXPECTED = {
 MOST_LAUNCHES_IN_A_GRAPH = 2000
 
 
-def check_costs(name, cost):
+def check_costs(name, cost, expected=EXPECTED):
     assert cost.late_variants == 0
     assert cost.budgeted_bytes < cost.free_bytes
     for step, each in cost.steps.items():
@@ -47,7 +47,7 @@ def check_costs(name, cost):
         assert each.launches <= MOST_LAUNCHES_IN_A_GRAPH or not each.in_graph
         assert each.crossings == pytest.approx(1 if name == "dp16" else 0, abs=0.02)
     steps = {str(step): each for step, each in cost.steps.items()}
-    for step, (peak, launches, collectives, megabytes) in EXPECTED[name].items():
+    for step, (peak, launches, collectives, megabytes) in expected[name].items():
         each = steps[step]
         assert each.peak_bytes / GIB == pytest.approx(peak, rel=0.15)
         assert each.launches == pytest.approx(launches, rel=0.1)
