@@ -24,7 +24,7 @@ from baton_gateway.request import Schema, Tool
 
 _UNFIT_FOR_A_TAG = re.compile(r"^$|</?arg_(key|value)>")
 _ANY_NAME = r"/[^<\n]+/"
-_NO_TEXT = "(/a/ & /b/)"
+_NO_TEXT = "(/a/ & /b/)"  # what follows it is compiled, but can never be written
 _SPACE = r"[ \t\r\n]*"
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 # All the JSON of each type, and more. The lexer never backs up, so it must know from the first
