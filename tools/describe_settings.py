@@ -19,7 +19,7 @@ _SET_BY_THE_CHART = {
     "prefill_workers", "decode_workers", "worker_addresses", "await_workers", "embedded",
     "tp_size", "prefill_tp_size", "decode_tp_size", "nnodes", "node_rank", "dist_init_addr",
     "nats_url", "redis_url", "api_key", "mesh_secret", "tls_cert", "tls_key", "tls_ca",
-    "nats_password", "redis_password",
+    "nats_password", "redis_password", "admin_api_key", "api_keys_file", "hicache_storage_dir",
 }  # fmt: skip
 _CONSTRAINTS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "pattern")
 

@@ -7,6 +7,7 @@ from baton_core.settings.experts import TRIVIAL_PLACEMENT
 from baton_core.settings.fields import flag
 from baton_core.settings.mesh import GATEWAY_PORT, MeshSettings
 from baton_core.settings.model import Quantization
+from baton_core.settings.replies import RequestDefaults
 
 __all__ = [
     "DEFAULT_CHUNK_SIZE",
@@ -15,6 +16,7 @@ __all__ = [
     "AccessSettings",
     "MeshSettings",
     "Quantization",
+    "RequestDefaults",
     "Settings",
     "flag",
 ]

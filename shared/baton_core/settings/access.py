@@ -7,15 +7,22 @@ from pydantic import field_validator, model_validator
 
 from baton_core.settings.fields import Section, setting
 
-SECRETS = ("api_key", "mesh_secret")
+SECRETS = ("api_key", "admin_api_key", "mesh_secret")
 
 
 class AccessSettings(Section):
     api_key: str | None = setting(
         None, "Key for every HTTP route but /health. Separate several with spaces."
     )
+    admin_api_key: str | None = setting(
+        None, "Key for the controls, such as /flush_cache. Separate several with spaces."
+    )
     mesh_secret: str | None = setting(
-        None, "Secret for every gRPC call and pairing. Default: the value of --api-key."
+        None,
+        "Secret for every gRPC call and pairing. Default: --admin-api-key, or else --api-key.",
+    )
+    allowed_origins: str | None = setting(
+        None, "Web origins that may call the API, separated by spaces, or * for all. Default: none."
     )
     tls_cert: Path | None = setting(None, "PEM certificate that puts every gRPC port behind TLS.")
     tls_key: Path | None = setting(None, "PEM private key of --tls-cert.")
@@ -60,10 +67,20 @@ class AccessSettings(Section):
             raise ValueError("TLS needs both --tls-cert and --tls-key")
         return self
 
+    @model_validator(mode="after")
+    def _check_admin_keys(self) -> Self:
+        if set(self.admin_keys) & set(self.api_keys):
+            raise ValueError("--admin-api-key must differ from every --api-key")
+        return self
+
     @property
     def api_keys(self) -> list[str]:
         return (self.api_key or "").split()
 
     @property
+    def admin_keys(self) -> list[str]:
+        return (self.admin_api_key or "").split()
+
+    @property
     def secret(self) -> str | None:
-        return self.mesh_secret or self.api_key
+        return self.mesh_secret or self.admin_api_key or self.api_key

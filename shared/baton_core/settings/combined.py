@@ -14,8 +14,11 @@ from baton_core.settings.gateway import GatewaySettings
 from baton_core.settings.mesh import MeshSettings
 from baton_core.settings.model import ModelSettings
 from baton_core.settings.parallel import ParallelSettings
+from baton_core.settings.replies import ReplySettings
 from baton_core.settings.speculation import SpeculationSettings
 from baton_core.settings.telemetry import TelemetrySettings
+from baton_core.settings.tenants import TenantSettings
+from baton_core.settings.tiers import TierSettings
 
 
 class Settings(
@@ -23,9 +26,12 @@ class Settings(
     ExpertSettings,
     ParallelSettings,
     DeviceSettings,
+    TierSettings,
     EngineSettings,
     TelemetrySettings,
+    TenantSettings,
     AccessSettings,
+    ReplySettings,
     GatewaySettings,
     MeshSettings,
     ModelSettings,
@@ -52,6 +58,14 @@ class Settings(
             raise ValueError(
                 "--deterministic needs --collectives exact: an all-reduce sums in an order that "
                 "depends on the batch"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_tiers(self) -> Self:
+        if self.has_host_tier and self.disable_radix_cache:
+            raise ValueError(
+                "cache tiers extend the prefix cache, which --disable-radix-cache stops"
             )
         return self
 
@@ -100,6 +114,7 @@ class Settings(
             "eplb_min_rebalancing_utilization_threshold": EXPERTS_STAY,
             "expert_distribution_recorder_buffer_size": "a record sums all of its steps",
             "ep_dispatch_algorithm": "a token's position chooses among an expert's copies",
+            **self.idle_tier_flags,
         }
         if self.widths == {1}:
             placing = ("ep_num_redundant_experts", "init_expert_location")

@@ -1,5 +1,6 @@
 """Logs and traces."""
 
+from pathlib import Path
 from typing import Literal
 
 from baton_core.settings.fields import Section, setting
@@ -13,4 +14,7 @@ class TelemetrySettings(Section):
         None, "OTLP collector: HOST:PORT for gRPC, or a URL that ends in /v1/traces for HTTP."
     )
     enable_trace: bool = setting(False, "Export traces even with no endpoint given: to localhost.")
+    profile_dir: Path | None = setting(
+        None, "Where each rank saves its torch profile. Default: ~/.cache/baton/profiles."
+    )
     enable_metrics: bool = setting(False, "No effect: the gateway always serves /metrics.")
