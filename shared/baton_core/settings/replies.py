@@ -54,7 +54,7 @@ class ReplySettings(Section):
     )
     model_aliases: str | None = setting(
         None,
-        'JSON with more served names and their defaults: {"deepseek-reasoner": {"thinking": true}}.',
+        'More served names, with defaults, as JSON: {"deepseek-reasoner": {"thinking": true}}.',
     )
     strict_model_name: bool = setting(False, "Refuse a request for a name that is not served.")
 
