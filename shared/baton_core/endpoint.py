@@ -23,6 +23,8 @@ from baton_core.tracing import Tracing
 from baton_proto.v1 import worker_pb2_grpc
 from baton_proto.v1.worker_pb2 import CacheEvent, StatusRequest, WorkerStatus
 
+_COMMON_SERVICES = ("baton.v1.Worker", "baton.v1.Experts", "baton.v1.Control")
+
 
 class RoleService(Protocol):
     """The gRPC service of a prefill or a decode worker."""
@@ -56,7 +58,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
             pid=os.getpid(),
         )
         self.tracing = Tracing(settings, role, self.identity.id)
-        self._drain = drain
+        self.drain = drain
         self._bus = Bus(settings) if settings.nats_url else None
         self._service_status: Callable[[], WorkerStatus] = WorkerStatus
         self._journal = CacheJournal()
@@ -79,7 +81,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
         self._service_status = service.status
         self._journal = journal
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self.rpc.server)
-        await self.rpc.start("baton.v1.Worker", "baton.v1.Experts", service.name)
+        await self.rpc.start(*_COMMON_SERVICES, service.name)
         try:
             await first_of(
                 self._publish(Topic.HEARTBEAT, self._heartbeats()),
@@ -91,7 +93,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
             await self.rpc.stop()
 
     async def refuse_if_draining(self, context: Context) -> None:
-        if self._drain.has_begun:
+        if self.drain.has_begun:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is draining")
 
     async def Status(self, request: StatusRequest, context: object) -> WorkerStatus:
@@ -114,7 +116,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
     def _status(self) -> WorkerStatus:
         status = self._service_status()
         status.MergeFrom(self.identity)
-        status.draining = self._drain.has_begun
+        status.draining = self.drain.has_begun
         status.cache_events = self._journal.published.number
         return status
 
@@ -138,7 +140,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
         return None
 
     async def _until_drained(self, service: RoleService) -> None:
-        await self._drain.begun()
+        await self.drain.begun()
         self._send_heartbeat_now()
         await self.rpc.set_serving(False)
-        await self._drain.finish(service.is_idle)
+        await self.drain.finish(service.is_idle)

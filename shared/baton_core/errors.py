@@ -18,5 +18,12 @@ class ModelError(Exception):
     """The model computed NaN or infinity for one request. Another worker would do the same."""
 
 
+class AbortedError(Exception):
+    """An operator, or the request's own caller, has ended it."""
+
+    def __init__(self, message: str = "The request was aborted.") -> None:
+        super().__init__(message)
+
+
 class WorkerFailure(Exception):
     """A running worker has lost a rank or hung, and must exit."""

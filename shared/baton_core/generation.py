@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Literal
 
 from baton_core.errors import RequestError
 
+Tier = Literal["device", "host", "disk"]
+TIERS: tuple[Tier, ...] = ("device", "host", "disk")  # fastest first
+
 MAX_LOGPROBS = 20
+MAX_PRIORITY = 2**31 - 1
+MAX_WEIGHT = 10**6
 _EXTRA_TOKEN_IDS = 1 << 20  # beyond a full context; the largest vocabularies have a quarter of that
 
 
@@ -48,6 +54,24 @@ class Switches:
     prefix_cache: bool = True
     handoff: bool | None = None  # None leaves it to the length of the prompt
     speculation: bool = True
+    evict_to: Literal["host", "disk"] | None = None  # the prompt first leaves every faster tier
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Whose a request is, which decides its place in a queue and the cached pages that it sees."""
+
+    request_id: str = ""
+    owner: str = ""  # stands for the key
+    tenant: str = ""  # the key's name
+    weight: float = 1.0
+    priority: int = 0  # among the owner's requests; a higher one goes first
+    level: int = 0  # among all requests: the priority, as far as the key may raise it
+    cache_salt: bytes = b""
+    in_session: bool = False
+
+    def check(self) -> None:
+        _check_range("weight", self.weight, 1 / MAX_WEIGHT, MAX_WEIGHT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +90,7 @@ class GenerationRequest:
     switches: Switches = Switches()
     min_tokens: int = 0  # output tokens before any stop token, unless nothing else may follow
     fallback_grammar: str | None = None  # enforced if `grammar` cannot be compiled
+    caller: Caller = Caller()
 
     def check(self, vocab_size: int, context_length: int) -> None:
         """Raise `RequestError` unless a worker with these limits can serve the request."""
@@ -77,6 +102,9 @@ class GenerationRequest:
         check_logprobs(self.prompt_logprobs, vocab_size)
         check_tokens("stop_token_ids", list(self.stop_tokens), vocab_size)
         self.sampling.check(vocab_size)
+        self.caller.check()
+        if self.switches.evict_to not in (None, *TIERS[1:]):
+            raise RequestError("evict_to must be host or disk.", "evict_to")
 
 
 class FinishReason(StrEnum):
@@ -103,6 +131,8 @@ class RequestStats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     verify_steps: int = 0
+    host_tokens: int = 0
+    disk_tokens: int = 0
 
 
 @dataclass(slots=True)

@@ -42,7 +42,7 @@ class Drain:
         return is_first
 
     def follow(self) -> None:
-        """Begin because another machine of the worker has. A later SIGTERM is still the first."""
+        """Begin for an operator, or because another machine has. A later SIGTERM is the first."""
         self._begun.set()
 
     async def begun(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from baton_core.generation import (
+    Caller,
     Delta,
     FinishReason,
     GenerationRequest,
@@ -43,6 +44,14 @@ def sampling_from_wire(message: generation_pb2.Sampling) -> Sampling:
     return Sampling(**given)
 
 
+def caller_to_wire(caller: Caller) -> generation_pb2.Caller:
+    return generation_pb2.Caller(**asdict(caller))
+
+
+def caller_from_wire(message: generation_pb2.Caller) -> Caller:
+    return Caller(**given_fields(message))
+
+
 def request_to_wire(
     request: GenerationRequest, prefill: decode_pb2.PrefillPeer | None = None
 ) -> decode_pb2.DecodeRequest:
@@ -60,6 +69,7 @@ def request_to_wire(
         prefill=prefill,
         output=request.output,
         switches=decode_pb2.Switches(**asdict(request.switches)),
+        caller=caller_to_wire(request.caller),
     )
 
 
@@ -82,6 +92,7 @@ def request_from_wire(message: decode_pb2.DecodeRequest) -> GenerationRequest:
         fallback_grammar=message.fallback_grammar if message.HasField("fallback_grammar") else None,
         output=tuple(message.output),
         switches=Switches(**given_fields(message.switches)),
+        caller=caller_from_wire(message.caller),
     )
 
 

@@ -32,7 +32,7 @@ def not_handed_over(name):
 def pages_keyed_by_their_own_tokens():
     """So a page is reused behind another beginning."""
 
-    def extend_keys(manager, keys, tokens):
+    def extend_keys(manager, keys, tokens, cache_salt):
         size = manager.page_size
         for start in range(len(keys) * size, len(tokens) - size, size):
             keys.append(next(page_keys(tokens[start : start + size + 1], size, 1)))

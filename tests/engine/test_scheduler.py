@@ -9,7 +9,7 @@ from baton_core.generation import FinishReason, Sampling, Switches
 from baton_engine.cache.groups import FULL, CacheGroup
 from baton_engine.connector.sending import SendState
 from baton_engine.scheduling.kv_manager import KVCacheManager
-from baton_engine.scheduling.plan import RankReport
+from baton_engine.scheduling.plan import RankReport, StepPlan
 from baton_engine.scheduling.sequence import Phase, Sequence
 from tests.engine.toy import PAGE, Bench, ToySource, continued
 
@@ -162,7 +162,7 @@ async def test_a_loading_sequence_runs_only_once_its_pages_are_announced_and_in_
         (3, 3, Phase.RUNNING),
     ]:
         source.announce(announced)
-        bench.connector.apply([RankReport(received={0: in_place})], planned_at=0)
+        bench.connector.apply(StepPlan([]), [RankReport(received={0: in_place})], planned_at=0)
         assert generation.phase is phase
     assert [(s.start, s.tokens) for s in bench.scheduler.schedule().plan.segments] == [(9, [9])]
 
@@ -188,7 +188,7 @@ def test_a_cached_prefix_counts_against_the_hand_off_threshold():
 def cached_pages(bench, prompt):
     keys = []
     bench.kv.extend_keys(keys, prompt)
-    return bench.kv.longest_hit(keys)
+    return bench.kv.lookup.longest_hit(keys)
 
 
 def test_eviction_takes_the_tail_of_the_oldest_prefix_first():

@@ -50,7 +50,7 @@ async def test_a_prefix_hit_never_reads_a_stale_window(prefill_workers, v4):
             await hit_on(random_prompt(127, seed))
         kv = pair.decode.engine.schedulers[0].kv
         kv.extend_keys(keys := [], first)
-        assert kv.estimate_hit(keys) == 148 // 4
+        assert kv.lookup.estimate_hit(keys) == 148 // 4
         assert await hit_on(first + random_prompt(10)) < 148
 
 

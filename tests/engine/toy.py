@@ -15,9 +15,10 @@ from baton_engine.cache.groups import FULL
 from baton_engine.connector.connector import KVConnector
 from baton_engine.connector.sources import KVTransferError
 from baton_engine.scheduling.kv_manager import KVCacheManager
-from baton_engine.scheduling.plan import RankReport, SegmentOutput, StepPlan
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig, SchedulerStats
+from baton_engine.scheduling.plan import KVRecv, RankReport, SegmentOutput, StepPlan
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Generation
+from baton_engine.scheduling.stats import SchedulerStats
 
 PAGE = 4
 
@@ -120,12 +121,17 @@ class ToyRank:
 class ToySource:
     """Brings its pages after a few steps, or fails."""
 
+    computes = True
+
     def __init__(self, bench, threshold=2, failure_rate=0):
         self._bench, self._threshold, self._failure_rate = bench, threshold, failure_rate
         self.fetches = self.failures = 0
 
-    def loadable_tokens(self, sequence, cached):
+    def loadable_tokens(self, sequence, cached, roughly=False):
         return len(sequence.tokens) - 1 if len(sequence.tokens) - cached >= self._threshold else 0
+
+    def begin(self, recv, plan):
+        plan.recvs.append(KVRecv(recv.transfer, recv.tables))
 
     async def fetch(self, recv, announce):
         self.fetches += 1
@@ -176,7 +182,7 @@ class Bench:
         while len(self._inflight) > (self.overlaps and plan.computes):
             finished, report = self._inflight.pop(0)
             self.scheduler.apply(finished, report.outputs)
-            self.connector.apply([report], time.monotonic())
+            self.connector.apply(StepPlan([finished.plan]), [report], time.monotonic())
         return batch.plan
 
     def finish(self):

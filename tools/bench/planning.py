@@ -18,8 +18,9 @@ from baton_engine.distributed.topology import Topology
 from baton_engine.models.batch import BatchSize
 from baton_engine.scheduling.kv_manager import KVCacheManager
 from baton_engine.scheduling.plan import SegmentOutput, StepPlan
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig, SchedulerStats
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Generation
+from baton_engine.scheduling.stats import SchedulerStats
 from baton_engine.step.inputs import StepInputs, StepShape
 from baton_engine.step.requests import RequestTable
 from baton_kernels import Ops

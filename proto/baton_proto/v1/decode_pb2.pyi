@@ -67,6 +67,7 @@ class DecodeRequest(_message.Message):
     FEED_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     FALLBACK_GRAMMAR_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     logprobs: _builtins.int
@@ -105,6 +106,8 @@ class DecodeRequest(_message.Message):
 
     @_builtins.property
     def switches(self) -> Global___Switches: ...
+    @_builtins.property
+    def caller(self) -> _generation_pb2.Caller: ...
     def __init__(
         self,
         *,
@@ -124,10 +127,11 @@ class DecodeRequest(_message.Message):
         feed: _builtins.str = ...,
         min_tokens: _builtins.int = ...,
         fallback_grammar: _builtins.str | None = ...,
+        caller: _generation_pb2.Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_fallback_grammar", b"_fallback_grammar", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "fallback_grammar", b"fallback_grammar", "grammar", b"grammar", "logprobs", b"logprobs", "prefill", b"prefill", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "switches", b"switches"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_fallback_grammar", b"_fallback_grammar", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "caller", b"caller", "dp_rank", b"dp_rank", "fallback_grammar", b"fallback_grammar", "grammar", b"grammar", "logprobs", b"logprobs", "prefill", b"prefill", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "switches", b"switches"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_fallback_grammar", b"_fallback_grammar", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "admitted", b"admitted", "dp_rank", b"dp_rank", "fallback_grammar", b"fallback_grammar", "feed", b"feed", "grammar", b"grammar", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "switches", b"switches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "_fallback_grammar", b"_fallback_grammar", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "admitted", b"admitted", "caller", b"caller", "dp_rank", b"dp_rank", "fallback_grammar", b"fallback_grammar", "feed", b"feed", "grammar", b"grammar", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "output", b"output", "prefill", b"prefill", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "switches", b"switches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015
@@ -161,27 +165,35 @@ class Switches(_message.Message):
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    EVICT_TO_FIELD_NUMBER: _builtins.int
     prefix_cache: _builtins.bool
     handoff: _builtins.bool
     """true hands off a prompt of any length"""
     speculation: _builtins.bool
+    evict_to: _builtins.str
+    """"host" or "disk": the prompt's cached pages first leave every faster tier."""
     def __init__(
         self,
         *,
         prefix_cache: _builtins.bool | None = ...,
         handoff: _builtins.bool | None = ...,
         speculation: _builtins.bool | None = ...,
+        evict_to: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_handoff", b"_handoff", "_prefix_cache", b"_prefix_cache", "_speculation", b"_speculation", "handoff", b"handoff", "prefix_cache", b"prefix_cache", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_evict_to", b"_evict_to", "_handoff", b"_handoff", "_prefix_cache", b"_prefix_cache", "_speculation", b"_speculation", "evict_to", b"evict_to", "handoff", b"handoff", "prefix_cache", b"prefix_cache", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_handoff", b"_handoff", "_prefix_cache", b"_prefix_cache", "_speculation", b"_speculation", "handoff", b"handoff", "prefix_cache", b"prefix_cache", "speculation", b"speculation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evict_to", b"_evict_to", "_handoff", b"_handoff", "_prefix_cache", b"_prefix_cache", "_speculation", b"_speculation", "evict_to", b"evict_to", "handoff", b"handoff", "prefix_cache", b"prefix_cache", "speculation", b"speculation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__evict_to: _TypeAlias = _typing.Literal["evict_to"]  # noqa: Y015
+    _WhichOneofArgType__evict_to: _TypeAlias = _typing.Literal["_evict_to", b"_evict_to"]  # noqa: Y015
     _WhichOneofReturnType__handoff: _TypeAlias = _typing.Literal["handoff"]  # noqa: Y015
     _WhichOneofArgType__handoff: _TypeAlias = _typing.Literal["_handoff", b"_handoff"]  # noqa: Y015
     _WhichOneofReturnType__prefix_cache: _TypeAlias = _typing.Literal["prefix_cache"]  # noqa: Y015
     _WhichOneofArgType__prefix_cache: _TypeAlias = _typing.Literal["_prefix_cache", b"_prefix_cache"]  # noqa: Y015
     _WhichOneofReturnType__speculation: _TypeAlias = _typing.Literal["speculation"]  # noqa: Y015
     _WhichOneofArgType__speculation: _TypeAlias = _typing.Literal["_speculation", b"_speculation"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__evict_to) -> _WhichOneofReturnType__evict_to | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__handoff) -> _WhichOneofReturnType__handoff | None: ...
     @_typing.overload
@@ -202,11 +214,17 @@ class Account(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     VERIFY_STEPS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    DISK_TOKENS_FIELD_NUMBER: _builtins.int
     dp_rank: _builtins.int
     handed_off_tokens: _builtins.int
     draft_tokens: _builtins.int
     accepted_tokens: _builtins.int
     verify_steps: _builtins.int
+    host_tokens: _builtins.int
+    """restored by the decode worker, from pages that its host tier had"""
+    disk_tokens: _builtins.int
+    """and from those that it first read from disk"""
     def __init__(
         self,
         *,
@@ -215,10 +233,12 @@ class Account(_message.Message):
         draft_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         verify_steps: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        disk_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "dp_rank", b"dp_rank", "draft_tokens", b"draft_tokens", "handed_off_tokens", b"handed_off_tokens", "verify_steps", b"verify_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "disk_tokens", b"disk_tokens", "dp_rank", b"dp_rank", "draft_tokens", b"draft_tokens", "handed_off_tokens", b"handed_off_tokens", "host_tokens", b"host_tokens", "verify_steps", b"verify_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,7 +53,7 @@ class DecodeServicer:
         """Cancelling the call stops the request and frees its pages. A worker that takes the request
         says so with the initial metadata `baton-accepted`. One that is full answers
         RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
-        computed NaN or infinity for this request.
+        computed NaN or infinity for this request, and ABORTED that `Control.Abort` ended it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

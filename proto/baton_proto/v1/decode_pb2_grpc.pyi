@@ -35,7 +35,7 @@ class DecodeStub:
     """Cancelling the call stops the request and frees its pages. A worker that takes the request
     says so with the initial metadata `baton-accepted`. One that is full answers
     RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
-    computed NaN or infinity for this request.
+    computed NaN or infinity for this request, and ABORTED that `Control.Abort` ended it.
     """
     Feed: _grpc.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
     """The responses of every request that names this feed, in one message for each step.
@@ -49,7 +49,7 @@ class DecodeAsyncStub(DecodeStub):
     """Cancelling the call stops the request and frees its pages. A worker that takes the request
     says so with the initial metadata `baton-accepted`. One that is full answers
     RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
-    computed NaN or infinity for this request.
+    computed NaN or infinity for this request, and ABORTED that `Control.Abort` ended it.
     """
     Feed: _aio.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
     """The responses of every request that names this feed, in one message for each step.
@@ -66,7 +66,7 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         """Cancelling the call stops the request and frees its pages. A worker that takes the request
         says so with the initial metadata `baton-accepted`. One that is full answers
         RESOURCE_EXHAUSTED, and one that is draining UNAVAILABLE. DATA_LOSS says that the model
-        computed NaN or infinity for this request.
+        computed NaN or infinity for this request, and ABORTED that `Control.Abort` ended it.
         """
 
     @_abc_1.abstractmethod

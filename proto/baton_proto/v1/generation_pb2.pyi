@@ -171,3 +171,84 @@ class TokenLogprobs(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenLogprobs: _TypeAlias = TokenLogprobs  # noqa: Y015
+
+@_typing.final
+class Caller(_message.Message):
+    """Whose a request is. Absent fields make it one of an anonymous caller's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    IN_SESSION_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """as the caller knows it; all choices of a request share it"""
+    owner: _builtins.str
+    """stands for the key, and does not reveal it"""
+    tenant: _builtins.str
+    """the key's name"""
+    weight: _builtins.float
+    """the owner's share of a worker, relative to other owners"""
+    priority: _builtins.int
+    """among the owner's requests; a higher one goes first"""
+    level: _builtins.int
+    """among all requests: the priority, as far as the key may raise it"""
+    cache_salt: _builtins.bytes
+    """only requests with the same salt share cached pages"""
+    in_session: _builtins.bool
+    """another turn is likely to follow, so its pages are kept longer"""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str | None = ...,
+        owner: _builtins.str | None = ...,
+        tenant: _builtins.str | None = ...,
+        weight: _builtins.float | None = ...,
+        priority: _builtins.int | None = ...,
+        level: _builtins.int | None = ...,
+        cache_salt: _builtins.bytes | None = ...,
+        in_session: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_in_session", b"_in_session", "_level", b"_level", "_owner", b"_owner", "_priority", b"_priority", "_request_id", b"_request_id", "_tenant", b"_tenant", "_weight", b"_weight", "cache_salt", b"cache_salt", "in_session", b"in_session", "level", b"level", "owner", b"owner", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_in_session", b"_in_session", "_level", b"_level", "_owner", b"_owner", "_priority", b"_priority", "_request_id", b"_request_id", "_tenant", b"_tenant", "_weight", b"_weight", "cache_salt", b"cache_salt", "in_session", b"in_session", "level", b"level", "owner", b"owner", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cache_salt: _TypeAlias = _typing.Literal["cache_salt"]  # noqa: Y015
+    _WhichOneofArgType__cache_salt: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt"]  # noqa: Y015
+    _WhichOneofReturnType__in_session: _TypeAlias = _typing.Literal["in_session"]  # noqa: Y015
+    _WhichOneofArgType__in_session: _TypeAlias = _typing.Literal["_in_session", b"_in_session"]  # noqa: Y015
+    _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
+    _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
+    _WhichOneofReturnType__owner: _TypeAlias = _typing.Literal["owner"]  # noqa: Y015
+    _WhichOneofArgType__owner: _TypeAlias = _typing.Literal["_owner", b"_owner"]  # noqa: Y015
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__request_id: _TypeAlias = _typing.Literal["request_id"]  # noqa: Y015
+    _WhichOneofArgType__request_id: _TypeAlias = _typing.Literal["_request_id", b"_request_id"]  # noqa: Y015
+    _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
+    _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_salt) -> _WhichOneofReturnType__cache_salt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__in_session) -> _WhichOneofReturnType__in_session | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__level) -> _WhichOneofReturnType__level | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__owner) -> _WhichOneofReturnType__owner | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__request_id) -> _WhichOneofReturnType__request_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tenant) -> _WhichOneofReturnType__tenant | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
+
+Global___Caller: _TypeAlias = Caller  # noqa: Y015

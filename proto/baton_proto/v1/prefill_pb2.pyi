@@ -168,6 +168,7 @@ class PrefillRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SKIP_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     PREFILL_DP_RANK_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     link: _builtins.str
     transfer: _builtins.int
     """new for each attempt, and rising for each dp_rank"""
@@ -181,6 +182,8 @@ class PrefillRequest(_message.Message):
     """without one, the prefill worker picks a replica"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def caller(self) -> _generation_pb2.Caller: ...
     def __init__(
         self,
         *,
@@ -192,10 +195,11 @@ class PrefillRequest(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         skip_prefix_cache: _builtins.bool = ...,
         prefill_dp_rank: _builtins.int | None = ...,
+        caller: _generation_pb2.Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank", "_prompt_logprobs", b"_prompt_logprobs", "prefill_dp_rank", b"prefill_dp_rank", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank", "_prompt_logprobs", b"_prompt_logprobs", "caller", b"caller", "prefill_dp_rank", b"prefill_dp_rank", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank", "_prompt_logprobs", b"_prompt_logprobs", "dp_rank", b"dp_rank", "first_page", b"first_page", "link", b"link", "prefill_dp_rank", b"prefill_dp_rank", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "skip_prefix_cache", b"skip_prefix_cache", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank", "_prompt_logprobs", b"_prompt_logprobs", "caller", b"caller", "dp_rank", b"dp_rank", "first_page", b"first_page", "link", b"link", "prefill_dp_rank", b"prefill_dp_rank", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "skip_prefix_cache", b"skip_prefix_cache", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_dp_rank: _TypeAlias = _typing.Literal["prefill_dp_rank"]  # noqa: Y015
     _WhichOneofArgType__prefill_dp_rank: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank"]  # noqa: Y015

@@ -77,6 +77,66 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TierCapacityBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TierUsedBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TierHitTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -124,6 +184,17 @@ class WorkerStatus(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     RANK_EXPERT_TOKENS_FIELD_NUMBER: _builtins.int
     EXPERT_IMBALANCE_FIELD_NUMBER: _builtins.int
+    SUPPORTS_CALLER_FIELD_NUMBER: _builtins.int
+    TIER_CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    TIER_USED_BYTES_FIELD_NUMBER: _builtins.int
+    TIER_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    DISK_ERRORS_FIELD_NUMBER: _builtins.int
+    DISK_TIMEOUTS_FIELD_NUMBER: _builtins.int
+    HOST_TIER_REPLICAS_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUEUE_BOUNDS_FIELD_NUMBER: _builtins.int
+    QUEUE_COUNTS_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """new at every start"""
     role: _builtins.str
@@ -192,6 +263,17 @@ class WorkerStatus(_message.Message):
     """The busiest rank's tokens over the mean, each summed over the layers, since the record was
     last started. It is 0 until there are tokens.
     """
+    supports_caller: _builtins.bool
+    """an older worker would ignore a request's cache salt"""
+    disk_errors: _builtins.int
+    """pages that were damaged, or could not be read or written"""
+    disk_timeouts: _builtins.int
+    """requests that stopped waiting for the disk"""
+    host_tier_replicas: _builtins.int
+    """so many neighbouring replicas share one host tier"""
+    computed_tokens: _builtins.int
+    """prompt tokens that this worker has run through the model"""
+    queue_seconds: _builtins.float
     @_builtins.property
     def refused_peers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Prefill worker id -> why this worker takes no pages from it. One that differs from this worker
@@ -211,6 +293,28 @@ class WorkerStatus(_message.Message):
         """From a worker that counts its experts' tokens. They may be a few seconds old.
         since the worker started; one for each chosen expert
         """
+
+    @_builtins.property
+    def tier_capacity_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By tier: "device", and "host" and "disk" if they are on. Bytes are those of all ranks."""
+
+    @_builtins.property
+    def tier_used_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """on disk, by all the workers that share the folder"""
+
+    @_builtins.property
+    def tier_hit_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """since the worker started"""
+
+    @_builtins.property
+    def queue_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """How long requests waited for their first admission, as a histogram.
+        in seconds
+        """
+
+    @_builtins.property
+    def queue_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """up to each bound from the one before, and then above all"""
 
     def __init__(
         self,
@@ -262,10 +366,21 @@ class WorkerStatus(_message.Message):
         quantization: _builtins.str = ...,
         rank_expert_tokens: _abc.Iterable[_builtins.int] | None = ...,
         expert_imbalance: _builtins.float = ...,
+        supports_caller: _builtins.bool = ...,
+        tier_capacity_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        tier_used_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        tier_hit_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        disk_errors: _builtins.int = ...,
+        disk_timeouts: _builtins.int = ...,
+        host_tier_replicas: _builtins.int = ...,
+        computed_tokens: _builtins.int = ...,
+        queue_bounds: _abc.Iterable[_builtins.float] | None = ...,
+        queue_counts: _abc.Iterable[_builtins.int] | None = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "address", b"address", "batch_invariant", b"batch_invariant", "cache_events", b"cache_events", "checkpoint", b"checkpoint", "chunk_size", b"chunk_size", "context_length", b"context_length", "cp_size", b"cp_size", "device", b"device", "dp_size", b"dp_size", "draft_tokens", b"draft_tokens", "draining", b"draining", "dtype", b"dtype", "expert_imbalance", b"expert_imbalance", "handoff_failures", b"handoff_failures", "handoff_seconds", b"handoff_seconds", "handoffs", b"handoffs", "id", b"id", "index_topk", b"index_topk", "kernels", b"kernels", "key_lookahead", b"key_lookahead", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_cache_dtype", b"kv_cache_dtype", "kv_sources", b"kv_sources", "max_queued", b"max_queued", "max_running", b"max_running", "min_handoff_tokens", b"min_handoff_tokens", "model", b"model", "page_size", b"page_size", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "preemptions", b"preemptions", "prefix_cache", b"prefix_cache", "quantization", b"quantization", "rank_expert_tokens", b"rank_expert_tokens", "ranks", b"ranks", "refused_peers", b"refused_peers", "replica_loads", b"replica_loads", "role", b"role", "running", b"running", "speculation", b"speculation", "supports_min_tokens", b"supports_min_tokens", "verify_steps", b"verify_steps", "waiting", b"waiting", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "address", b"address", "batch_invariant", b"batch_invariant", "cache_events", b"cache_events", "checkpoint", b"checkpoint", "chunk_size", b"chunk_size", "computed_tokens", b"computed_tokens", "context_length", b"context_length", "cp_size", b"cp_size", "device", b"device", "disk_errors", b"disk_errors", "disk_timeouts", b"disk_timeouts", "dp_size", b"dp_size", "draft_tokens", b"draft_tokens", "draining", b"draining", "dtype", b"dtype", "expert_imbalance", b"expert_imbalance", "handoff_failures", b"handoff_failures", "handoff_seconds", b"handoff_seconds", "handoffs", b"handoffs", "host_tier_replicas", b"host_tier_replicas", "id", b"id", "index_topk", b"index_topk", "kernels", b"kernels", "key_lookahead", b"key_lookahead", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_cache_dtype", b"kv_cache_dtype", "kv_sources", b"kv_sources", "max_queued", b"max_queued", "max_running", b"max_running", "min_handoff_tokens", b"min_handoff_tokens", "model", b"model", "page_size", b"page_size", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "preemptions", b"preemptions", "prefix_cache", b"prefix_cache", "quantization", b"quantization", "queue_bounds", b"queue_bounds", "queue_counts", b"queue_counts", "queue_seconds", b"queue_seconds", "rank_expert_tokens", b"rank_expert_tokens", "ranks", b"ranks", "refused_peers", b"refused_peers", "replica_loads", b"replica_loads", "role", b"role", "running", b"running", "speculation", b"speculation", "supports_caller", b"supports_caller", "supports_min_tokens", b"supports_min_tokens", "tier_capacity_bytes", b"tier_capacity_bytes", "tier_hit_tokens", b"tier_hit_tokens", "tier_used_bytes", b"tier_used_bytes", "verify_steps", b"verify_steps", "waiting", b"waiting", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -280,20 +395,28 @@ class CacheEvent(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    TIER_CHANGES_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     number: _builtins.int
     @_builtins.property
-    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChange]: ...
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChange]:
+        """on the device"""
+
+    @_builtins.property
+    def tier_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChange]:
+        """apart, since release 0.1.0 would take them for those"""
+
     def __init__(
         self,
         *,
         worker: _builtins.str = ...,
         number: _builtins.int = ...,
         changes: _abc.Iterable[Global___CacheChange] | None = ...,
+        tier_changes: _abc.Iterable[Global___CacheChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "number", b"number", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "number", b"number", "tier_changes", b"tier_changes", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -308,7 +431,11 @@ class CacheChange(_message.Message):
     DP_RANK_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
     dp_rank: _builtins.int
+    """for a tier, the first of the replicas that share it"""
+    tier: _builtins.str
+    """"host" or "disk", in `tier_changes`"""
     @_builtins.property
     def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -319,10 +446,11 @@ class CacheChange(_message.Message):
         dp_rank: _builtins.int = ...,
         stored: _abc.Iterable[_builtins.int] | None = ...,
         evicted: _abc.Iterable[_builtins.int] | None = ...,
+        tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "evicted", b"evicted", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "evicted", b"evicted", "stored", b"stored", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

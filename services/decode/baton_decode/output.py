@@ -4,10 +4,9 @@ steps' tokens at once, and holds up nobody."""
 import asyncio
 from dataclasses import replace
 
-from baton_core.errors import ModelError, RequestError
 from baton_core.generation import Delta, RequestStats
 from baton_core.wire import delta_to_wire
-from baton_engine.scheduling.sequence import Generation
+from baton_engine.scheduling.sequence import Generation, SequenceError
 from baton_proto.v1.decode_pb2 import DecodeResponse
 
 # Positions with log-probabilities in one message: converting more would hold up an event loop.
@@ -57,7 +56,7 @@ class OutputStream:
 
     def __init__(self) -> None:
         self._offered: dict[OutputCursor, None] = {}
-        self._error: RequestError | ModelError | None = None
+        self._error: SequenceError | None = None
         self._is_ready = asyncio.Event()
 
     def offer(self, cursor: OutputCursor) -> None:
@@ -65,7 +64,7 @@ class OutputStream:
             self._offered[cursor] = None
             self._is_ready.set()
 
-    def fail(self, error: RequestError | ModelError) -> None:
+    def fail(self, error: SequenceError) -> None:
         self._error = error
         self._is_ready.set()
 

@@ -10,10 +10,11 @@ from baton_core.generation import MAX_LOGPROBS
 from baton_core.rpc import cause_of
 from baton_core.tasks import first_of
 from baton_core.tracing import Tracing, mark_failed, trace_metadata
-from baton_core.wire import logprobs_from_wire
+from baton_core.wire import caller_to_wire, logprobs_from_wire
 from baton_decode.links import Ending, Link
 from baton_decode.peers import PrefillPeers
 from baton_engine.connector.sources import Announce, KVStalledError, KVTransferError, RecvState
+from baton_engine.scheduling.plan import KVRecv, ReplicaPlan
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.worker.pacing import Pacer
 from baton_proto.v1.decode_pb2 import PrefillPeer
@@ -49,11 +50,15 @@ class PrefillSource:
     pacer: Pacer
     tracing: Tracing
     parent_span: Span
+    computes = True
 
-    def loadable_tokens(self, sequence: Sequence, cached: int) -> int:
+    def loadable_tokens(self, sequence: Sequence, cached: int, *, roughly: bool = False) -> int:
         if self.peer.id in self.peers.refused or len(sequence.tokens) - cached < self.threshold:
             return 0
         return len(sequence.tokens) - 1  # the last is run here, since its logits are needed
+
+    def begin(self, recv: RecvState, plan: ReplicaPlan) -> None:
+        plan.recvs.append(KVRecv(recv.transfer, recv.tables))
 
     async def fetch(self, recv: RecvState, announce: Announce) -> None:
         started = time.monotonic()
@@ -91,6 +96,7 @@ class PrefillSource:
             first_page=recv.first_page,
             prompt_logprobs=sequence.wanted_prompt_logprobs,
             skip_prefix_cache=not sequence.uses_prefix_cache,
+            caller=caller_to_wire(sequence.caller),
         )
         call = link.stub.Compute(request, metadata=link.metadata + trace_metadata(span))
 

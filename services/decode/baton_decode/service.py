@@ -8,15 +8,16 @@ from dataclasses import asdict
 import grpc
 from opentelemetry.trace import Span
 
+from baton_core.capacity import has_place
 from baton_core.checkpoint import eos_tokens, locate
 from baton_core.endpoint import WorkerEndpoint
-from baton_core.errors import ModelError, RequestError
-from baton_core.generation import GenerationRequest
+from baton_core.errors import AbortedError, ModelError, RequestError
+from baton_core.generation import Caller, GenerationRequest
 from baton_core.process import Drain
 from baton_core.rpc import Context, metadata_of
 from baton_core.settings import Settings
 from baton_core.tracing import mark_failed
-from baton_core.wire import ACCEPTED, request_from_wire, token_ids_in
+from baton_core.wire import ACCEPTED, caller_from_wire, request_from_wire, token_ids_in
 from baton_decode.grammars.compiler import BusyError, Compiler
 from baton_decode.grammars.matchers import ProcessMatcher
 from baton_decode.output import OutputCursor, OutputStream, stats_of
@@ -24,6 +25,7 @@ from baton_decode.peers import PrefillPeers
 from baton_decode.prefill_source import HandoffStats, PrefillSource
 from baton_engine.connector.sources import KVSource
 from baton_engine.scheduling.sequence import Generation, GrammarState
+from baton_engine.worker.controls import ControlServicer
 from baton_engine.worker.engine import Engine
 from baton_engine.worker.lifecycle import run_worker
 from baton_proto.v1 import decode_pb2_grpc
@@ -51,7 +53,9 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         self._compiler = compiler
         self._handoff_stats = HandoffStats()
         self._feeds: dict[str, OutputStream] = {}
-        self._arriving = 0  # requests that are taken, but not yet with a scheduler
+        self._arriving: list[
+            Caller
+        ] = []  # of requests that are taken, but not yet with a scheduler
         self._calls = 0
 
     def status(self) -> WorkerStatus:
@@ -60,7 +64,7 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         return status
 
     def is_idle(self) -> bool:
-        return not (self._calls or self._arriving)
+        return not (self._calls or self._arriving or self._engine.connector.has_pages_to_deliver)
 
     async def Feed(self, request: FeedRequest, context: Context) -> AsyncIterator[FeedResponse]:
         if not request.feed or request.feed in self._feeds:
@@ -88,7 +92,7 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
                 dp_rank = request.dp_rank if request.HasField("dp_rank") else None
                 with (
                     self._streaming(generation, stream, own_stream, span),
-                    self._engine.enqueue(generation, dp_rank),
+                    self._engine.enqueue(generation, dp_rank, generation.request.switches.evict_to),
                 ):
                     while True:
                         for response in await own_stream.take():
@@ -101,6 +105,8 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
             except ModelError as error:
                 mark_failed(span, "the model computed NaN or infinity")
                 status = grpc.StatusCode.DATA_LOSS, str(error)
+            except AbortedError as error:
+                status = grpc.StatusCode.ABORTED, str(error)
             except BusyError as error:
                 status = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
         await context.abort(*status)
@@ -109,18 +115,24 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         self, request: DecodeRequest, context: Context, held: ExitStack
     ) -> Generation:
         await self._endpoint.refuse_if_draining(context)
-        settings = self._engine.settings
-        capacity = settings.max_running_requests + settings.max_queued_requests
-        if self._engine.request_count + self._arriving >= capacity and not request.admitted:
+        caller = caller_from_wire(request.caller)
+        caller.check()
+        if not (request.admitted or self._has_place(caller)):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "its queue is full")
-        self._arriving += 1
+        self._arriving.append(caller)
         try:
             await self._engine.wait_to_read(token_ids_in(request))
             generation = await self._read(request, held)
             await context.send_initial_metadata([(ACCEPTED, "true")])
             return generation
         finally:
-            self._arriving -= 1
+            self._arriving.remove(caller)
+
+    def _has_place(self, caller: Caller) -> bool:
+        settings = self._engine.settings
+        holders = [sequence.caller for sequence in self._engine.sequences()] + self._arriving
+        capacity = settings.max_running_requests + settings.max_queued_requests
+        return has_place(caller, holders, capacity)
 
     async def _read(self, message: DecodeRequest, held: ExitStack) -> Generation:
         engine = self._engine
@@ -145,7 +157,9 @@ class DecodeService(decode_pb2_grpc.DecodeServicer):
         except RequestError as error:
             if request.fallback_grammar is None:
                 raise
-            log.info("%s falls back to its looser grammar. %r", request.id, str(error))
+            log.info(
+                "%r falls back to its looser grammar. %r", request.caller.request_id, str(error)
+            )
         return await self._compiler.matcher(request.fallback_grammar)
 
     def _kv_sources(
@@ -197,6 +211,7 @@ async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
     service = DecodeService(engine, endpoint, peers, compiler)
     decode_pb2_grpc.add_DecodeServicer_to_server(service, endpoint.rpc.server)
     engine.experts_servicer.add_to(endpoint.rpc.server)
+    ControlServicer(engine, endpoint.identity.id, endpoint.drain).add_to(endpoint.rpc.server)
     try:
         await endpoint.serve(service, engine.journal)
     finally:

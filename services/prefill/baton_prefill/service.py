@@ -14,12 +14,13 @@ from baton_core.layout import Layout
 from baton_core.process import Drain
 from baton_core.rpc import Context, metadata_of
 from baton_core.settings import Settings
-from baton_core.wire import logprobs_to_wire
+from baton_core.wire import caller_from_wire, logprobs_to_wire
 from baton_engine.config.engine_config import Fingerprint
 from baton_engine.connector.sending import SendState
 from baton_engine.handoff.transports import can_link_directly
 from baton_engine.scheduling.plan import LinkSpec, Transport
 from baton_engine.scheduling.sequence import Phase, Sequence
+from baton_engine.worker.controls import ControlServicer
 from baton_engine.worker.engine import Engine
 from baton_engine.worker.lifecycle import run_worker
 from baton_proto.v1 import prefill_pb2_grpc
@@ -122,9 +123,12 @@ class PrefillService(prefill_pb2_grpc.PrefillServicer):
         check_prompt(prompt, 1, engine.vocab_size, engine.context_length)
         logprobs = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         check_logprobs(logprobs, engine.vocab_size)
+        caller = caller_from_wire(request.caller)
+        caller.check()
         return Sequence(
             f"{request.link}/{request.transfer}",
             prompt,
+            caller=caller,
             uses_prefix_cache=not request.skip_prefix_cache,
             wanted_prompt_logprobs=logprobs,
         )
@@ -147,6 +151,7 @@ async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
     service = PrefillService(engine, endpoint)
     prefill_pb2_grpc.add_PrefillServicer_to_server(service, endpoint.rpc.server)
     engine.experts_servicer.add_to(endpoint.rpc.server)
+    ControlServicer(engine, endpoint.identity.id, endpoint.drain).add_to(endpoint.rpc.server)
     await endpoint.serve(service, engine.journal)
 
 

@@ -49,7 +49,7 @@ class TierSettings(Section):
     @property
     def idle_tier_flags(self) -> dict[str, str]:
         """The settings that size a tier which is off, each with the reason."""
-        reasons = {}
+        reasons: dict[str, str] = {}
         if not self.has_host_tier:
             reason = f"it needs {flag('enable_hierarchical_cache')}"
             reasons |= dict.fromkeys(["hicache_ratio", "hicache_size"], reason)

@@ -42,6 +42,15 @@ class CacheGroup:
         """Those that must be cached for a prefix hit of that many tokens."""
         return range(self.first_page(tokens, page_size), tokens // self.page_tokens(page_size))
 
+    def pages_to_extend(self, cached: int, tokens: int, page_size: int) -> range:
+        """The full pages that extend a prefix hit of `cached` tokens to one of `tokens`."""
+        needed = self.pages_of_hit(tokens, page_size)
+        return range(max(needed.start, cached // self.page_tokens(page_size)), needed.stop)
+
+    def keys_through(self, page: int, page_size: int) -> int:
+        """How many of a sequence's keys there are up to the end of that page. The last names it."""
+        return (page + 1) * self.page_tokens(page_size) // page_size
+
     def pages_to_load(self, cached: int, tokens: int, page_size: int) -> range:
         """Those that extend a prefix hit of `cached` tokens to `tokens`."""
         first = max(cached // self.page_tokens(page_size), self.first_page(tokens, page_size))

@@ -69,20 +69,25 @@ class KVCache:
     def spare_slot(self, group: CacheGroup) -> int:
         return self.spare_page(group) * self._entries(group)
 
-    def read_pages(self, pages: list[int], shard: KVShard) -> Tensor:
-        """A copy of that shard of the pages, which must be within one cache group.
+    def read_pages(self, pages: list[int], shard: KVShard, data: Tensor | None = None) -> Tensor:
+        """A copy of that shard of the pages, which must be within one cache group, in `data`.
 
         The bytes are the same on every back end: for each buffer in turn, its values and then its
         scales, each as [pages, heads, entries, width].
         """
-        size = len(pages) * page_bytes(shard, self.page_size)
-        data = torch.empty(size, dtype=torch.uint8, device=self.ops.device)
+        if data is None:
+            size = len(pages) * page_bytes(shard, self.page_size)
+            data = torch.empty(size, dtype=torch.uint8, device=self.ops.device)
         self._copy(pages, shard, data, gather=True)
         return data
 
     def write_pages(self, pages: list[int], shard: KVShard, data: Tensor) -> None:
         """Write what `read_pages` gave for the same shard, here or on another rank."""
         self._copy(pages, shard, data, gather=False)
+
+    def part_bytes(self, shard: KVShard) -> list[int]:
+        """What one head of one page takes, in each part of the bytes that `read_pages` gives."""
+        return [view[0, 0].numel() for item in shard.items() for view in self._byte_views(*item)]
 
     def _entries(self, group: CacheGroup) -> int:
         return group.page_entries(self.page_size)

@@ -104,6 +104,10 @@ class MemoryBudget:
         pools = pool_sizes(self.groups, pages, page_size, concurrency or self.concurrency)
         return sum((pools[group] + 1) * size for group, size in self._page_bytes.items())
 
+    def spare_bytes(self, pages: int) -> int:
+        """What the weights and a KV cache of that many pages leave of the usable memory."""
+        return self._bytes_for_cache - self.cache_bytes(pages)
+
     def transfer_bytes(self, tokens: int) -> int:
         """What a rank receives when that many tokens are handed off."""
         page_size = self.config.settings.page_size
@@ -203,6 +207,9 @@ class MemoryBudget:
             return room
         idle = Concurrency(requests=0, step_tokens=0)
         modest = min(self._pages_within(_CPU_CACHE_BYTES, idle), self.pages_for(_CPU_CACHE_TOKENS))
+        settings = self.config.settings
+        if settings.has_host_tier:  # it shares this memory, and is of use only if it is the larger
+            modest = min(modest, int(room / (1 + settings.hicache_ratio)))
         return min(max(modest, least), room)
 
     def pages_for(self, tokens: int) -> int:
@@ -248,9 +255,13 @@ def local_budget(config: EngineConfig, inventory: Inventory) -> MemoryBudget:
     if config.device.type == "cuda":
         total = torch.cuda.get_device_properties(config.device).total_memory
         return MemoryBudget(config, inventory, total, dedicated=True, workers=workers_on_gpu())
+    local_ranks = config.layout.ranks // config.settings.nnodes
+    return MemoryBudget(config, inventory, machine_bytes() // local_ranks, dedicated=False)
+
+
+def machine_bytes() -> int:
     total = psutil.virtual_memory().total
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             total = min(total, int(Path(path).read_text()))
-    local_ranks = config.layout.ranks // config.settings.nnodes
-    return MemoryBudget(config, inventory, total // local_ranks, dedicated=False)
+    return total

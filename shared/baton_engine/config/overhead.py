@@ -11,6 +11,7 @@ from baton_engine.config.engine_config import EngineConfig
 from baton_engine.distributed.topology import Group
 from baton_engine.handoff.limits import transfer_buffer_bytes
 from baton_engine.step.graphs import paddings
+from baton_engine.tiers.limits import staging_bytes
 
 _MIB = 2**20
 # These are others' measurements, rounded up. docs/deploying.md gives their sources.
@@ -37,10 +38,11 @@ class Overhead:
         runtime += config.positions * config.model.extra_rope_values * torch.float32.itemsize
         if not shares_gpu and config.settings.kv_transfer != "host":
             runtime += _link_bytes(config)
+        buffers = _transfer_buffer_bytes(config, cache) + _tier_buffer_bytes(config, cache)
         return cls(
             activations=config.activation_bytes,
             graphs=_graph_bytes(config),
-            transfer_buffers=_transfer_buffer_bytes(config, cache),
+            transfer_buffers=buffers,
             runtime=runtime,
         )
 
@@ -70,6 +72,11 @@ def _transfer_buffer_bytes(config: EngineConfig, cache: KVShard) -> int:
     chunk_bytes = min(config.chunk_size, config.context_limit) * token_bytes(cache)
     one_page = page_bytes(cache, config.settings.page_size)
     return transfer_buffer_bytes(config.role, one_page, chunk_bytes, links)
+
+
+def _tier_buffer_bytes(config: EngineConfig, cache: KVShard) -> int:
+    settings = config.settings
+    return staging_bytes(page_bytes(cache, settings.page_size)) if settings.has_host_tier else 0
 
 
 def _collective_bytes(config: EngineConfig) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 
 from baton_engine.connector.sources import KVLoad, KVTransferError, RecvState
-from baton_engine.scheduling.plan import KVRecv, RankReport
+from baton_engine.scheduling.plan import RankReport, ReplicaPlan
 from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler
 from baton_engine.scheduling.sequence import Sequence
 
@@ -37,7 +37,8 @@ class Recvs:
         return any(recv.is_owed_pages for recv in self._active.values())
 
     def add_to(self, batch: ScheduledBatch) -> None:
-        batch.plan.recvs = [self._start(load) for load in batch.loads]
+        for load in batch.loads:
+            self._start(load, batch.plan)
         batch.plan.ended_recvs = self._ended
         self._ended = []
 
@@ -71,7 +72,7 @@ class Recvs:
             recv.is_stalled = True
             recv.has_ended.set()
 
-    def _start(self, load: KVLoad) -> KVRecv:
+    def _start(self, load: KVLoad, plan: ReplicaPlan) -> None:
         sequence = load.sequence
         kv = self._scheduler.kv
         first_page = sequence.computed // kv.page_size
@@ -79,21 +80,21 @@ class Recvs:
         for group, table in zip(kv.groups, sequence.page_tables, strict=True):
             wanted = group.pages_to_load(sequence.computed, load.tokens, kv.page_size)
             pages.append(table.between(wanted.start, wanted.stop))
-        recv = RecvState(next(self._transfers), load, first_page, sum(map(len, pages)))
+        recv = RecvState(next(self._transfers), load, first_page, pages)
+        load.source.begin(recv, plan)
         self._active[sequence] = recv
         task = asyncio.create_task(self._fetch(recv))
         self._fetches[task] = sequence
         task.add_done_callback(self._fetches.pop)
-        return KVRecv(recv.transfer, pages)
 
     async def _fetch(self, recv: RecvState) -> None:
         sequence = recv.load.sequence
         try:
             await recv.load.source.fetch(recv, partial(self._announce, recv))
         except KVTransferError as error:
-            log.warning("computing %r here; its hand-off failed: %s", sequence.id, error)
+            log.warning("computing %r here; its hand-off failed: %s", sequence.name, error)
         except Exception:
-            log.exception("computing %r here; its hand-off crashed", sequence.id)
+            log.exception("computing %r here; its hand-off crashed", sequence.name)
         if self._active.get(sequence) is recv:
             self._end(recv)
             self._scheduler.fail_load(recv.load)
@@ -108,5 +109,6 @@ class Recvs:
         """The ranks learn of this no later than the plan that reuses the pages."""
         del self._active[recv.load.sequence]
         self._ended.append(recv.transfer)
+        recv.on_end()
         recv.has_ended.set()
         self._wake()

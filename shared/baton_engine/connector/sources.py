@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton_engine.scheduling.plan import ReplicaPlan
 from baton_engine.scheduling.sequence import Sequence
 
 
@@ -19,16 +21,24 @@ class KVStalledError(KVTransferError):
 class RecvState:
     """One attempt to fill a sequence's pages from a source."""
 
-    def __init__(self, transfer: int, load: "KVLoad", first_page: int, pages: int) -> None:
+    def __init__(
+        self, transfer: int, load: "KVLoad", first_page: int, tables: list[list[int]]
+    ) -> None:
         self.transfer = transfer  # new for each attempt, and rising
         self.load = load
         self.first_page = first_page  # the sequence already has those before it
-        self.pages = pages  # in all cache groups together, like the next two
+        self.tables = tables  # the pages to fill, in each cache group
         self.announced = 0
         self.received = 0
         self.progress_at = time.monotonic()
         self.is_stalled = False
         self.has_ended = asyncio.Event()
+        self.on_end: Callable[[], None] = lambda: None  # whether it is complete or not
+
+    @property
+    def pages(self) -> int:
+        """In all cache groups together, as `announced` and `received` are."""
+        return sum(map(len, self.tables))
 
     @property
     def is_owed_pages(self) -> bool:
@@ -50,8 +60,16 @@ class Announce(Protocol):
 
 
 class KVSource(Protocol):
-    def loadable_tokens(self, sequence: Sequence, cached: int) -> int:
-        """How far it can fill the KV cache beyond the first `cached` tokens. It must not block."""
+    computes: bool  # whether its pages are computed for the sequence, and so are no cache hit
+
+    def loadable_tokens(self, sequence: Sequence, cached: int, *, roughly: bool = False) -> int:
+        """How far it can fill the KV cache beyond the first `cached` tokens. It must not block.
+
+        `roughly` asks for an answer whose cost does not grow with the sequence.
+        """
+
+    def begin(self, recv: RecvState, plan: ReplicaPlan) -> None:
+        """Tell the ranks which pages to fill. It may leave out those that hold nothing yet."""
 
     async def fetch(self, recv: RecvState, announce: Announce) -> None:
         """Have the pages sent to the ranks, and return after `recv.until_received`.
@@ -75,3 +93,10 @@ def find_load(sequence: Sequence, cached: int) -> KVLoad | None:
         if tokens > cached:
             return KVLoad(sequence, source, tokens)
     return None
+
+
+def estimate_loads(sequence: Sequence, cached: int) -> int:
+    """How many tokens the KV cache will have, once each source in turn has added its own."""
+    for source in sequence.kv_sources:
+        cached = max(cached, source.loadable_tokens(sequence, cached, roughly=True))
+    return cached

@@ -33,7 +33,7 @@ class KVReceiver(HandoffSide[ReceivingLink]):
     def begin_step(self, plan: ReplicaPlan) -> None:
         """This step may already use the pages of a transfer that has ended."""
         for transfer in plan.ended_recvs:
-            del self._transfers[transfer]
+            self._transfers.pop(transfer, None)  # it may have been from a tier
 
     def pages_in_place(self) -> dict[int, int]:
         """Layers arrive apart, so short of the whole this is only a measure of progress."""

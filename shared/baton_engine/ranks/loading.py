@@ -18,11 +18,13 @@ from baton_core.settings import Settings
 from baton_core.weight_files import weight_file
 from baton_engine.cache.storage import KVCache
 from baton_engine.config.engine_config import EngineConfig
-from baton_engine.config.memory import local_budget
+from baton_engine.config.host_tier import local_host_tier, log_host_tier
+from baton_engine.config.memory import MemoryBudget, local_budget
 from baton_engine.distributed.devices import select_device, using
 from baton_engine.distributed.topology import Group, Topology
 from baton_engine.ranks.progress import loading_progress
 from baton_engine.ranks.rank import Rank
+from baton_engine.tiers.rank_tiers import RankTiers
 from baton_engine.weights.reading import DEFAULT_THREADS, Reader
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
@@ -48,7 +50,10 @@ def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConf
     ops = select_ops(config.dtype, device, threads, deterministic=settings.deterministic)
     if settings.deterministic and not ops.batch_invariant:
         raise StartupError(f"--deterministic cannot be honoured by the {ops.name} ops")
-    local_budget(config, config.inventory(config.published_layout(), ops)).fitted().pages()
+    budget = local_budget(config, config.inventory(config.published_layout(), ops)).fitted()
+    pages = budget.pages()
+    if settings.has_host_tier:
+        local_host_tier(budget, pages, rank)
     return config, ops
 
 
@@ -92,7 +97,17 @@ def load_rank(
         if config.device.type == "cuda":
             _release_pinned_memory()
         cache = KVCache(inventory.cache, pages, config.settings.page_size, ops, concurrency)
-        return Rank(config, topology, model, cache, host)
+        tiers = _open_tiers(budget, topology, cache) if config.settings.has_host_tier else None
+        return Rank(config, topology, model, cache, host, tiers=tiers)
+
+
+@torch.inference_mode()
+def _open_tiers(budget: MemoryBudget, topology: Topology, cache: KVCache) -> RankTiers:
+    size = local_host_tier(budget, cache.pages, topology.rank)
+    if topology.rank == 0:
+        log_host_tier(size, budget, cache.pages)
+    counts = [_least(count, topology.world) for count in size.slot_counts]
+    return RankTiers(budget.config.settings, topology, cache, counts)
 
 
 def _reading_threads(settings: Settings) -> int:
@@ -116,6 +131,7 @@ def _check_ranks_agree(config: EngineConfig, world: Group) -> None:
         "--init-expert-location or --ep-num-redundant-experts": config.expert_slots,
         "--quantization": config.settings.quantization,
         "--collectives": config.all_reduces,
+        "their cache tiers": (config.settings.has_host_tier, config.settings.has_disk_tier),
     }
     for flags, choice in choices.items():
         digest = torch.tensor([xxh3_64_intdigest(str(choice).encode()) >> 1])

@@ -1,10 +1,12 @@
 """One rank: its shard of the model and the KV cache, and its part in each step."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 from msgspec import msgpack
+from torch.profiler import record_function
 
 from baton_core.heap import release_heap
 from baton_engine.cache.storage import KVCache
@@ -15,10 +17,19 @@ from baton_engine.handoff.receiver import KVReceiver
 from baton_engine.handoff.sender import KVSender
 from baton_engine.handoff.transports import HOST_ONLY, transport_of
 from baton_engine.models.decoder import Decoder
+from baton_engine.ranks.profiler import RankProfiler
 from baton_engine.ranks.startup import start_runner
-from baton_engine.scheduling.plan import GrammarMasks, Masks, RankReport, ReplicaPlan, StepPlan
+from baton_engine.scheduling.plan import (
+    GrammarMasks,
+    Masks,
+    ProfileReport,
+    RankReport,
+    ReplicaPlan,
+    StepPlan,
+)
 from baton_engine.step.graphs import GraphCapturer
 from baton_engine.step.runner import Step
+from baton_engine.tiers.rank_tiers import RankTiers
 
 Command = StepPlan | GrammarMasks
 
@@ -33,6 +44,7 @@ class _Inflight:
     plan: StepPlan
     step: Step | None  # None if no replica has anything to compute
     launched: Marker | None = None  # behind its last kernel
+    profile: ProfileReport | None = None
 
 
 class Rank:
@@ -47,11 +59,13 @@ class Rank:
         cache: KVCache,
         host: str,
         capturer: GraphCapturer | None = None,
+        tiers: RankTiers | None = None,
     ) -> None:
         self.config = config
         self.topology = topology
         self.model = model
         self.cache = cache
+        self.tiers = tiers
         self.context_length = config.context_length(cache.pages, cache.groups)
         capturer = capturer or GraphCapturer(config.device)
         self.runner = start_runner(config, topology, model, cache, capturer)
@@ -62,6 +76,7 @@ class Rank:
         is_host_only = config.settings.kv_transfer == "host"
         self._transport = HOST_ONLY if is_host_only else transport_of(config.device)
         self._replica = topology.layout.replica_of(topology.rank)
+        self._profiler = RankProfiler(topology.rank, config.device)
         self._inflight: list[_Inflight] = []  # oldest first; at most two
 
     def lead(self, command: Command) -> list[list[RankReport]]:
@@ -107,15 +122,26 @@ class Rank:
 
     def _forward(self, plan: StepPlan) -> None:
         own = plan.replicas[self._replica]
+        profile = self._profiler.execute(plan.profile) if plan.profile else None
+        if self.tiers:
+            self.tiers.begin_step(plan)
         for link in plan.open_links:
             self.handoff.open(link)
         for link_id in plan.close_links:
             self.handoff.close(link_id)
         self.runner.update(own)
         self.handoff.begin_step(own)
-        with self.cache.telling(self._on_layer_written):
+        with self.cache.telling(self._on_layer_written), self._profiled("forward", plan):
             step = self.runner.forward(plan, own.segments) if plan.computes else None
-        self._inflight.append(_Inflight(plan, step))
+        self._inflight.append(_Inflight(plan, step, profile=profile))
+
+    def _profiled(self, name: str, plan: StepPlan) -> AbstractContextManager[object]:
+        """Names a part of the step in a profile. The CPU's kernels do not show there."""
+        if not (self._profiler.is_running and plan.computes):
+            return nullcontext()
+        segments = plan.replicas[self._replica].segments
+        tokens = sum(len(segment.tokens) for segment in segments)
+        return record_function(f"{name}: {len(segments)} requests, {tokens} tokens")
 
     def _on_layer_written(self, prefix: str) -> None:
         if self.handoff.links:
@@ -127,10 +153,14 @@ class Rank:
         plan = inflight.plan
         own = plan.replicas[self._replica]
         if inflight.step:
-            inflight.step.sample(masks)
+            with self._profiled("sample", plan):
+                inflight.step.sample(masks)
             inflight.launched = Marker(self.config.device)
         is_idle = not any(each.step for each in self._inflight)
-        self.handoff.end_step(own, may_wait=plan.awaits_pages and is_idle)
+        may_wait = plan.awaits_pages and is_idle
+        self.handoff.end_step(own, may_wait=may_wait)
+        if self.tiers:
+            self.tiers.end_step(may_wait=may_wait)
         if self.config.device == CPU and _frees_much_memory(own):
             release_heap()
 
@@ -144,7 +174,10 @@ class Rank:
             links=handoff.link_reports(),
             kv_bytes=handoff.kv_bytes,
             transport=self._transport,
+            profile=inflight.profile,
         )
+        if self.tiers:
+            self.tiers.add_to(report)
         if inflight.plan.reports_expert_counts:
             counts = self.model.expert_counts
             report.expert_counts = {layer: counts[layer].tolist() for layer in counts}

@@ -1,7 +1,7 @@
 """Admits waiting sequences, and divides a step's chunk so that short prompts pass a long one.
 
-Half of the chunk goes to prompts in order of arrival, so none can starve. The other half is offered
-to prompts that are much shorter than the one in their way, and what they leave goes in order too.
+Half of the chunk goes to prompts in the queue's order, so none can starve. The other half is
+offered to prompts that are much shorter than the one in their way. What they leave goes in order.
 """
 
 from collections import Counter
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton_engine.scheduling.order import QueueOrder
 from baton_engine.scheduling.sequence import Phase, Sequence
 
 
@@ -27,6 +28,8 @@ class Queue(Protocol):
     def active(self) -> list[Sequence]: ...
     @property
     def waiting(self) -> list[Sequence]: ...
+    @property
+    def order(self) -> QueueOrder: ...
     def demand_of(self, sequence: Sequence) -> Demand: ...
     def admit(self, sequence: Sequence) -> bool: ...
 
@@ -60,22 +63,29 @@ class _Chunk:
 
 
 def _in_order(queue: Queue) -> Iterator[Sequence]:
-    """Stops at the first that lacks pages, since those behind it would keep taking them."""
-    yield from (sequence for sequence in queue.active if sequence.uncomputed)
-    for sequence in list(queue.waiting):
-        if sequence.is_held_back:
-            continue
-        if not queue.admit(sequence):
-            return
-        yield sequence
+    """Behind one that lacks pages, others would keep taking them. So only those that have a
+    right to preempt are admitted there."""
+    is_blocked = False
+
+    def may_run(sequence: Sequence) -> bool:
+        nonlocal is_blocked
+        if sequence.phase is not Phase.WAITING:
+            return True
+        if is_blocked and queue.order.victim_for(sequence) is None:
+            return False
+        is_admitted = queue.admit(sequence)
+        is_blocked |= not is_admitted
+        return is_admitted
+
+    return queue.order.turns(may_run)
 
 
 def _passing(blocker: Sequence, queue: Queue) -> Iterator[Sequence]:
     """Those with at most half as much to compute as the blocker, shortest first."""
     ahead = queue.demand_of(blocker)
     lengths = {}
-    admissible = [sequence for sequence in queue.waiting if not sequence.is_held_back]
-    for sequence in (*queue.active, *admissible):
+    admissible = [sequence for sequence in queue.waiting if sequence.is_admissible]
+    for sequence in queue.order.may_pass((*queue.active, *admissible), blocker):
         demand = queue.demand_of(sequence)
         # It would compute the blocker's pages again, which it can soon take from the cache.
         duplicates = demand.first_key is not None and demand.first_key == ahead.first_key

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from baton_core.generation import Sampling, TokenLogprobs
 from baton_core.layout import Layout
+from baton_engine.tiers.disk_jobs import DiskJob, DiskResult
 
 
 class Segment(Struct, array_like=True, gc=False):
@@ -30,6 +31,11 @@ class Segment(Struct, array_like=True, gc=False):
     @property
     def samples(self) -> bool:
         return self.next_token is None
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Those before the token that samples."""
+        return len(self.tokens) - self.drafts - self.samples
 
     @property
     def known_successors(self) -> list[int]:
@@ -78,6 +84,23 @@ class KVRecv(Struct):
     pages: list[list[int]]  # for each cache group
 
 
+class KVSave(Struct):
+    """Pages of one cache group to copy to the host tier, before this step can reuse them."""
+
+    number: int  # rising in each replica, from 1
+    group: int
+    pages: list[int]
+    slots: list[int]
+
+
+class KVRestore(Struct):
+    """A transfer from the host tier. It is reported and ended as a `KVRecv` is."""
+
+    transfer: int
+    pages: list[list[int]]  # for each cache group
+    slots: list[list[int]]
+
+
 class Transport(Struct, frozen=True):
     """How a rank can exchange KV with another device. Without a back end it needs host memory."""
 
@@ -96,6 +119,17 @@ class LinkSpec(Struct, frozen=True):
     is_direct: bool = False  # from device to device, and not through host memory
 
 
+class ProfileCommand(Struct):
+    """Start a torch profile that is to be saved under this path, or without one, stop and save."""
+
+    path: str | None = None
+
+
+class ProfileReport(Struct):
+    file: str = ""
+    failure: str = ""
+
+
 class ReplicaPlan(Struct):
     segments: list[Segment] = []
     page_updates: list[PageUpdate] = []
@@ -103,10 +137,13 @@ class ReplicaPlan(Struct):
     released: list[int] = []  # requests whose sampling state can go, before any spec is read
     sends: list[KVSend] = []
     recvs: list[KVRecv] = []
+    saves: list[KVSave] = []
+    restores: list[KVRestore] = []
     ended_recvs: list[int] = []  # transfers whose pages must not be written any more
 
     def __bool__(self) -> bool:
-        return bool(self.segments or self.released or self.sends or self.recvs or self.ended_recvs)
+        transfers = self.sends, self.recvs, self.saves, self.restores, self.ended_recvs
+        return bool(self.segments or self.released or any(transfers))
 
 
 class StepPlan(Struct, tag=True):
@@ -117,9 +154,12 @@ class StepPlan(Struct, tag=True):
     awaits_masks: bool = False  # stop before sampling, until `GrammarMasks` come
     overlaps: bool = False  # leave this step running while the next is planned and launched
     reports_expert_counts: bool = False
+    disk_jobs: dict[int, list[DiskJob]] = field(default_factory=dict)  # by rank, for other nodes
+    profile: ProfileCommand | None = None
 
     def __bool__(self) -> bool:
-        return bool(any(self.replicas) or self.open_links or self.close_links or self.awaits_pages)
+        commands = self.open_links, self.close_links, self.disk_jobs, self.profile
+        return any(self.replicas) or any(commands) or self.awaits_pages
 
     @property
     def computes(self) -> bool:
@@ -157,8 +197,11 @@ class RankReport(Struct):
 
     outputs: list[SegmentOutput] = []
     received: dict[int, int] = field(default_factory=dict)  # transfer → pages in place
+    saved: int = 0  # the number of the last save that has ended
+    disk_results: list[DiskResult] = []
     links: dict[str, LinkReport] = field(default_factory=dict)
     kv_bytes: int = 0  # sent or received since the start
     transport: Transport = Transport()
+    profile: ProfileReport | None = None  # if the plan has a command for the profiler
     # If the plan asks: by layer, the tokens of each of this rank's expert slots since the start.
     expert_counts: dict[int, list[int]] = field(default_factory=dict)

@@ -15,6 +15,7 @@ def scheduler_config(config: EngineConfig, *, prefix_cache: bool) -> SchedulerCo
         proposer_needs_tokens=config.proposer.runs_on_host,
         graph_batch=max(config.graph_batch_sizes, default=0),
         graph_prompt_room=prompt_room(config.chunk_size),
+        ageing_seconds=config.settings.priority_ageing_seconds,
     )
 
 

@@ -1,16 +1,19 @@
 """Continuous batching for one data-parallel replica."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton_core.errors import ModelError, RequestError
-from baton_engine.connector.sources import KVLoad, find_load
+from baton_core.errors import ModelError
+from baton_engine.connector.sources import KVLoad, estimate_loads, find_load
 from baton_engine.scheduling import segments
 from baton_engine.scheduling.chunks import Demand, admit_and_divide_chunk
 from baton_engine.scheduling.kv_manager import KVCacheManager
+from baton_engine.scheduling.order import QueueOrder
 from baton_engine.scheduling.plan import ReplicaPlan, Segment, SegmentOutput
-from baton_engine.scheduling.sequence import Generation, Phase, Sequence
+from baton_engine.scheduling.sequence import Generation, Phase, Sequence, SequenceError
+from baton_engine.scheduling.stats import SchedulerStats
 
 # Entries in the sample specs of one step, which take some tens of milliseconds to send and upload.
 _TABLE_ENTRIES = 1 << 17
@@ -27,14 +30,7 @@ class SchedulerConfig:
     proposer_needs_tokens: bool = False
     graph_batch: int = 0  # a CUDA graph holds this many requests
     graph_prompt_room: int = 0  # and this many prompt tokens beside them
-
-
-@dataclass
-class SchedulerStats:
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    verify_steps: int = 0
-    preemptions: int = 0
+    ageing_seconds: float = 10
 
 
 @dataclass
@@ -57,7 +53,8 @@ class Scheduler:
     def __init__(self, kv: KVCacheManager, config: SchedulerConfig, stats: SchedulerStats) -> None:
         self.kv = kv
         self.waiting: list[Sequence] = []
-        self.active: list[Sequence] = []  # those that hold pages, in order of admission
+        self.active: list[Sequence] = []  # those that hold pages; the last is preempted first
+        self.order = QueueOrder(self.waiting, self.active, config.ageing_seconds)
         # Called before a sequence that is loading gives back its pages.
         self.cancel_load: Callable[[Sequence], None] = lambda sequence: None
         self._config = config
@@ -65,28 +62,33 @@ class Scheduler:
         self._lookahead = max(config.draft_steps - 1, 0)  # positions that drafting writes ahead
         self._free_rows = list(reversed(range(config.max_running)))
         self._next_batch = ScheduledBatch(ReplicaPlan())
+        self._just_loaded: list[Sequence] = []
 
     @property
     def request_count(self) -> int:
         return len(self.active) + len(self.waiting)
 
     def enqueue(self, sequence: Sequence) -> None:
-        """One that has begun elsewhere goes first, as one that was preempted does."""
+        """One that has begun elsewhere goes first in its rank, as one that was preempted does."""
+        self.order.arrive(sequence)
         self.waiting.insert(0 if sequence.has_output else len(self.waiting), sequence)
 
     def cost_of(self, sequence: Sequence) -> tuple[bool, int]:
         """The sort key for choosing a replica: whether it is full, and then its pages of work."""
         is_full = self.request_count >= self._config.max_running
         queued = sum(self.kv.pages_for(len(other.tokens)) for other in self.waiting)
-        hit = self.kv.longest_hit(self._keys_to_match(sequence))
+        hit = self.kv.lookup.longest_hit(self.keys_to_match(sequence))
         uncached = self.kv.pages_for(len(sequence.tokens)) - hit
         return is_full, uncached + queued + self.kv.pages_in_use
 
     def schedule(self) -> ScheduledBatch:
         """Admit what fits, and plan a segment for each sequence that can run."""
+        self._continue_loads()
+        self.order.age()
         shares = admit_and_divide_chunk(self._config.chunk_size, self)
         if self._spreads(shares):
             shares = admit_and_divide_chunk(self._config.graph_prompt_room, self)
+        self.order.sort_active()
         for sequence in list(self.active):
             if sequence.phase is Phase.RUNNING:
                 self._schedule(sequence, shares.get(sequence, 0))
@@ -104,6 +106,8 @@ class Scheduler:
                 self._reject(sequence, segment)
                 continue
             sequence.add_prompt_logprobs(segment.start, output.prompt_logprobs)
+            self._stats.computed_tokens += segment.prompt_tokens
+            self.order.charge(sequence, segment.prompt_tokens + len(output.tokens))
             if isinstance(sequence, Generation) and segment.samples:
                 self._take_tokens(sequence, segment, output)
             else:
@@ -117,31 +121,44 @@ class Scheduler:
 
     def finish_load(self, load: KVLoad) -> None:
         sequence = load.sequence
-        sequence.loaded_tokens += load.tokens - sequence.computed
+        if load.source.computes:
+            sequence.loaded_tokens += load.tokens - sequence.computed
+            self.order.charge(sequence, load.tokens - sequence.computed)
+        elif not sequence.has_output:
+            sequence.cached_tokens = load.tokens
         sequence.phase = Phase.RUNNING
         sequence.scheduled = load.tokens
         self._mark_computed(sequence, load.tokens)
+        self._just_loaded.append(sequence)
 
     def fail_load(self, load: KVLoad) -> None:
         """The sequence starts again without that source."""
         load.sequence.kv_sources.remove(load.source)
         self._requeue(load.sequence)
 
-    def end(self, sequence: Sequence, error: RequestError | ModelError | None = None) -> None:
+    def end(self, sequence: Sequence, error: SequenceError | None = None) -> None:
         """Finish, fail or cancel a sequence, in any phase."""
         sequence.error = sequence.error or error
         if sequence.phase is Phase.WAITING:
             self.waiting.remove(sequence)
-        elif sequence.phase is Phase.LOADING:
-            self.cancel_load(sequence)
+        if sequence.phase is not Phase.DONE:
+            self.order.leave(sequence)
         self._release(sequence, Phase.DONE)
+
+    def keys_to_match(self, sequence: Sequence) -> list[bytes]:
+        if not self._uses_prefix_cache(sequence):
+            return []
+        self.kv.extend_keys(sequence.page_keys, sequence.tokens, sequence.caller.cache_salt)
+        return sequence.reusable_keys
 
     def demand_of(self, sequence: Sequence) -> Demand:
         """Quick enough to ask of every sequence at every step."""
         if sequence.phase is Phase.WAITING:
-            pages = self.kv.estimate_hit(self._keys_to_match(sequence))
-            cached = pages * self.kv.page_size
-            tokens = 0 if find_load(sequence, cached) else sequence.goal - cached
+            pages = self.kv.lookup.estimate_hit(self.keys_to_match(sequence))
+            supplied = estimate_loads(sequence, pages * self.kv.page_size)
+            pages = supplied // self.kv.page_size
+            # After a hand-off only the last token is left, which takes none of the chunk.
+            tokens = sequence.goal - supplied if supplied < len(sequence.tokens) - 1 else 0
         else:
             pages = sequence.computed // self.kv.page_size
             tokens = sequence.uncomputed
@@ -150,10 +167,17 @@ class Scheduler:
         return Demand(tokens)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Give a waiting sequence its row and its pages, if there is room."""
+        """Give a waiting sequence its row and its pages, from those that have to give way to it."""
+        while not self._admit_if_room(sequence):
+            if (victim := self.order.victim_for(sequence)) is None:
+                return False
+            self._preempt(victim)
+        return True
+
+    def _admit_if_room(self, sequence: Sequence) -> bool:
         if not self._free_rows:
             return False
-        hit = self.kv.longest_hit(self._keys_to_match(sequence))
+        hit = self.kv.lookup.longest_hit(self.keys_to_match(sequence))
         cached = hit * self.kv.page_size
         load = find_load(sequence, cached)
         start = load.tokens if load else cached
@@ -164,6 +188,9 @@ class Scheduler:
             return False
         self.waiting.remove(sequence)
         self.active.append(sequence)
+        if not sequence.admissions:
+            self._stats.add_queue_time(time.monotonic() - sequence.arrived_at)
+            self._stats.tier_hit_tokens["device"] += cached
         sequence.phase = Phase.LOADING if load else Phase.RUNNING
         sequence.admissions += 1
         sequence.request_row = self._free_rows.pop()
@@ -173,6 +200,14 @@ class Scheduler:
         if load:
             self._next_batch.loads.append(load)
         return True
+
+    def _continue_loads(self) -> None:
+        """Where a source has left off, the next goes on. What was loaded is by now a prefix hit."""
+        for sequence in self._just_loaded:
+            if sequence.phase is Phase.RUNNING and find_load(sequence, sequence.computed):
+                self._requeue(sequence)
+                self._admit_if_room(sequence)
+        self._just_loaded.clear()
 
     def _spreads(self, shares: Counter[Sequence]) -> bool:
         """Whether these prompts are to take several steps, so that each step fits a CUDA graph.
@@ -187,13 +222,6 @@ class Scheduler:
 
     def _uses_prefix_cache(self, sequence: Sequence) -> bool:
         return self._config.prefix_cache and sequence.uses_prefix_cache
-
-    def _keys_to_match(self, sequence: Sequence) -> list[bytes]:
-        # Log-probabilities of the prompt need its hidden states, which no cache keeps.
-        if not self._uses_prefix_cache(sequence) or sequence.wanted_prompt_logprobs is not None:
-            return []
-        self.kv.extend_keys(sequence.page_keys, sequence.tokens)
-        return sequence.page_keys
 
     def _schedule(self, sequence: Sequence, share: int) -> None:
         """Put the sequence in this step, with its share of the chunk, if it can run."""
@@ -249,7 +277,7 @@ class Scheduler:
         return True
 
     def _grow_or_preempt(self, sequence: Sequence, tokens: int) -> bool:
-        """Find pages for `tokens`, preempting the youngest, which may be the sequence itself."""
+        """Find pages for `tokens`, preempting the last active sequence, which may be this one."""
         while not self.kv.grow(sequence, tokens):
             victim = next(other for other in reversed(self.active) if other.phase is Phase.RUNNING)
             self._preempt(victim)
@@ -305,6 +333,10 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, phase: Phase) -> None:
         """The only way that a sequence gives back its row and its last pages."""
+        if sequence.phase is Phase.LOADING:
+            self.cancel_load(sequence)
+            loads = self._next_batch.loads
+            loads[:] = [load for load in loads if load.sequence is not sequence]
         if sequence.phase in (Phase.LOADING, Phase.RUNNING):
             self.active.remove(sequence)
             self.kv.release(sequence)

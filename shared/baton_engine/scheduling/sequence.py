@@ -1,16 +1,25 @@
 """The state of one request in a worker."""
 
+import time
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from baton_core.errors import ModelError, RequestError
-from baton_core.generation import FinishReason, GenerationRequest, RequestStats, TokenLogprobs
+from baton_core.errors import AbortedError, ModelError, RequestError
+from baton_core.generation import (
+    Caller,
+    FinishReason,
+    GenerationRequest,
+    RequestStats,
+    TokenLogprobs,
+)
 from baton_engine.scheduling.plan import Segment
 
 if TYPE_CHECKING:
     from baton_engine.connector.sources import KVSource
+
+SequenceError = RequestError | ModelError | AbortedError
 
 
 class Phase(Enum):
@@ -47,13 +56,19 @@ class Sequence:
     id: str
     tokens: list[int]
     _: KW_ONLY
+    caller: Caller = field(default_factory=Caller)
     uses_prefix_cache: bool = True
     wanted_prompt_logprobs: int | None = None  # how many alternatives
     kv_sources: list["KVSource"] = field(default_factory=list)  # asked in turn for what is uncached
     on_change: Callable[[], None] = lambda: None
 
     phase: Phase = Phase.WAITING
-    is_held_back: bool = False  # if so it is not admitted, and those behind it may be
+    arrived_at: float = field(default_factory=time.monotonic)
+    is_promoted: bool = False  # it has waited so long that no priority goes before it
+    # With either of these it is not admitted, and those behind it may be.
+    is_held_back: bool = False  # its link has too much to send already
+    is_prefetching: bool = False
+    prefetched_from: int | None = None  # the position from which its pages were read from disk
     dp_rank: int = 0
     page_keys: list[bytes] = field(default_factory=list)
     admissions: int = 0
@@ -65,10 +80,16 @@ class Sequence:
     scheduled: int = 0  # and that will be, once the planned steps have run
 
     cached_tokens: int = 0
-    loaded_tokens: int = 0
+    loaded_tokens: int = 0  # that another worker computed for it
+    stats: RequestStats = field(default_factory=RequestStats)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # its reader may clear this
     scored_tokens: int = 0  # how many entries that list has been given
-    error: RequestError | ModelError | None = None
+    error: SequenceError | None = None
+
+    @property
+    def name(self) -> str:
+        """For logs."""
+        return self.caller.request_id or self.id
 
     @property
     def goal(self) -> int:
@@ -76,8 +97,27 @@ class Sequence:
         return len(self.tokens) - 1
 
     @property
+    def final_length(self) -> int:
+        """The most tokens that it will have run by its end."""
+        return self.goal
+
+    @property
+    def generated(self) -> int:
+        return 0
+
+    @property
     def has_output(self) -> bool:
-        return False
+        return self.generated > 0
+
+    @property
+    def is_admissible(self) -> bool:
+        return not (self.is_held_back or self.is_prefetching)
+
+    @property
+    def reusable_keys(self) -> list[bytes]:
+        """Log-probabilities of the prompt need its hidden states, which no cache keeps."""
+        may_reuse = self.uses_prefix_cache and self.wanted_prompt_logprobs is None
+        return self.page_keys if may_reuse else []
 
     @property
     def uncomputed(self) -> int:
@@ -109,6 +149,7 @@ class Generation(Sequence):
         super().__init__(
             request.id,
             list(request.prompt),
+            caller=request.caller,
             uses_prefix_cache=request.switches.prefix_cache,
             wanted_prompt_logprobs=request.prompt_logprobs,
         )
@@ -120,7 +161,6 @@ class Generation(Sequence):
         self.inflight: Segment | None = None  # it samples, and its tokens have not come back
         self.has_sent_sample_spec = False  # in the latest admission
 
-        self.stats = RequestStats()
         self.logprobs: list[TokenLogprobs] = []  # of the tokens sampled here
         self.finish_reason: FinishReason | None = None
         self.extend(list(request.output))
@@ -135,8 +175,8 @@ class Generation(Sequence):
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def has_output(self) -> bool:
-        return self.generated > 0
+    def final_length(self) -> int:
+        return self.max_length
 
     @property
     def settled(self) -> int:

@@ -11,21 +11,24 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from baton_core.errors import ModelError, RequestError, WorkerFailure
-from baton_core.generation import check_size
+from baton_core.generation import Tier, check_size
 from baton_core.prefixes import CacheJournal
 from baton_engine.balance.recorder import ExpertRecorder
 from baton_engine.balance.servicer import ExpertsServicer
 from baton_engine.cache.description import token_bytes
 from baton_engine.config.engine_config import Fingerprint
 from baton_engine.connector.connector import KVConnector
+from baton_engine.connector.tiers import Tiers
 from baton_engine.ranks.rank import Command, Rank
 from baton_engine.scheduling.kv_manager import KVCacheManager
 from baton_engine.scheduling.plan import LinkSpec, RankReport, ReplicaPlan, StepPlan
 from baton_engine.scheduling.policy import may_overlap, scheduler_config
-from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler, SchedulerStats
+from baton_engine.scheduling.scheduler import ScheduledBatch, Scheduler
 from baton_engine.scheduling.sequence import Sequence
+from baton_engine.scheduling.stats import SchedulerStats
 from baton_engine.worker.grammars import GrammarRunner
 from baton_engine.worker.pacing import Pacer
+from baton_engine.worker.profiles import Profiles
 from baton_engine.worker.status import describe_worker
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
@@ -46,6 +49,7 @@ class Engine:
     def __init__(self, leader: Rank, fingerprint: Fingerprint) -> None:
         config = leader.config
         self.settings = config.settings
+        self.role = config.role
         self.layout = config.layout
         self.fingerprint = fingerprint
         self.on_gpu = config.device.type == "cuda"
@@ -64,10 +68,14 @@ class Engine:
 
         wake = self._has_work.set
         self.schedulers = [self._new_scheduler(replica) for replica in range(self.layout.dp_size)]
+        self.profiles = Profiles(wake)
         self.grammars = GrammarRunner(self.schedulers, wake)
         chunk_bytes = min(config.chunk_size, self.context_length) * token_bytes(leader.cache.shard)
+        tiers = None
+        if leader.tiers:
+            tiers = Tiers(leader, fingerprint, self.schedulers, self._stats, self.journal, wake)
         self.connector = KVConnector(
-            self.schedulers, self.layout, leader.cache.page_bytes, chunk_bytes, wake
+            self.schedulers, self.layout, leader.cache.page_bytes, chunk_bytes, wake, tiers
         )
 
     @property
@@ -76,7 +84,12 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.request_count or self.connector.links.unsent_bytes)
+        return not (self.request_count or self.connector.has_pages_to_deliver)
+
+    def sequences(self) -> Iterator[Sequence]:
+        for scheduler in self.schedulers:
+            yield from scheduler.active
+            yield from scheduler.waiting
 
     async def wait_to_read(self, token_ids: int) -> None:
         """Wait for the turn of a request of that size. Raises `RequestError` if it is too large."""
@@ -88,19 +101,22 @@ class Engine:
             raise RequestError(f"{field} must be from 0 to {self.layout.dp_size - 1}.", field)
 
     @contextmanager
-    def enqueue(self, sequence: Sequence, dp_rank: int | None = None) -> Iterator[None]:
+    def enqueue(
+        self, sequence: Sequence, dp_rank: int | None = None, evict_to: Tier | None = None
+    ) -> Iterator[None]:
         """Queue the sequence on that replica, or on the best. Leaving the block ends it."""
         if dp_rank is None:
             replicas = range(self.layout.dp_size)
             dp_rank = min(replicas, key=lambda replica: self.schedulers[replica].cost_of(sequence))
         sequence.dp_rank = dp_rank
         self.schedulers[dp_rank].enqueue(sequence)
+        self.connector.offer_tiers(sequence, evict_to)
         self._has_work.set()
         try:
             yield
         finally:
             if isinstance(sequence.error, ModelError):
-                log.error("request %r failed: %s", sequence.id, sequence.error)
+                log.error("request %r failed: %s", sequence.name, sequence.error)
             self.connector.cancel(sequence)
             self.schedulers[dp_rank].end(sequence)
             self._has_work.set()
@@ -118,7 +134,14 @@ class Engine:
             waiting=sum(len(scheduler.waiting) for scheduler in self.schedulers),
             pages_in_use=sum(scheduler.kv.pages_in_use for scheduler in self.schedulers),
         )
-        if self._leader.config.role == "prefill":
+        page_bytes = [size * self.layout.replica_size for size in self._leader.cache.page_bytes]
+        for scheduler in self.schedulers:
+            for pool, size in zip(scheduler.kv.pools, page_bytes, strict=True):
+                status.tier_capacity_bytes["device"] += pool.size * size
+                status.tier_used_bytes["device"] += pool.filled * size
+        if self.connector.tiers:
+            status.MergeFrom(self.connector.tiers.status())
+        if self.role == "prefill":
             status.kv_bytes_sent = self.connector.kv_bytes
         else:
             status.kv_bytes_received = self.connector.kv_bytes
@@ -173,11 +196,13 @@ class Engine:
         return self._schedule()
 
     def _schedule(self) -> _ScheduledStep:
+        self.connector.before_scheduling()
         batches = [scheduler.schedule() for scheduler in self.schedulers]
         plan = StepPlan([batch.plan for batch in batches])
         plan.awaits_masks = any(batch.constrained for batch in batches)
         plan.overlaps = may_overlap(self._leader.config, plan)
         self.connector.add_to(plan, batches)
+        self.profiles.add_to(plan)
         return _ScheduledStep(plan, batches, time.monotonic())
 
     async def _execute(self, command: Command) -> None:
@@ -196,5 +221,6 @@ class Engine:
             first_rank = self.layout.replica_ranks(replica)[0]
             self.schedulers[replica].apply(batch, reports[first_rank].outputs)
             self.grammars.notice_tokens(batch)
-        self.connector.apply(reports, step.planned_at)
+        self.connector.apply(step.plan, reports, step.planned_at)
         self._recorder.apply(step.plan, reports)
+        self.profiles.apply(step.plan, reports)

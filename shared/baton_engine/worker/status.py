@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from baton_engine.config.engine_config import Fingerprint
 from baton_engine.ranks.rank import Rank
+from baton_engine.scheduling.stats import QUEUE_BOUNDS
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 
@@ -37,4 +38,6 @@ def describe_worker(leader: Rank, fingerprint: Fingerprint) -> WorkerStatus:
         kernels=cache.ops.name,
         batch_invariant=cache.ops.batch_invariant and not rounds_by_layout,
         supports_min_tokens=True,
+        supports_caller=True,
+        queue_bounds=QUEUE_BOUNDS,
     )

@@ -5,7 +5,6 @@ processes can share a folder. One that cannot be used is simply made again.
 """
 
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
@@ -15,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from baton_core.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class QuantisedCache:
 
 
 def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton" / "quantized"
+    return cache_folder("quantized")
 
 
 def _metadata(key: str, tensors: dict[str, Tensor]) -> dict[str, str]:

@@ -1,0 +1,155 @@
+"""Runs the disk jobs of one host tier on one node, on threads that no step waits for."""
+
+import logging
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from baton_core.errors import StartupError
+from baton_engine.cache.groups import CacheGroup
+from baton_engine.cache.hits import PrefixLookup
+from baton_engine.scheduling.pages import SESSION_SECONDS
+from baton_engine.tiers import page_files
+from baton_engine.tiers.disk_jobs import (
+    DiskJob,
+    DiskResult,
+    FindPages,
+    PageFile,
+    ReadPages,
+    RemovePages,
+    WritePages,
+)
+from baton_engine.tiers.folder import PageFolder
+from baton_engine.tiers.host_memory import Slots
+from baton_engine.tiers.layout import PageShape
+
+log = logging.getLogger(__name__)
+
+READERS = 4
+_WARNING_SECONDS = 60  # between two warnings
+
+
+@dataclass(frozen=True, slots=True)
+class _GroupFiles:
+    """The keys that have a file in one cache group."""
+
+    folder: PageFolder
+    namespace: str
+    group: int
+
+    def __contains__(self, key: object) -> bool:
+        assert isinstance(key, bytes)
+        name = page_files.file_name(self.namespace, self.group, key)
+        return self.folder.size_of(name) is not None
+
+
+class DiskWorker:
+    def __init__(
+        self,
+        folder: PageFolder,
+        shapes: dict[CacheGroup, PageShape],
+        slots: list[Slots],
+        page_size: int,
+    ) -> None:
+        self._folder = folder
+        self._groups = list(shapes)
+        self._shapes = list(shapes.values())
+        self._slots = slots
+        self._page_size = page_size
+        self._warned_at = -float("inf")
+        self._readers = ThreadPoolExecutor(READERS, "disk-read")
+        self._writer = ThreadPoolExecutor(1, "disk-write")  # so a removal follows earlier writes
+        if folder.path.parent.exists() and not folder.path.parent.is_dir():
+            raise StartupError(f"--hicache-storage-dir {folder.path.parent} is not a folder")
+        self._writer.submit(self._open_folder)
+
+    @property
+    def used_bytes(self) -> int:
+        return self._folder.used_bytes
+
+    def submit(self, job: DiskJob) -> Future[DiskResult]:
+        threads = self._readers if isinstance(job, FindPages | ReadPages) else self._writer
+        return threads.submit(self._run, job)
+
+    def _open_folder(self) -> None:
+        try:
+            self._folder.enforce_limit()
+        except OSError as error:
+            self._warn("cannot write to", error)
+
+    def _run(self, job: DiskJob) -> DiskResult:
+        result = DiskResult(job.number)
+        match job:
+            case FindPages():
+                result.hit = self._find(job)
+            case ReadPages():
+                result.succeeded = [self._read(job, page, result) for page in job.pages]
+            case WritePages():
+                result.succeeded = [self._write(job, page) for page in job.pages]
+                result.errors = result.succeeded.count(False)
+            case RemovePages():
+                result.failure = self._remove(job)
+        result.used_bytes = self._folder.used_bytes
+        return result
+
+    def _find(self, job: FindPages) -> int:
+        files = {
+            group: _GroupFiles(self._folder, job.namespace, number)
+            for number, group in enumerate(self._groups)
+        }
+        return PrefixLookup(files, self._page_size).longest_hit(job.keys, job.cached)
+
+    def _read(self, job: DiskJob, page: PageFile, result: DiskResult) -> bool:
+        name = page_files.file_name(job.namespace, page.group, page.key)
+        shape = self._shapes[page.group]
+        try:
+            with self._folder.open(name) as file:
+                is_whole = os.fstat(file).st_size == page_files.file_bytes(shape)
+                slot = self._slots[page.group][page.slot]
+                if is_whole and page_files.read_page(file, name, shape, slot):
+                    return True
+            cause = "it is damaged, or half written"
+        except FileNotFoundError:
+            return False  # it was evicted after it was found
+        except OSError as error:
+            cause = str(error)
+        self._folder.remove(name)
+        self._warn("dropped a file from", cause)
+        result.errors += 1
+        return False
+
+    def _write(self, job: DiskJob, page: PageFile) -> bool:
+        name = page_files.file_name(job.namespace, page.group, page.key)
+        shape = self._shapes[page.group]
+        size = page_files.file_bytes(shape)
+        used_at = time.time_ns() + page.in_session * SESSION_SECONDS * 10**9
+        try:
+            if self._folder.size_of(name) != size:
+                self._folder.remove(name)
+                self._folder.create(name, size)
+            with self._folder.open(name, os.O_RDWR) as file:
+                used_at = max(used_at, os.fstat(file).st_mtime_ns)
+                if not page_files.seems_written(file, shape):
+                    page_files.write_page(file, name, shape, self._slots[page.group][page.slot])
+                os.utime(file, ns=(used_at, used_at))
+        except OSError as error:
+            self._folder.remove(name)
+            self._warn("cannot write to", error)
+            return False
+        return True
+
+    def _remove(self, job: RemovePages) -> str:
+        for page in job.pages or ():
+            self._folder.remove(page_files.file_name(job.namespace, page.group, page.key))
+        try:
+            if job.pages is None:
+                self._folder.remove_all(job.namespace)
+        except OSError as error:
+            return str(error)
+        return ""
+
+    def _warn(self, what: str, cause: object) -> None:
+        if time.monotonic() >= self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("the disk tier %s %s: %s", what, self._folder.path, cause)
