@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from baton_cli.client import options
 from baton_cli.client.refused_peers import describe_refused_peers
 from baton_cli.client.terminal import columns, show
+from baton_core.generation import TIERS
 
 if TYPE_CHECKING:
     from baton_cli.client.server import Server
@@ -46,12 +47,36 @@ def _describe(mesh: dict[str, Any]) -> str:
     state = f"not serving. {mesh['problem']}" if mesh["problem"] else "serving"
     lines = [f"{mesh['model']} at {mesh['url']}: {state}"]
     if rows := [_row(worker) for worker in mesh["workers"]]:
-        lines += ["", columns([list(rows[0]), *(list(row.values()) for row in rows)], left=4)]
+        lines += ["", _table(rows, left=4)]
+    if rows := [row for worker in mesh["workers"] for row in _tier_rows(worker)]:
+        lines += ["", _table(rows, left=2)]
     lines += describe_refused_peers(mesh["workers"])
     for worker in mesh["workers"]:
         if failures := worker["handoff_failures"]:
             lines.append(f"{worker['id']} computed {failures} prompt(s) whose hand-off failed")
+        if errors := worker.get("disk_errors"):
+            lines.append(f"{worker['id']} could not read or write {errors} page(s) on disk")
     return "\n".join(lines)
+
+
+def _table(rows: list[dict[str, str]], left: int) -> str:
+    return columns([list(rows[0]), *(list(row.values()) for row in rows)], left=left)
+
+
+def _tier_rows(worker: dict[str, Any]) -> list[dict[str, str]]:
+    """None unless it has more than the device's."""
+    sizes = worker.get("tier_capacity_bytes", {})  # release 0.1.0 has no tiers
+    return [
+        {
+            "worker": worker["id"],
+            "tier": tier,
+            "used": decimal(worker["tier_used_bytes"][tier]),
+            "size": decimal(sizes[tier]),
+            "tokens hit": f"{worker['tier_hit_tokens'][tier]:,}",
+        }
+        for tier in TIERS
+        if tier in sizes and len(sizes) > 1
+    ]
 
 
 def _row(worker: dict[str, Any]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from dataclasses import astuple, replace
 import pytest
 import torch
 
-from baton_core.generation import Sampling
+from baton_core.generation import TIERS, Sampling
 from baton_engine.models.registry import family_of
 from baton_engine.step.graphs import GraphRunner
 from tests.support.checkpoints import TOPK, random_prompt
@@ -21,6 +21,7 @@ from tests.support.layouts import NARROW_LAYOUTS
 from tests.support.oracle import TOLERANCE, oracle
 from tests.support.quantised import RECIPES, write_quantised
 from tests.support.random_models import RANDOM_MODELS
+from tests.support.tiers import HOST, disk, flush, hits
 from tests.support.workers import generation, workers
 
 FACTORS = {
@@ -35,7 +36,7 @@ FACTORS = {
     },
     "cache": {"float32": {}, "fp8": {"kv_cache_dtype": "fp8_e4m3"}},
     "chunking": {"whole": {"chunked_prefill_size": -1}, "chunked": {"chunked_prefill_size": 13}},
-    "prefix": {"cold": {}, "hit": {}},
+    "prefix": {"cold": {}, "hit": {}, "host": HOST, "disk": disk(None)},
     # Room for one request to finish, or for two to start.
     "preemption": {"roomy": {}, "preempted": {"max_total_tokens": 80}},
     "batch": {"alone": {}, "mixed": {}},
@@ -81,6 +82,12 @@ def cases():
 
 CASES = cases()
 _baselines = {}
+
+
+@pytest.fixture(autouse=True)
+def own_disk_tier(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("baton_engine.connector.prefetch.LEAST_PATIENCE_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")
@@ -149,8 +156,10 @@ async def check_case(case, model, judge, monkeypatch, own_flags):
     requests, expected = requests_for(batch), await baseline(model, judge, cache, own_flags)
 
     async with workers(model, disable_radix_cache=prefix == "cold", **flags | own_flags) as pair:
-        if prefix == "hit":
+        if prefix != "cold":
             await pair.generate(generation([*PREFIX, 5], 1, Sampling(seed=99)))
+        if prefix in TIERS:
+            await flush(pair, *TIERS[: TIERS.index(prefix)])
         chains = record_drafts(pair.decode)
         if (batch, preemption) == ("alone", "roomy"):
             # One repetitive request is too few to be sure that an n-gram is accepted.
@@ -176,7 +185,8 @@ async def check_case(case, model, judge, monkeypatch, own_flags):
     # Each feature was really at work.
     assert (status.kv_bytes_received > 0) == (pair.prefill is not None)
     assert (0 < status.accepted_tokens < status.draft_tokens) == (speculation != "plain")
-    assert any(reply.cached_tokens for reply in replies) == (prefix == "hit")
+    assert any(reply.cached_tokens for reply in replies) == (prefix != "cold")
+    assert prefix not in TIERS or hits(pair, prefix) > 0
     assert (status.preemptions > 0) == (preemption == "preempted")
     assert [astuple(worker.engine.layout) for worker in pair.workers] == NARROW_LAYOUTS[
         layout

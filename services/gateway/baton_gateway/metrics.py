@@ -11,33 +11,14 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton_gateway.worker_metrics import worker_series
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 _BUCKETS = [round(bound, 4) for bound in _SECONDS]
-
-# The series' name, the field of `WorkerStatus`, and its help.
-_WORKER_GAUGES = [
-    ("running", "running", "Requests that hold pages."),
-    ("waiting", "waiting", "Requests in the queue."),
-    ("pages", "pages_total", "Pages in the cache."),
-    ("pages_in_use", "pages_in_use", "Pages held by requests, not merely cached."),
-]
-_WORKER_COUNTERS = {
-    "kv_bytes_sent": "Cache bytes sent to decode workers.",
-    "kv_bytes_received": "Cache bytes received from prefill workers.",
-    "handoffs": "Prompts whose pages came from a prefill worker.",
-    "handoff_failures": "Prompts computed here because their hand-off failed.",
-    "handoff_seconds": "Time from asking for a prompt's pages until the last is in place.",
-    "draft_tokens": "Draft tokens verified.",
-    "accepted_tokens": "Draft tokens accepted.",
-    "verify_steps": "Times that a request's drafts were verified.",
-    "preemptions": "Requests put back in the queue for want of pages.",
-}
-_LABELS = ["worker", "role"]
 
 
 class Metrics(Collector):
@@ -76,36 +57,4 @@ class Metrics(Collector):
         for role in sorted(self._roles_seen):
             counts.add_metric([role], sum(worker.role == role for worker in self._workers))
         yield counts
-        for name, field, about in _WORKER_GAUGES:
-            yield self._fill(
-                GaugeMetricFamily(f"baton_worker_{name}", about, labels=_LABELS), field
-            )
-        for name, about in _WORKER_COUNTERS.items():
-            yield self._fill(
-                CounterMetricFamily(f"baton_worker_{name}", about, labels=_LABELS), name
-            )
-        about = "Mean tokens from a verified step, since the worker started."
-        lengths = GaugeMetricFamily("baton_worker_acceptance_length", about, labels=_LABELS)
-        for worker in self._workers:
-            if steps := worker.verify_steps:
-                lengths.add_metric([worker.id, worker.role], 1 + worker.accepted_tokens / steps)
-        yield lengths
-        yield from self._expert_series()
-
-    def _expert_series(self) -> Iterator[Metric]:
-        about = "Tokens that a rank's experts computed, once for each chosen expert in each layer."
-        tokens = CounterMetricFamily("baton_worker_expert_tokens", about, labels=[*_LABELS, "rank"])
-        about = "The busiest rank's expert tokens over the mean, since the record was last started."
-        imbalance = GaugeMetricFamily("baton_worker_expert_imbalance", about, labels=_LABELS)
-        for worker in self._workers:
-            for rank, count in enumerate(worker.rank_expert_tokens):
-                tokens.add_metric([worker.id, worker.role, str(rank)], count)
-            if worker.expert_imbalance:
-                imbalance.add_metric([worker.id, worker.role], worker.expert_imbalance)
-        yield tokens
-        yield imbalance
-
-    def _fill(self, family: GaugeMetricFamily | CounterMetricFamily, field: str) -> Metric:
-        for worker in self._workers:
-            family.add_metric([worker.id, worker.role], getattr(worker, field))
-        return family
+        yield from worker_series(self._workers)

@@ -22,7 +22,7 @@ from baton_engine.tiers.disk_jobs import DiskJob, DiskResult, FindPages, PageFil
 LEAST_PATIENCE_SECONDS = 0.5  # a busy machine can hold up a thread for a good part of this
 
 _HELD_SHARE = 1 / 2  # of the host tier, for the sequences that wait, unless it is for only one
-_RECHECKED = 8  # the sequences at the head of a queue whose prefix may have been evicted since
+_RETRIES = 2
 _POLL_SECONDS = 0.005
 _TIMED_TOKENS = 32  # a step with fewer prompt tokens is mostly something else
 _SMOOTHING = 0.25
@@ -49,7 +49,8 @@ class ComputeRate:
 class _Prefetch:
     sequence: Sequence
     scheduler: Scheduler
-    reachable: int = 0  # keys that the device and the host tier had when it ended
+    retries: int
+    expected: int = 0  # keys that it has seen in some tier
     share: float = 0  # of the host tier
     held: list[tuple[int, int]] = field(default_factory=list)  # a group, and a slot in it
     jobs: int = 0  # that the disk has not answered
@@ -74,15 +75,15 @@ class Prefetcher:
         self._stuck: set[_Prefetch] = set()  # overdue, with jobs that have not been answered
         self._turn = asyncio.Lock()
 
-    def start(self, sequence: Sequence, scheduler: Scheduler) -> None:
+    def start(self, sequence: Sequence, scheduler: Scheduler, retries: int = _RETRIES) -> None:
         """While the disk is stuck, it is left alone and nobody waits for it."""
         keys = scheduler.keys_to_match(sequence)
         if self._stuck or not keys:
             return
-        prefetch = self._prefetches[sequence] = _Prefetch(sequence, scheduler)
-        prefetch.reachable = self._reachable(prefetch)
-        if prefetch.reachable < len(keys):
-            self._hold_back(prefetch, len(keys) - prefetch.reachable)
+        prefetch = self._prefetches[sequence] = _Prefetch(sequence, scheduler, retries)
+        prefetch.expected = self._reachable(prefetch)
+        if prefetch.expected < len(keys):
+            self._hold_back(prefetch, len(keys) - prefetch.expected)
             prefetch.task = asyncio.create_task(self._run(prefetch))
 
     def stop(self, sequence: Sequence) -> None:
@@ -94,15 +95,15 @@ class Prefetcher:
             for group, slot in reversed(prefetch.held):
                 self._index.release(group, [slot])
 
-    def restart_evicted(self, scheduler: Scheduler) -> None:
-        for sequence in scheduler.waiting[:_RECHECKED]:
-            prefetch = self._prefetches.get(sequence)
-            if prefetch is None or (prefetch.task and not prefetch.task.done()):
-                continue
-            on_device = scheduler.kv.lookup.estimate_hit(sequence.page_keys)
-            if self._index.lookup.estimate_hit(sequence.page_keys, on_device) < prefetch.reachable:
-                self.stop(sequence)
-                self.start(sequence, scheduler)
+    def confirm(self, sequence: Sequence) -> bool:
+        """False if its prefix has been evicted while it waited, and is now being read again."""
+        prefetch = self._prefetches.get(sequence)
+        if prefetch is None or (prefetch.task and not prefetch.task.done()):
+            return True
+        if prefetch.retries and self._reachable(prefetch) < prefetch.expected:
+            self.stop(sequence)
+            self.start(sequence, prefetch.scheduler, prefetch.retries - 1)
+        return not sequence.is_prefetching
 
     def stop_admitted(self) -> None:
         """Call it once their restores hold the pages."""
@@ -114,7 +115,6 @@ class Prefetcher:
             await self._fetch(prefetch)
         finally:
             if not prefetch.has_ended:
-                prefetch.reachable = self._reachable(prefetch)
                 self._let_go(prefetch)
 
     async def _fetch(self, prefetch: _Prefetch) -> None:
@@ -122,10 +122,11 @@ class Prefetcher:
         index = self._index
         on_device = prefetch.scheduler.kv.lookup.longest_hit(sequence.page_keys)
         keys = sequence.page_keys[: on_device + index.pools[index.main_group].size]
-        cached = prefetch.reachable
+        cached = prefetch.expected
         found = (await self._submit(prefetch, FindPages(keys, cached))).hit
         if found <= cached:
             return
+        prefetch.expected = found
         self._hold_back(prefetch, found - cached)
         pages = index.lookup.pages_between(keys, on_device, found)
         if await self._wait_for_share(prefetch, pages):

@@ -67,6 +67,9 @@ class Tiers:
             HostSaves(scheduler.kv, shared.index, self._save_pages(), shared.withdraw)
             for scheduler, shared in zip(schedulers, self._of_replica, strict=True)
         ]
+        for scheduler, shared in zip(schedulers, self._of_replica, strict=True):
+            if shared.prefetcher:
+                scheduler.confirm_prefetch = shared.prefetcher.confirm
 
     @property
     def is_writing(self) -> bool:
@@ -93,12 +96,8 @@ class Tiers:
             prefetcher.stop(sequence)
 
     def before_scheduling(self) -> None:
-        for scheduler, shared, saves in zip(
-            self._schedulers, self._of_replica, self._saves, strict=True
-        ):
+        for saves in self._saves:
             saves.choose()
-            if shared.prefetcher:
-                shared.prefetcher.restart_evicted(scheduler)
 
     def add_to(self, plan: StepPlan) -> None:
         for saves, own in zip(self._saves, plan.replicas, strict=True):

@@ -57,6 +57,8 @@ class Scheduler:
         self.order = QueueOrder(self.waiting, self.active, config.ageing_seconds)
         # Called before a sequence that is loading gives back its pages.
         self.cancel_load: Callable[[Sequence], None] = lambda sequence: None
+        # Called before a sequence is admitted, which it is not if this returns False.
+        self.confirm_prefetch: Callable[[Sequence], bool] = lambda sequence: True
         self._config = config
         self._stats = stats
         self._lookahead = max(config.draft_steps - 1, 0)  # positions that drafting writes ahead
@@ -168,6 +170,8 @@ class Scheduler:
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a waiting sequence its row and its pages, from those that have to give way to it."""
+        if self._free_rows and not self.confirm_prefetch(sequence):
+            return False
         while not self._admit_if_room(sequence):
             if (victim := self.order.victim_for(sequence)) is None:
                 return False

@@ -27,6 +27,7 @@ from baton_engine.tiers.layout import PageShape
 log = logging.getLogger(__name__)
 
 READERS = 4
+_SESSION_NANOSECONDS = SESSION_SECONDS * 10**9
 _WARNING_SECONDS = 60  # between two warnings
 
 
@@ -123,21 +124,22 @@ class DiskWorker:
         name = page_files.file_name(job.namespace, page.group, page.key)
         shape = self._shapes[page.group]
         size = page_files.file_bytes(shape)
-        used_at = time.time_ns() + page.in_session * SESSION_SECONDS * 10**9
+        is_written = False
         try:
             if self._folder.size_of(name) != size:
-                self._folder.remove(name)
                 self._folder.create(name, size)
-            with self._folder.open(name, os.O_RDWR) as file:
-                used_at = max(used_at, os.fstat(file).st_mtime_ns)
-                if not page_files.seems_written(file, shape):
+            with self._folder.open(name) as file:
+                is_written = page_files.seems_written(file, shape)
+            if not is_written:
+                with self._folder.open(name, os.O_WRONLY) as file:
                     page_files.write_page(file, name, shape, self._slots[page.group][page.slot])
-                os.utime(file, ns=(used_at, used_at))
+                is_written = True
+            self._folder.mark_used(name, time.time_ns() + page.in_session * _SESSION_NANOSECONDS)
         except OSError as error:
-            self._folder.remove(name)
+            if not is_written:
+                self._folder.remove(name)
             self._warn("cannot write to", error)
-            return False
-        return True
+        return is_written
 
     def _remove(self, job: RemovePages) -> str:
         for page in job.pages or ():

@@ -57,15 +57,21 @@ class PageFolder:
         if needed > self._limit:
             raise OSError(f"a page takes {needed:,} bytes, which is above --hicache-storage-size")
         with self._locked() as usage:
+            if self.size_of(name) == size:
+                return  # another process was first
+            self.remove(name)
             used = _read_usage(usage)
             if used is None or used + needed > self._limit:
                 used = self._recount(needed)
             self._write_usage(usage, used + needed)
-            try:
-                with self.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                    os.ftruncate(descriptor, size)
-            except FileExistsError:  # another process was first
-                self._write_usage(usage, used)
+            with self.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                os.ftruncate(descriptor, size)
+
+    def mark_used(self, name: str, at: int) -> None:
+        """A file's time of change is that of its last use, in nanoseconds. It never goes back."""
+        path = self.path / name
+        if at > path.lstat().st_mtime_ns:
+            os.utime(path, ns=(at, at), follow_symlinks=False)
 
     def remove(self, name: str) -> None:
         with suppress(OSError):  # it has gone already, or the disk is read-only

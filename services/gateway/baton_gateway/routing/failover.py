@@ -15,7 +15,7 @@ from math import inf
 import grpc
 
 from baton_core import wire
-from baton_core.errors import ModelError, RequestError
+from baton_core.errors import AbortedError, ModelError, RequestError
 from baton_core.generation import Delta, GenerationRequest
 from baton_core.settings import Settings
 from baton_core.tracing import Tracing, mark_failed, trace_metadata
@@ -97,11 +97,9 @@ class FailoverStream:
 
     async def _find_workers(self) -> tuple[Replica, Replica | None]:
         """A reply that has begun waits for a worker to come up. A new one is refused at once."""
-        request = self._request
-        reuses_pages = request.switches.prefix_cache and request.prompt_logprobs is None
-        tokens = request.prompt + self._output if reuses_pages else []
+        request = replace(self._request, output=tuple(self._output))
         self._deadline = min(self._deadline, time.monotonic() + self._settings.failover_timeout)
-        while not (chosen := self._router.choose(tokens, self._placement, self._is_eligible)):
+        while not (chosen := self._router.choose(request, self._placement, self._is_eligible)):
             if not self._context.accepted.is_set():
                 codes = {refusal.code for refusal in self._refusals.values()}
                 if grpc.StatusCode.RESOURCE_EXHAUSTED in codes:
@@ -156,6 +154,9 @@ class FailoverStream:
             _as_peer(prefill) if prefill else None,
         )
         message.dp_rank = decode.dp_rank
+        workers = [each.status for each in (decode, prefill) if each]
+        if message.caller.cache_salt and not all(worker.supports_caller for worker in workers):
+            message.switches.prefix_cache = False  # or callers would share its pages
         message.admitted = self._context.accepted.is_set()
         with self._tracing.call("attempt", self._context.span) as span:
             span.set_attributes({"baton.worker": self.worker, "baton.resumed": len(self._output)})
@@ -179,6 +180,8 @@ class FailoverStream:
             raise RequestError(str(error)) from None
         if error.code is grpc.StatusCode.DATA_LOSS:
             raise ModelError(str(error)) from None
+        if error.code is grpc.StatusCode.ABORTED:
+            raise AbortedError from None
         worker = decode.status
         self._refusals[worker.id] = error
         if not worker.draining and (was_accepted or await _is_lost(decode, error)):
@@ -189,7 +192,7 @@ class FailoverStream:
                 f"cause. The last was {worker.id}: {error}."
             ) from None
         if was_accepted:
-            log.info("%s fails over from %s: %s", self._request.id, worker.id, error)
+            log.info("%r fails over from %s: %s", self._context.request_id, worker.id, error)
             self.failovers += 1
             self._context.count_failover()
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from math import inf
 
+from baton_core.generation import GenerationRequest, Tier
 from baton_core.layout import Role
-from baton_core.prefixes import page_keys, short_key
+from baton_core.prefixes import page_keys, root_key, short_key
 from baton_gateway.errors import UnavailableError
 from baton_gateway.routing.discovery import Discovery
 from baton_gateway.routing.worker_client import WorkerClient
@@ -20,6 +21,9 @@ _TOKENS_PER_REQUEST = 24  # a request more on a replica weighs as much as this m
 # draw every request to the one replica that has it.
 _IMBALANCE_REQUESTS = 8
 _MISSED_HEARTBEATS = 3  # a worker that has missed more is about to be dropped
+_HIT_WORTH: dict[Tier, float] = {"device": 1, "host": 0.9, "disk": 0.7}  # restoring takes time
+
+_Keys = Callable[[int, int], list[int]]  # a sequence's, for a page size and a lookahead
 
 
 @dataclass(slots=True)
@@ -44,6 +48,19 @@ class Replica:
     @property
     def would_queue(self) -> bool:
         return self.status.max_running <= self.load * self.status.dp_size
+
+    def cached_tokens(self, keys: _Keys) -> dict[Tier, int]:
+        """What each tier adds to the prefix that the faster ones hold."""
+        status = self.status
+        rest = keys(status.page_size, status.key_lookahead)
+        tier_rank = self.dp_rank - self.dp_rank % max(status.host_tier_replicas, 1)
+        tokens = {}
+        for tier in _HIT_WORTH:
+            holder = self.dp_rank if tier == "device" else tier_rank
+            pages = self.client.state.cache.leading(holder, rest, tier)
+            tokens[tier] = pages * status.page_size
+            rest = rest[pages:]
+        return tokens
 
 
 class Router:
@@ -95,13 +112,19 @@ class Router:
         return sum(worker.max_running + worker.max_queued for worker in workers) or inf
 
     def choose(
-        self, tokens: list[int], affinity: Placement, is_eligible: Callable[[WorkerStatus], bool]
+        self,
+        request: GenerationRequest,
+        affinity: Placement,
+        is_eligible: Callable[[WorkerStatus], bool],
     ) -> tuple[Replica, Replica | None] | None:
-        """A decode worker that `is_eligible`, and a prefill worker for it if there is one."""
+        """A decode worker that `is_eligible`, and a prefill worker for it if one would help."""
+        reuses_pages = request.switches.prefix_cache and request.prompt_logprobs is None
+        tokens = [*request.prompt, *request.output] if reuses_pages else []
+        root = root_key(request.caller.cache_salt)
 
         @cache
         def keys(page_size: int, lookahead: int) -> list[int]:
-            return list(map(short_key, page_keys(tokens, page_size, lookahead)))
+            return list(map(short_key, page_keys(tokens, page_size, lookahead, parent=root)))
 
         decoders = (
             client
@@ -115,7 +138,11 @@ class Router:
             for client in self._available_clients("prefill")
             if _may_pair(client.state.status, decode.status)
         )
-        return decode, _best_replica(prefillers, keys, affinity.prefill, None)
+        prefill = _best_replica(prefillers, keys, affinity.prefill, None)
+        is_optional = request.switches.handoff is None
+        if prefill and is_optional and _would_mostly_recompute(prefill, decode, keys, len(tokens)):
+            return decode, None
+        return decode, prefill
 
     def no_worker_error(self) -> UnavailableError:
         models = {state.status.model for state in self._discovery.workers.values()}
@@ -154,9 +181,23 @@ def _may_pair(prefill: WorkerStatus, decode: WorkerStatus) -> bool:
     return same_weights(prefill, decode) and prefill.id not in decode.refused_peers
 
 
+def _would_mostly_recompute(prefill: Replica, decode: Replica, keys: _Keys, length: int) -> bool:
+    """A prefill worker needs the whole prefix, such as the turns that `decode` generated.
+
+    It reads those from disk if both have that tier, whose folder they are taken to share.
+    """
+    theirs = prefill.status.tier_capacity_bytes
+    own = decode.status.tier_capacity_bytes
+    if "host" not in own or ("disk" in own and "disk" in theirs):
+        return False
+    cached = sum(decode.cached_tokens(keys).values())
+    recomputed = cached - sum(prefill.cached_tokens(keys).values())
+    return recomputed > length - cached
+
+
 def _best_replica(
     clients: Iterable[WorkerClient],
-    keys: Callable[[int, int], list[int]],
+    keys: _Keys,
     affinity: str | None,
     affinity_dp_rank: int | None,
 ) -> Replica | None:
@@ -169,11 +210,11 @@ def _best_replica(
         return next(iter(replicas), None)
     lightest = min(replica.load for replica in replicas)
 
-    def cost(replica: Replica) -> tuple[bool, bool, bool, bool, int]:
+    def cost(replica: Replica) -> tuple[bool, bool, bool, bool, float]:
         status = replica.status
         has_affinity = status.id == affinity and affinity_dp_rank in (None, replica.dp_rank)
-        own_keys = keys(status.page_size, status.key_lookahead)
-        cached = replica.client.state.cache.leading(replica.dp_rank, own_keys) * status.page_size
+        hits = replica.cached_tokens(keys)
+        cached = sum(_HIT_WORTH[tier] * tokens for tier, tokens in hits.items())
         return (
             replica.client.state.missed_heartbeats > _MISSED_HEARTBEATS,
             replica.would_queue,

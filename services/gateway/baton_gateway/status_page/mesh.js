@@ -5,6 +5,11 @@ function facts(rows) {
   return element("dl", {}, ...Object.entries(rows).flatMap(cells));
 }
 
+function tierSummary(worker, tier) {
+  const size = `${asBytes(worker.tier_used_bytes[tier])} of ${asBytes(worker.tier_capacity_bytes[tier])}`;
+  return `${size}; ${asCount(worker.tier_hit_tokens[tier])} tokens hit`;
+}
+
 /** A peer may stay under `refused_peers` long after it has left, so `present` has the live ids. */
 function workerCard(worker, present) {
   const layout = [
@@ -19,6 +24,9 @@ function workerCard(worker, present) {
   else rows.Received = asBytes(worker.kv_bytes_received);
   if (worker.verify_steps) rows.Acceptance = asRatio(1 + worker.accepted_tokens / worker.verify_steps);
   rows.Cache = `${asPercent(used)} of ${asCount(worker.pages_total * worker.page_size)} tokens`;
+  for (const [tier, title] of Object.entries({ host: "Host tier", disk: "Disk tier" })) {
+    if (tier in worker.tier_capacity_bytes) rows[title] = tierSummary(worker, tier);
+  }
   const refused = Object.entries(worker.refused_peers).filter(([peer]) => present.has(peer));
   const refusal = ([peer, cause]) => note(`Takes no pages from ${peer}: ${cause}`, "error");
   return element(
