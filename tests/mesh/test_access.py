@@ -73,7 +73,9 @@ async def test_no_port_serves_a_caller_without_the_key(wrong):
         del http.headers["authorization"]
         for method, path in routes:
             reply = await http.request(method, path, headers=headers, json=PROMPT)
-            assert reply.status_code == (200 if path == "/health" else 401), path
+            assert reply.status_code == (200 if path in ("/health", "/health_generate") else 401), (
+                path
+            )
         for address in [f"{LOOPBACK}:{port}", *(worker.status.address for worker in workers)]:
             assert await served_methods(address, tuple(headers.items())) == ["Check"]
 

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton_core.access import match_key
 
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # OpenAI's and Anthropic's
+_OPEN_PATHS = ("/health", "/health_generate")
 
 
 def tenant_of(key: str | None) -> str | None:
@@ -26,7 +27,7 @@ class KeyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         presented = [value for name, value in scope["headers"] if name in _KEY_HEADERS]
         key = match_key(presented, self._keys)
-        if self._keys and key is None and scope["path"] != "/health":
+        if self._keys and key is None and scope["path"] not in _OPEN_PATHS:
             return await self._refusal(scope["path"])(scope, receive, send)
         scope["tenant"] = tenant_of(key)
         return await self._app(scope, receive, send)

@@ -22,7 +22,8 @@ from baton_core.errors import RequestError
 from baton_gateway.api.access import KeyGuard
 from baton_gateway.api.expert_routes import add_expert_routes
 from baton_gateway.api.route_handler import RouteHandler, failure_response, json_response
-from baton_gateway.dialects import anthropic, chat, completions, responses, tokens
+from baton_gateway.api.sglang_routes import add_sglang_routes
+from baton_gateway.dialects import anthropic, chat, completions, responses, sglang, tokens
 from baton_gateway.dialects.base import Body
 from baton_gateway.dialects.responses.reader import ResponseReader
 from baton_gateway.dialects.responses.store import ResponseStore
@@ -41,6 +42,7 @@ _POSTS: dict[str, type[Body]] = {
     "/v1/responses": responses.ResponseRequest,
     "/v1/messages": anthropic.MessagesRequest,
     "/v1/messages/count_tokens": anthropic.CountTokensRequest,
+    "/generate": sglang.GenerateRequest,
     "/tokenize": tokens.TokenizeRequest,
     "/detokenize": tokens.DetokenizeRequest,
 }
@@ -68,6 +70,7 @@ def _fastapi_app(gateway: Gateway, handlers: Mapping[str, RouteHandler]) -> Fast
     _add_model_routes(app, gateway)
     _add_session_routes(app, gateway)
     _add_response_routes(app, gateway)
+    add_sglang_routes(app, gateway)
     add_expert_routes(app, ExpertRecords(gateway.settings, gateway.router))
     app.add_exception_handler(HTTPException, _refuse_route)
     app.add_exception_handler(RequestValidationError, _refuse_query)

@@ -85,7 +85,9 @@ class Body(Fields):
         return {"error": {"type": kind, **details}}
 
     @abstractmethod
-    async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream: ...
+    async def answer(
+        self, gateway: Gateway, context: RequestContext
+    ) -> Json | list[Json] | Stream: ...
 
 
 class Generating(Body):
