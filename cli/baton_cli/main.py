@@ -7,6 +7,7 @@ import typer
 
 from baton_cli.bench.command import bench
 from baton_cli.chat.command import chat
+from baton_cli.client.streams import tolerate_any_locale
 from baton_cli.doctor import doctor
 from baton_cli.evaluation.command import evaluate
 from baton_cli.formats import parse, render
@@ -79,6 +80,7 @@ def main() -> None:
     # These two log every lost connection, which Baton reports in its own words.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    tolerate_any_locale()
     try:
         app(prog_name="baton")
     except StartupError as error:

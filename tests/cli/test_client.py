@@ -1,5 +1,6 @@
 """What verify, eval, bench and chat have in common."""
 
+import os
 import subprocess
 import sys
 
@@ -55,6 +56,26 @@ for command in {[list(map(str, command)) for command in COMMANDS.values()]}:
 assert not {{"torch", "transformers", "matplotlib", "pyarrow"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], input=b"Hi\n", check=True, timeout=120)
+
+
+def test_every_command_works_in_an_ascii_locale(foreign):
+    program = f"""
+import sys
+from contextlib import suppress
+from baton_cli.main import main
+for command in {[list(map(str, command)) for command in COMMANDS.values()]}:
+    sys.argv[1:] = [*command, "--url", "{foreign.url}"]
+    with suppress(SystemExit):
+        main()
+"""
+    foreign.say = lambda _: "± é"
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", program]
+    ran = subprocess.run(command, input="Zoë\n".encode(), env=env, capture_output=True, timeout=120)
+    assert ran.returncode == 0, ran.stderr
+    for spelled in ("-> The reply holds no number", "TTFT <= 2000", r"+/- \xe9"):
+        assert spelled in ran.stdout.decode("ascii")
+    assert foreign.bodies[-1]["messages"][-1]["content"] == "Zoë"
 
 
 def test_a_busy_server_is_asked_again(foreign):
