@@ -63,6 +63,38 @@ def test_each_lost_answer_has_its_cause_and_its_remedy(scripted, tmp_path):
     assert "Raise --max-tokens from 40" in report and "'Question:' before its answer" in report
 
 
+@pytest.mark.parametrize("script", ["", " \n", "\n\nQuestion: and 9?"])
+def test_an_empty_reply_is_not_blamed_on_a_stop_string(scripted, script):
+    scripted.script = script
+    [loss] = sums(scripted, "--limit", 2, "--json").json["losses"]
+    assert loss["cause"] == "no_answer" and loss["advice"].startswith("2 were empty")
+    assert "stop" not in loss["advice"]
+
+
+def test_a_stop_string_is_suspected_only_where_it_could_hide(scripted, foreign):
+    def suspects(server, output):
+        return "--stop ''" in sums(server, "--limit", 1, output=output).out
+
+    scripted.script = "I cannot say."
+    assert not suspects(scripted, "named")
+    foreign.say = lambda _: "I cannot say."
+    assert suspects(foreign, "unnamed")
+    foreign.say = lambda _: ""
+    assert not suspects(foreign, "empty")
+
+
+def test_no_score_passes_for_exact(foreign):
+    """For 0 of n, Wilson's interval ends at z² / (n + z²)."""
+    foreign.say = lambda _: "Pass."
+    none = sums(foreign, "--limit", 8, output="none").out
+    assert "Accuracy 0.000 (0 of 8; 95% interval 0.000 to 0.324)" in none
+    foreign.say = doubling()
+    every = sums(foreign, "--limit", 8, output="all").out
+    assert "Accuracy 1.000 (8 of 8; 95% interval 0.676 to 1.000)" in every
+    compared = baton("eval", "--compare", "none", "all").out
+    assert "The difference, +1.000, is" in compared and "±" not in compared
+
+
 def test_a_number_in_unfinished_reasoning_is_no_answer(scripted):
     scripted.script = "So #### 0 perhaps. " * 9
     ran = sums(scripted, "--limit", 1, "--thinking", "--max-tokens", 30, "--shots", 1, "--json")

@@ -61,6 +61,13 @@ SAVED = {
     + ",\n",
     "TSV": as_csv(SUMS, delimiter="\t"),
     "Parquet": as_parquet(SUMS),
+    "with comments": "# Sums\n// from a book\n" + as_lines(SUMS).replace("\n", "\n# checked\n"),
+    "a list under a comment": "/* Sums,\nfrom a book */\n" + json.dumps(SUMS),
+    "CSV under a comment": "# Sums\n" + as_csv(SUMS),
+    "with a total": as_csv(SUMS) + "Total,1206\n",
+    "with summaries": as_csv(SUMS) + "Subtotal,6\nGrand Total:,1206\nAVERAGE,#DIV/0!\n",
+    "with a total beside ids": as_csv([{"id": 1} | row for row in SUMS]) + "Total,,1206\n",
+    "Parquet with a total": as_parquet([*SUMS, {"question": "Total", "answer": "1206"}]),
 }
 
 
@@ -70,6 +77,12 @@ def test_every_way_of_saving_gives_the_same_questions(tmp_path, content):
         (f"Question: {SUMS[0]['question']}", SUMS[0]["answer"], "6"),
         (f"Question: {SUMS[1]['question']}", SUMS[1]["answer"], "1200"),
     ]
+
+
+def test_a_summary_is_left_out_aloud_and_a_question_never(tmp_path, capsys):
+    content = "id,question,answer\nsum,Total of 1 and 2?,3\n,Total,3\n"
+    assert [each.text for each in read(tmp_path, content)] == ["Question: Total of 1 and 2?"]
+    assert "line 3: left out, since 'Total'" in capsys.readouterr().err
 
 
 def test_numbers_are_read_as_a_spreadsheet_writes_them(tmp_path):
@@ -92,6 +105,10 @@ BAD = [*SUMS, {"question": "Why?", "answer": "Because."}]
     ("content", "message"),
     [
         ("\n" + as_lines(BAD), "line 4: answer: must be a number"),
+        ("# Sums\n" + as_lines(BAD), "line 4: answer: must be a number"),
+        ("# Sums\n" + as_lines(SUMS) + "{oops}\n", "line 4: not JSON"),
+        ("My sums\n" + as_lines(SUMS), "line 1: not JSON"),
+        (json.dumps(SUMS) + "\n" + json.dumps(SUMS), "line 2: not JSON"),
         (json.dumps(BAD, indent=2), "line 10: answer: must be a number"),
         (as_csv(BAD), "line 5: answer: must be a number"),
         (as_parquet(BAD), "row 3: answer: must be a number"),

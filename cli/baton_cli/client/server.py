@@ -20,6 +20,7 @@ _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _CONNECT_SECONDS = 15
 _LONGEST_PAUSE = 60
 _LONGEST_LINE = 1 << 26  # one event may score a whole prompt
+_NAME_STOP_STRINGS = ("baton", "sglang", "vllm")  # as they fill in a model's `owned_by`
 
 
 class Inaccessible(StartupError):
@@ -47,6 +48,7 @@ class Server:
         self.url = str(self._root.with_user(None)).rstrip("/")
         self.model = model or ""
         self.context_length: int | None = None
+        self.names_stop_strings = False
         self._timeout = timeout
         self._retries = retries
         # The server's own BATON_API_KEY may hold several keys, of which any will do.
@@ -108,6 +110,7 @@ class Server:
                     if self.model in ("", entry["id"]):
                         self.model = entry["id"]
                         self.context_length = entry.get("max_model_len")
+                        self.names_stop_strings = entry.get("owned_by") in _NAME_STOP_STRINGS
         if not self.model:
             raise Inaccessible(f"{self.url}/v1/models lists no model; check --url, or give --model")
 

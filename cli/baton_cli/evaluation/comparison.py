@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from baton_cli.client.chance import sign_test, standard_error
+from baton_cli.client.chance import plus_minus, sign_test, standard_error
 from baton_cli.client.files import Stored
 from baton_cli.evaluation.report import CAUSES, Score
 from baton_cli.evaluation.samples import Outcome, Run, Sample, differences
@@ -72,13 +72,13 @@ class Comparison(Stored):
     def __str__(self) -> str:
         left_out = f" ({self.unpaired} more are in only one)" if self.unpaired else ""
         verdict = "more than noise" if self.more_than_noise else "within noise"
+        difference = f"{self.difference:+.3f}{plus_minus(self.standard_error)}"
         return "\n".join(
             [
                 f"{self.first.score.questions} questions are in both runs{left_out}.",
                 *(f"Changed: {change}" for change in self.changed_settings),
                 f"\n{self.first}\n{self.second}\n",
-                f"The difference, {self.difference:+.3f} ± {self.standard_error:.3f}, is {verdict} "
-                f"(p = {self.p_value:.2g}).",
+                f"The difference, {difference}, is {verdict} (p = {self.p_value:.2g}).",
             ]
         )
 

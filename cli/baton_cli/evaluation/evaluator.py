@@ -63,6 +63,7 @@ class Evaluator:
             url=self._server.url,
             settings=settings | self._fields,
             first_request=self._request(first),
+            names_stop_strings=self._server.names_stop_strings,
         )
         run = Run.start_or_resume(path, header)
         for question in questions:
@@ -138,7 +139,13 @@ def outcome_of(reply: Reply, answer: Answer | None, expected: str) -> Outcome:
         return "wrong"
     if reply.finish_reason == "length":
         return "token_limit"
-    had_finished = answer and reply.text.endswith("\n\n")  # as the examples do
-    if reply.stop_string and not had_finished:
+    if reply.stop_string and not _had_finished(reply, answer):
         return "stop_string"
     return "wrong" if answer else "no_answer"
+
+
+def _had_finished(reply: Reply, answer: Answer | None) -> bool:
+    """The model had ended its answer as the examples do, or had left the answer's line blank."""
+    if answer:
+        return reply.text.endswith("\n\n")
+    return reply.text.isspace() and "\n" in reply.text and not reply.reasoning

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from baton_cli.client.chance import standard_error
+from baton_cli.client.chance import plus_minus, standard_error, wilson_interval
 from baton_cli.client.files import Stored
 from baton_cli.client.reply import Json
 from baton_cli.client.terminal import columns
@@ -40,7 +40,12 @@ class Score(BaseModel):
         )
 
     def __str__(self) -> str:
-        return f"{self.accuracy:.3f} ± {self.standard_error:.3f}"
+        return f"{self.accuracy:.3f}{plus_minus(self.standard_error)}"
+
+    @property
+    def interval(self) -> str:
+        low, high = wilson_interval(self.correct, self.questions)
+        return f"95% interval {low:.3f} to {high:.3f}"
 
 
 class Loss(BaseModel):
@@ -94,13 +99,16 @@ class EvalReport(Stored):
         lines = [
             f"{self.task} on {settings['model']}: {settings['api']}, {settings['shots']} shots, "
             f"up to {settings['max_tokens']} tokens",
-            f"Accuracy {score} ({score.correct} of {score.questions})",
+            f"Accuracy {score} ({score.correct} of {score.questions}; {score.interval})",
         ]
         if self.lm_eval_accuracy not in (None, score.accuracy):
             lines.append(f"lm-eval's stricter pattern would make it {self.lm_eval_accuracy:.3f}")
         if len(self.groups) > 1:
-            rows = [[name, str(own), f"of {own.questions}"] for name, own in self.groups.items()]
-            lines += ["", columns(rows)]
+            rows = [
+                [name, str(own), f"of {own.questions}", own.interval]
+                for name, own in self.groups.items()
+            ]
+            lines += ["", columns(rows, left=2)]
         if self.losses:
             lines += ["", f"Why {score.questions - score.correct} were lost:"]
             for loss in self.losses:
@@ -126,12 +134,32 @@ def _advice(cause: Outcome, lost: Sequence[Sample], run: Run) -> str:
             [(stop, _)] = Counter(sample.stop_string for sample in lost).most_common(1)
             return f"The model wrote {stop!r} before its answer. Change --stop.{thinking}"
         case "no_answer":
-            advice = TASKS[run.header.task].when_unanswered + thinking
-            if settings.get("stop") and not any(s.stop_string for s in run.samples.values()):
-                advice += " The server did not say whether a stop string ended it: try --stop ''."
-            return advice
+            return _advice_when_unanswered(lost, run) + thinking
         case "failed":
             [(error, _)] = Counter(sample.error for sample in lost).most_common(1)
             return f"Run again with --output {run.path} to retry these. Most often: {error}"
         case _:
             return "The model finished, and was wrong. If that is too many, run baton verify."
+
+
+def _advice_when_unanswered(lost: Sequence[Sample], run: Run) -> str:
+    empty = sum(sample.is_empty for sample in lost)
+    advice = [] if empty == len(lost) else [TASKS[run.header.task].when_unanswered]
+    if empty:
+        is_chat = run.header.settings["api"] == "chat"
+        remedy = "Check the chat template" if is_chat else "A chat model may need --api chat"
+        advice.append(
+            f"{empty} were empty: the model ended its reply without writing anything. {remedy}. "
+            "If that is not it, run baton verify."
+        )
+    if _may_hide_a_stop_string(lost, run):
+        advice.append("The server did not say whether a stop string ended it: try --stop ''.")
+    return " ".join(advice)
+
+
+def _may_hide_a_stop_string(lost: Sequence[Sample], run: Run) -> bool:
+    if not run.header.settings.get("stop") or run.header.names_stop_strings:
+        return False
+    if any(sample.stop_string for sample in run.samples.values()):
+        return False
+    return any(sample.output_tokens > 1 for sample in lost)  # one token is taken for the EOS

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 import sys
 from collections.abc import Iterator
@@ -12,29 +11,40 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from baton_cli.client.files import first_problem, import_extra
+from baton_cli.client.json_rows import json_rows, starts_as_json
+from baton_cli.client.terminal import note
 from baton_core.errors import StartupError
 from baton_core.text_files import decode_text, read_bytes
 
 Row = TypeVar("Row", bound=BaseModel)
 _Placed = Iterator[tuple[str, Any]]  # where a row is in its file, and the row
 
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_START_OF_ROWS = re.compile(r'\s*(\[|\{[^\[]*?"(data|rows|examples|questions|items)"\s*:\s*\[)')
+_TITLE_LINES = 50
+# What spreadsheets write beside a row that sums up the others.
+_SUMMARY_LABEL = re.compile(
+    r"\W*((grand|sub|overall)\W?)?(totals?|sum|average|avg|mean|count)\W*", re.IGNORECASE
+)
 
 
 def read_rows(path: Path, model: type[Row]) -> list[Row]:
     """The format is told from the content, since names mislead."""
     content = read_bytes(path)
+    required = [name for name, field in model.model_fields.items() if field.is_required()]
     if content.startswith(b"PAR1"):
         placed = _parquet_rows(content, path)
-    elif (text := decode_text(content, path)).lstrip()[:1] in ("{", "[", ""):
-        placed = _json_rows(text, path)
     else:
-        required = [name for name, field in model.model_fields.items() if field.is_required()]
-        placed = _csv_rows(text, path, required)
-    if rows := [_validate(row, model, f"{path}, {place}") for place, row in placed]:
-        return rows
-    raise StartupError(f"{path} has no rows")
+        placed = _text_rows(decode_text(content, path), path, required)
+    rows = []
+    for place, row in placed:
+        where = f"{path}, {place}"
+        cells = _filled_cells(row, where)
+        if label := _summary_label(cells):
+            note(f"{where}: left out, since {label!r} is a summary and not a question")
+        else:
+            rows.append(_validate(cells, model, where))
+    if not rows:
+        raise StartupError(f"{path} has no rows")
+    return rows
 
 
 def download(repository: str, name: str) -> Path:
@@ -49,12 +59,21 @@ def download(repository: str, name: str) -> Path:
         ) from None
 
 
-def _validate(row: Any, model: type[Row], place: str) -> Row:
+def _filled_cells(row: Any, place: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise StartupError(f"{place}: a row must be an object with named fields")
-    filled = {_column(name): value for name, value in row.items() if value not in (None, "")}
+    return {_column(name): value for name, value in row.items() if value not in (None, "")}
+
+
+def _summary_label(cells: dict[str, Any]) -> str | None:
+    """It stands in place of the question, or in the first cell of a row that has none."""
+    label = cells.get("question", next(iter(cells.values()), None))
+    return label if isinstance(label, str) and _SUMMARY_LABEL.fullmatch(label) else None
+
+
+def _validate(cells: dict[str, Any], model: type[Row], place: str) -> Row:
     try:
-        return model.model_validate(filled)
+        return model.model_validate(cells)
     except ValidationError as error:
         raise StartupError(f"{place}: {first_problem(error)}") from None
 
@@ -72,32 +91,22 @@ def _parquet_rows(content: bytes, path: Path) -> _Placed:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json_rows(text: str, path: Path) -> _Placed:
-    """Value by value, which gives each row's line in JSON Lines and in a list alike."""
-    opening = _START_OF_ROWS.match(text)
-    decoder = json.JSONDecoder()
-    line = 1
-    previous = 0
-    end = opening.end() if opening else 0
-    try:
-        if opening:
-            json.loads(text)  # a list that was cut short would otherwise pass for a shorter one
-        while gap := _BETWEEN_VALUES.match(text, end):
-            start = gap.end()
-            if start == len(text) or (opening and text[start] == "]"):
-                break
-            line = line + text.count("\n", previous, start)
-            previous = start
-            row, end = decoder.raw_decode(text, start)
-            yield f"line {line}", row
-    except json.JSONDecodeError as error:
-        at = error.lineno if opening else line
-        raise StartupError(f"{path}, line {at}: not JSON: {error.msg}") from None
+def _text_rows(text: str, path: Path, required: list[str]) -> _Placed:
+    if not starts_as_json(text):
+        lines = list(io.StringIO(text))
+        if header := _find_header(lines, required):
+            return _csv_rows(lines, path, *header)
+        if not any(line.lstrip().startswith(("{", "[")) for line in lines[:_TITLE_LINES]):
+            raise StartupError(
+                f"{path} is not JSON or Parquet, and no line of it names the columns "
+                f"{', '.join(required)}"
+            )
+    return ((f"line {line}", row) for line, row in json_rows(text, path))
 
 
-def _csv_rows(text: str, path: Path, required: list[str]) -> _Placed:
-    lines = list(io.StringIO(text))
-    skipped, delimiter, header = _find_header(lines, path, required)
+def _csv_rows(
+    lines: list[str], path: Path, skipped: int, delimiter: str, header: list[str]
+) -> _Placed:
     csv.field_size_limit(sys.maxsize)
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1
@@ -113,13 +122,11 @@ def _csv_rows(text: str, path: Path, required: list[str]) -> _Placed:
         raise StartupError(f"{path}, line {line}: a quoted cell is broken: {error}") from None
 
 
-def _find_header(lines: list[str], path: Path, required: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], required: list[str]) -> tuple[int, str, list[str]] | None:
     """Its index, its delimiter and its cells. A title or notes may stand above it."""
-    for index, line in enumerate(lines[:50]):
+    for index, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             if set(map(_column, cells)).issuperset(required):
                 return index, delimiter, cells
-    raise StartupError(
-        f"{path} is not JSON or Parquet, and no line of it names the columns {', '.join(required)}"
-    )
+    return None

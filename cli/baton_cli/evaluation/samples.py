@@ -25,6 +25,7 @@ class Header(Stored):
     url: str
     settings: Json  # all that decides the answers, besides the server and the questions
     first_request: Json
+    names_stop_strings: bool = False  # the server is known to say when one ended a reply
 
 
 class Sample(BaseModel):
@@ -48,6 +49,10 @@ class Sample(BaseModel):
     @property
     def is_correct(self) -> bool:
         return self.outcome == "correct"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text.strip() or self.reasoning.strip() or self.calls)
 
 
 @dataclass
