@@ -2,6 +2,7 @@ import json
 import random
 import statistics
 from itertools import pairwise
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +15,7 @@ from tests.gateway.harness import encode
 from tests.support.served import baton
 
 SMALL = ["--prompt-tokens", 5, "--output-tokens", 3]
+VERSION_1 = Path(__file__).parents[1] / "data" / "bench-version-1.json"
 
 
 def bench(server, *flags):
@@ -91,6 +93,20 @@ def test_refused_requests_are_counted_and_not_sent_again(foreign):
     assert len(foreign.bodies) == 1 + 6
 
 
+@pytest.mark.parametrize("status", [429, 500])
+def test_one_failed_request_fails_the_run_and_json_does_not_hide_it(foreign, status):
+    foreign.say = lambda _: error(status, "No.") if len(foreign.bodies) == 3 else "a b c"
+    ran = bench(foreign, "--requests", 4, "--concurrency", "1,2", "--json")
+    assert ran.status == 1 and "1 at once: 1 requests failed, of 4" in ran.err
+    assert ("--max-queued-requests" in ran.err) == (status == 429)
+    assert [point["refused"] for point in points(ran)] == [int(status == 429), 0]
+
+
+def test_a_file_from_before_traces_still_opens(foreign):
+    ran = bench(foreign, "--requests", 2, "--beside", VERSION_1)
+    assert ran.status == 0 and "old (bench-version-1), 1 at once: replies ended early" in ran.out
+
+
 def test_a_sweep_sets_servers_and_earlier_runs_side_by_side(foreign, scripted, tmp_path):
     scripted.script = "One two three four."
     earlier, later, plot = (tmp_path / name for name in ("old.json", "new.json", "a/plot.svg"))
@@ -116,6 +132,8 @@ def test_a_sweep_sets_servers_and_earlier_runs_side_by_side(foreign, scripted, t
         (["--concurrency", "1,0"], "give positive numbers"),
         (["--rate", "nan"], "give positive numbers"),
         (["--rate", 1, "--concurrency", 1], "not both"),
+        (["--block-size", 16], "--block-size needs --trace"),
+        (["--trace", "any.jsonl"], "--prompt-tokens does not apply to --trace"),
         (["--plot", "plot.doc"], "end the name with .png"),
         (["--output", "."], "cannot be written"),
         (["--extra-body", "[]"], "must be a JSON object"),

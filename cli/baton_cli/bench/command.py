@@ -1,33 +1,33 @@
 """The flags of `baton bench`."""
 
 import asyncio
-import math
 import os
 import random
 import re
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from baton_cli.client import options
 from baton_core.errors import StartupError
 
-Number = TypeVar("Number", int, float)
-
-_FEWEST_CONVERSATIONS = 8
-_ROUNDS = 4
-_ARRIVAL_SECONDS = 30
-_SHARED_TOKENS = 1024
-_TURNS = 4
-
 
 class LoadName(StrEnum):
     RANDOM = "random"
     SHARED_PREFIX = "shared-prefix"
     MULTI_TURN = "multi-turn"
+
+
+class TimestampUnit(StrEnum):
+    MILLISECONDS = "ms"
+    SECONDS = "s"
+
+
+class TooLong(StrEnum):
+    SKIP = "skip"
+    TRUNCATE = "truncate"
 
 
 def bench(
@@ -44,14 +44,41 @@ def bench(
         typer.Option(help="One for all servers, or one for each. Default: BATON_API_KEY."),
     ] = None,
     model: options.Model = None,
-    load: Annotated[LoadName, typer.Option(help="What the prompts share.")] = LoadName.RANDOM,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="New in each request.")] = 128,
-    output_tokens: Annotated[int, typer.Option(min=1, help="In each reply.")] = 128,
+    load: Annotated[
+        LoadName | None, typer.Option(help="What the prompts share. Default: random.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, help="New in each request. Default: 128.")
+    ] = None,
+    output_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="In each reply, or for a trace at most. Default: 128, or the trace's."
+        ),
+    ] = None,
     prefix_tokens: Annotated[
-        int | None, typer.Option(min=0, help=f"Shared by all. For shared-prefix: {_SHARED_TOKENS}.")
+        int | None, typer.Option(min=0, help="Shared by all. For shared-prefix: 1024.")
     ] = None,
     turns: Annotated[
-        int | None, typer.Option(min=1, help=f"In a conversation. For multi-turn: {_TURNS}.")
+        int | None, typer.Option(min=1, help="In a conversation. For multi-turn: 4.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Replay JSON Lines: Mooncake's form, or chat requests.")
+    ] = None,
+    time_scale: Annotated[
+        str | None,
+        typer.Option(metavar="S,...", help="Multiplies a trace's times: 0.5 is twice as fast."),
+    ] = None,
+    timestamp_unit: Annotated[
+        TimestampUnit | None, typer.Option(help="Of a trace. Default: ms, or s for Bailian's.")
+    ] = None,
+    block_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tokens for each of hash_ids. Default: 512, or 16 for Bailian's."),
+    ] = None,
+    too_long: Annotated[
+        TooLong | None,
+        typer.Option(help="For a trace's requests that exceed the context. Default: skip."),
     ] = None,
     concurrency: Annotated[
         str | None, typer.Option(metavar="N,...", help="Conversations at once. Default: 1.")
@@ -63,7 +90,7 @@ def bench(
         int | None,
         typer.Option(
             min=1,
-            help=f"At each level. Default: {_ROUNDS} rounds, or {_ARRIVAL_SECONDS} s of arrivals.",
+            help="At each level. Default: 4 rounds, 30 s of arrivals, or the whole trace.",
         ),
     ] = None,
     max_ttft: Annotated[float, typer.Option(min=0, help="Goodput's first token, in ms.")] = 2000,
@@ -84,43 +111,36 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure latency, throughput and goodput at one or more levels of load."""
-    from baton_cli.bench.loads import Load
+    from baton_cli.bench.choices import Choices
     from baton_cli.bench.results import Objective, Results
     from baton_cli.bench.sweep import sweep
-    from baton_cli.bench.traffic import Level
     from baton_cli.client.files import check_writable, import_extra
     from baton_cli.client.server import Server
-    from baton_cli.client.terminal import show
+    from baton_cli.client.terminal import note, show
 
-    if prefix_tokens is None:
-        prefix_tokens = _SHARED_TOKENS if load is LoadName.SHARED_PREFIX else 0
-    turns = turns or (_TURNS if load is LoadName.MULTI_TURN else 1)
+    workload, levels = Choices(
+        load=load,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        prefix_tokens=prefix_tokens,
+        turns=turns,
+        trace=trace,
+        time_scale=time_scale,
+        timestamp_unit=timestamp_unit,
+        block_size=block_size,
+        too_long=too_long,
+        concurrency=concurrency,
+        rate=rate,
+        requests=requests,
+    ).resolve()
     results = Results(
-        load=Load(
-            name=load.value,
-            prefix_tokens=prefix_tokens,
-            prompt_tokens=prompt_tokens,
-            output_tokens=output_tokens,
-            turns=turns,
-        ),
+        load=workload.load,
         objective=Objective(ttft_ms=max_ttft, tpot_ms=max_tpot),
         seed=random.getrandbits(32) if seed is None else seed,
         servers=[],
     )
     for path in beside or []:
         results.include(Results.read(path), path)
-
-    def size(default: float) -> int:
-        return math.ceil(requests / turns if requests else max(default, _FEWEST_CONVERSATIONS))
-
-    if rate and concurrency:
-        raise StartupError("give --concurrency or --rate, not both")
-    if rate:
-        rates = _sweep("--rate", rate, float)
-        levels = [Level(rate=r, conversations=size(r * _ARRIVAL_SECONDS)) for r in rates]
-    else:
-        widths = _sweep("--concurrency", concurrency or "1", int)
-        levels = [Level(concurrency=n, conversations=max(size(n * _ROUNDS), n)) for n in widths]
 
     servers: dict[str, Server] = {}
     for name, address, key in _parse_servers(url or [options.DEFAULT_URL], api_key or []):
@@ -138,22 +158,16 @@ def bench(
         if output:
             results.save(output, indent=2)
 
-    asyncio.run(sweep(results, servers, levels, api, options.extra_fields(extra_body), save))
+    fields = options.extra_fields(extra_body)
+    asyncio.run(sweep(results, workload, servers, levels, api, fields, save))
     show(results.as_json(indent=2) if as_json else str(results))
+    if as_json:
+        for warning in results.warnings():
+            note(warning)
     if plot:
         plotter.draw(results, plot)
     measured = [point for curve in results.servers[-len(servers) :] for point in curve.points]
-    raise typer.Exit(0 if any(point.completed for point in measured) else 1)
-
-
-def _sweep(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number]:
-    try:
-        values = sorted(kind(word) for word in text.replace(",", " ").split())
-    except ValueError:
-        values = []
-    if not values or not all(0 < value < math.inf for value in values):
-        raise StartupError(f"{flag} {text}: give positive numbers, such as 1,4,16")
-    return values
+    raise typer.Exit(0 if all(point.completed and not point.failed for point in measured) else 1)
 
 
 def _parse_servers(urls: list[str], keys: list[str]) -> list[tuple[str, str, str | None]]:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pydantic import BaseModel
@@ -11,21 +11,43 @@ from baton_cli.client.lookups import KEYS
 from baton_cli.client.reply import Json, Reply
 from baton_cli.client.server import Refusal, Server
 
+DEFAULT_TOKENS = 128  # in a prompt and in a reply
+
 _WORDS = [key.lower() for key in KEYS]  # about a token each
 # Past the control tokens. The second is for a model with a very small vocabulary.
 _TOKEN_IDS = [range(1000, 30_000), range(300, 1000)]
 
 
+class TraceSummary(BaseModel, frozen=True):
+    file: str
+    digest: str  # of the requests that are replayed
+    requests: int
+    block_size: int
+    truncates: bool
+
+
 class Load(BaseModel, frozen=True):
-    """Conversations of `turns` requests. All start alike, and each turn adds random tokens."""
+    """Conversations of `turns` requests. All start alike, and each turn adds random tokens.
+
+    A trace has its own lengths, and `output_tokens` is then a cap on them, or 0.
+    """
 
     name: str
     prefix_tokens: int
     prompt_tokens: int
     output_tokens: int
     turns: int
+    trace: TraceSummary | None = None
+
+    def is_same_work(self, other: "Load") -> bool:
+        renamable = {"trace": {"file"}}
+        return self.model_dump(exclude=renamable) == other.model_dump(exclude=renamable)
 
     def __str__(self) -> str:
+        if trace := self.trace:
+            cap = f", up to {self.output_tokens} tokens out" if self.output_tokens else ""
+            cut = ", truncated to fit" if trace.truncates else ""
+            return f"{self.name}: {trace.requests} requests of {trace.file}{cap}{cut}"
         shared = f"{self.prefix_tokens} shared and " if self.prefix_tokens else ""
         turns = f", for {self.turns} turns" if self.turns > 1 else ""
         return (
@@ -39,22 +61,23 @@ class PromptForm:
 
     api: str
     alphabet: Sequence[int] | Sequence[str]
-    fields: Json
+    extensions: Json = field(default_factory=dict)  # beyond OpenAI's API, which the server takes
+    extra_body: Json = field(default_factory=dict)
 
     @classmethod
-    async def find(cls, server: Server, api: str | None, load: Load, extra_body: Json) -> Self:
+    async def find(
+        cls, server: Server, api: str | None, extra_body: Json, *, wants_token_ids: bool
+    ) -> Self:
         """The first that the server takes. This also warms it up."""
-        extensions: Json = {"ignore_eos": True}
-        if load.turns > 1:
-            extensions["return_token_ids"] = True
-        forms = [cls("completions", ids, {}) for ids in _TOKEN_IDS]
-        forms += [cls("completions", _WORDS, {}), cls("chat", _WORDS, {})]
-        trial = load.model_copy(
-            update={"prefix_tokens": 0, "prompt_tokens": 32, "output_tokens": 8}
-        )
+        wanted: list[Json] = [{"ignore_eos": True}, {}]
+        if wants_token_ids:
+            wanted.insert(0, {"ignore_eos": True, "return_token_ids": True})
+        forms = [cls("completions", ids) for ids in _TOKEN_IDS]
+        forms += [cls("completions", _WORDS), cls("chat", _WORDS)]
+        trial = Load(name="trial", prefix_tokens=0, prompt_tokens=32, output_tokens=8, turns=1)
         for plain in (form for form in forms if api in (None, form.api)):
-            for fields in (extensions, {}):
-                form = replace(plain, fields=fields | extra_body)
+            for extensions in wanted:
+                form = replace(plain, extensions=extensions, extra_body=extra_body)
                 ends = Conversation(form, trial, random.Random(), [form.alphabet[-1]])
                 try:
                     await server.generate(ends.next_request())
@@ -70,6 +93,13 @@ class PromptForm:
     def draw(self, rng: random.Random, count: int) -> list[int | str]:
         return list(rng.choices(self.alphabet, k=count))
 
+    def content(self, drawn: Sequence[int | str]) -> str | list[int | str]:
+        return " ".join(map(str, drawn)) if self.is_text else list(drawn)
+
+    def request(self, prompt: Json, output_tokens: int) -> Json:
+        fields = {"max_tokens": output_tokens, "temperature": 0, "stream": True}
+        return {**prompt, **fields, **self.extensions, **self.extra_body}
+
 
 class Conversation:
     def __init__(
@@ -83,12 +113,11 @@ class Conversation:
 
     def next_request(self) -> Json:
         self._prompt += self._form.draw(self._rng, self._load.prompt_tokens)
-        content = " ".join(map(str, self._prompt)) if self._form.is_text else list(self._prompt)
+        content = self._form.content(self._prompt)
         if self._form.api == "chat":
             self._messages.append({"role": "user", "content": content})
         prompt = {"messages": list(self._messages)} if self._messages else {"prompt": content}
-        fields = {"max_tokens": self._load.output_tokens, "temperature": 0, "stream": True}
-        return {**prompt, **fields, **self._form.fields}
+        return self._form.request(prompt, self._load.output_tokens)
 
     def add_reply(self, reply: Reply) -> None:
         if self._messages:

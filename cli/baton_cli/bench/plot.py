@@ -25,7 +25,7 @@ def draw(results: Results, path: Path) -> None:
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     figure.suptitle(
         f"{results.load}\nLines are medians, and bands reach the 99th percentile. "
-        "Each point is labelled with its concurrency or its rate.",
+        "Each point is labelled with its level of load.",
         fontsize=10,
     )
     for axes, (field, title) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):

@@ -16,6 +16,8 @@ from baton_cli.client.reply import Reply
 from baton_cli.client.terminal import columns
 from baton_core.errors import StartupError
 
+_ROUNDING = 0.01  # of the prompts' tokens; the table shows shares in whole percent
+
 
 class Objective(BaseModel):
     """What a request must meet to count towards goodput."""
@@ -59,6 +61,12 @@ class Point(BaseModel):
     itl_ms: Milliseconds | None  # between chunks, as a reader sees them
     tpot_ms: Milliseconds | None  # a request's mean for each token after the first
     latency_ms: Milliseconds | None  # to the last token
+    # Files from earlier releases lack the rest.
+    refused: int = 0  # the errors that were a 429
+    missing_output_tokens: int | None = None  # by which replies ended early
+    reusable_tokens: int | None = None  # the most that `cached_tokens` could be, for a trace
+    too_long: int = 0  # for the context, and left out
+    truncated: int = 0
 
     @classmethod
     def of(cls, level: Level, traffic: Traffic, objective: Objective) -> Self:
@@ -80,10 +88,19 @@ class Point(BaseModel):
             itl_ms=Milliseconds.of(b - a for reply in replies for a, b in pairwise(reply.arrivals)),
             tpot_ms=Milliseconds.of(reply.seconds_per_token for reply in replies),
             latency_ms=Milliseconds.of(reply.arrivals[-1] - reply.sent for reply in replies),
+            refused=traffic.refused,
+            missing_output_tokens=traffic.missing_tokens,
+            reusable_tokens=traffic.reusable_tokens,
+            too_long=traffic.too_long,
+            truncated=traffic.truncated,
         )
 
-    def cells(self) -> list[str]:
-        return [
+    @property
+    def failed(self) -> int:
+        return sum(self.errors.values())
+
+    def cells(self, load: Load) -> list[str]:
+        cells = [
             str(self.level),
             _figure(self.output_tokens_per_second),
             _figure(self.requests_per_second),
@@ -93,8 +110,43 @@ class Point(BaseModel):
                 for times in (self.ttft_ms, self.itl_ms)
             ),
             _figure(self.tpot_ms.p50) if self.tpot_ms else "-",
-            f"{self.cached_tokens / (self.prompt_tokens or 1):.0%}",
+            self._share(self.cached_tokens),
         ]
+        return [*cells, self._share(self.reusable_tokens)] if load.trace else cells
+
+    def warnings(self, load: Load) -> Iterable[str]:
+        total = self.completed + self.failed + self.too_long
+        if self.failed:
+            commonest = next(iter(self.errors))
+            yield f"{self.failed} requests failed, of {total}. Most often: {commonest}"
+        if self.refused:
+            yield (
+                "the figures leave out the refused requests, so they flatter the server. Lower "
+                "the load, or raise the server's --max-queued-requests."
+            )
+        if self.too_long:
+            yield f"{self.too_long} of {total} requests were left out, too long for the context."
+        if self.truncated:
+            yield f"{self.truncated} of {total} requests were truncated to fit the context."
+        missing = self.missing_output_tokens
+        if missing is None:
+            missing = self.completed * load.output_tokens - self.output_tokens
+        if missing > 0:
+            mean = self.output_tokens / self.completed
+            yield f"replies ended early, after {mean:.0f} tokens on average."
+        if load.trace:
+            yield from self._cache_warnings()
+
+    def _cache_warnings(self) -> Iterable[str]:
+        if self.reusable_tokens is None:
+            yield "the server does not return token ids, so the reusable share is unknown."
+        elif self.cached_tokens > self.reusable_tokens + _ROUNDING * self.prompt_tokens:
+            yield "more was cached than the trace itself repeats, so the cache was already warm."
+        elif self.reusable_tokens > _ROUNDING * self.prompt_tokens and not self.cached_tokens:
+            yield "the server reported no cache hit. Some report them only if a flag says so."
+
+    def _share(self, tokens: int | None) -> str:
+        return "-" if tokens is None else f"{tokens / (self.prompt_tokens or 1):.0%}"
 
 
 class Curve(BaseModel):
@@ -117,7 +169,7 @@ class Results(Stored):
     servers: list[Curve]
 
     def include(self, earlier: "Results", path: Path) -> None:
-        if (earlier.load, earlier.objective) != (self.load, self.objective):
+        if not earlier.load.is_same_work(self.load) or earlier.objective != self.objective:
             raise StartupError(
                 f"{path} measured other work ({earlier.load}; --max-ttft "
                 f"{earlier.objective.ttft_ms:g}, --max-tpot {earlier.objective.tpot_ms:g})"
@@ -129,28 +181,28 @@ class Results(Stored):
 
     def __str__(self) -> str:
         head = ["server", "load", "tokens/s", "req/s", "goodput", "TTFT", "ITL", "TPOT", "cached"]
-        rows = [[curve.name, *point.cells()] for curve in self.servers for point in curve.points]
-        return "\n".join(
-            [
-                f"{self.load}\n",
-                columns([head, *rows], left=2),
-                "\nTimes are in ms: p50/p90/p99, and the median for TPOT. Goodput is req/s with "
-                f"TTFT ≤ {self.objective.ttft_ms:g} and TPOT ≤ {self.objective.tpot_ms:g}.",
-                *self._warnings(),
-            ]
+        legend = (
+            "\nTimes are in ms: p50/p90/p99, and the median for TPOT. Goodput is req/s with "
+            f"TTFT ≤ {self.objective.ttft_ms:g} and TPOT ≤ {self.objective.tpot_ms:g}."
         )
+        if self.load.trace:
+            head.append("reusable")
+            legend += "\nReusable is the share of prompt tokens that a perfect cache would supply."
+        rows = [
+            [curve.name, *point.cells(self.load)]
+            for curve in self.servers
+            for point in curve.points
+        ]
+        table = columns([head, *rows], left=2)
+        return "\n".join([f"{self.load}\n", table, legend, *self.warnings()])
 
-    def _warnings(self) -> Iterable[str]:
-        for curve in self.servers:
-            for point in curve.points:
-                where = f"{curve.name}, {point.level}"
-                if point.errors:
-                    count = sum(point.errors.values())
-                    commonest = next(iter(point.errors))
-                    yield f"{where}: {count} requests failed. Most often: {commonest}"
-                if point.output_tokens < point.completed * self.load.output_tokens:
-                    mean = point.output_tokens / point.completed
-                    yield f"{where}: replies ended early, after {mean:.0f} tokens on average."
+    def warnings(self) -> list[str]:
+        return [
+            f"{curve.name}, {point.level}: {warning}"
+            for curve in self.servers
+            for point in curve.points
+            for warning in point.warnings(self.load)
+        ]
 
 
 def _figure(value: float) -> str:

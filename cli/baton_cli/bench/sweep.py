@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-from baton_cli.bench.loads import PromptForm
 from baton_cli.bench.results import Curve, Point, Results
-from baton_cli.bench.traffic import Level, send
+from baton_cli.bench.traffic import Level, Workload
 from baton_cli.client.reply import Json
 from baton_cli.client.server import Server
 from baton_cli.client.terminal import progress
@@ -13,6 +12,7 @@ from baton_cli.client.terminal import progress
 
 async def sweep(
     results: Results,
+    workload: Workload,
     servers: dict[str, Server],
     levels: list[Level],
     api: str | None,
@@ -25,13 +25,14 @@ async def sweep(
     async with AsyncExitStack() as stack:
         for name, server in servers.items():
             await stack.enter_async_context(server)
-            form = await PromptForm.find(server, api, load, extra_body)
+            form = await workload.find_form(server, api, extra_body)
             curve = Curve(name=name, url=server.url, model=server.model, api=form.api)
             results.servers.append(curve)
             benchmarked.append((server, form, curve))
         for index, level in enumerate(levels):
+            seed = f"{results.seed}/{index}"
             for server, form, curve in benchmarked:
                 with progress(f"{curve.name}, {level}", level.conversations * load.turns) as step:
-                    traffic = await send(server, form, load, level, f"{results.seed}/{index}", step)
+                    traffic = await workload.send(server, form, level, seed, step)
                 curve.points.append(Point.of(level, traffic, results.objective))
                 on_point()

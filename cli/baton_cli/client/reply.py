@@ -110,6 +110,7 @@ class Reply:
         self.text += text
         self.reasoning += reasoning
         self.token_ids += token_ids
+        self.prompt_token_ids = choice.get("prompt_token_ids") or self.prompt_token_ids
         self.positions += _positions(choice.get("logprobs") or {})
         self.stats = choice.get("baton") or self.stats
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
