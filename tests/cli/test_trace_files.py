@@ -36,6 +36,7 @@ def test_every_way_of_saving_gives_the_same_requests(tmp_path):
         as_lines(*rows).replace("\n", "\r\n").encode("utf-16"),
         "# Monday\n" + as_lines(*rows[::-1]),
         json.dumps(rows),
+        as_lines(rows[0] | {"input_length": 600.0, "hash_ids": [0.0, 1.0]}, rows[1]),
         as_lines(*(row | {"timestamp": str(row["timestamp"])} for row in rows)),
         as_lines(
             rows[0] | {"timestamp": "2026-01-01T01:00:00+01:00"},

@@ -191,7 +191,8 @@ class _Replay:
     def _draw(self, name: str, count: int) -> np.ndarray:
         """The same for the same name, and a shorter draw is the start of a longer one."""
         noise = hashlib.shake_128(f"{self._seed}/{name!a}".encode()).digest(4 * count)
-        return self._alphabet.take(np.frombuffer(noise, "<u4") % len(self._alphabet))
+        choices = np.frombuffer(noise, "<u4") % len(self._alphabet)
+        return np.asarray(self._alphabet[choices])
 
     def _count_reusable(self) -> int | None:
         """Of the answered requests. None if the server did not show a recorded prompt's tokens."""

@@ -5,14 +5,14 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, StrictFloat, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictFloat, field_validator, model_validator
 
 from baton_cli.client.reply import Json
 
 _ROUTES = ("/chat/completions", "/completions")
 _CLIENT_LEFT = 499
 
-_Name = StrictInt | str
+_Name = int | str
 
 
 class NotReplayed(Exception):
