@@ -84,7 +84,7 @@ class _Host(Roster):
                 "could not connect; give an IP address"
             )
         trust = Trust.of(settings)
-        rpc = RpcServer(host, port, [trust.secret] if trust.secret else [], trust.tls)
+        rpc = RpcServer(host, port, trust.secret, trust.tls)
         handler = grpc.unary_unary_rpc_method_handler(
             self._hear, msgspec.json.Decoder(_Report).decode, msgspec.json.encode
         )

@@ -18,18 +18,21 @@ log = logging.getLogger(__name__)
 Metadata = tuple[tuple[str, str], ...]
 
 
+def bare_key(value: str | bytes) -> bytes:
+    """A header's value, without any `Bearer`."""
+    offer = value.encode() if isinstance(value, str) else value
+    return offer[7:].strip() if offer[:7].lower() == b"bearer " else offer
+
+
 def match_key(presented: Iterable[str | bytes], keys: Iterable[str]) -> str | None:
     """The key that one of the values is, bare or after `Bearer`."""
-    offers = []
-    for value in presented:
-        offer = value.encode() if isinstance(value, str) else value
-        offers.append(offer[7:].strip() if offer[:7].lower() == b"bearer " else offer)
+    offers = list(map(bare_key, presented))
     return next(
         (key for key in keys for offer in offers if hmac.compare_digest(key.encode(), offer)), None
     )
 
 
-def warn_if_exposed(host: str, key: str | None, flag: str) -> None:
+def warn_if_exposed(host: str, key: object, flag: str) -> None:
     if not key and not is_loopback(host):
         log.warning("listening on %s without %s: anyone who can reach it may use it", host, flag)
 

@@ -41,8 +41,7 @@ class WorkerEndpoint(worker_pb2_grpc.WorkerServicer):
 
     def __init__(self, settings: Settings, role: Role, drain: Drain) -> None:
         self.trust = trust = Trust.of(settings)
-        keys = [trust.secret] if trust.secret else []
-        self.rpc = RpcServer(settings.host, settings.port or 0, keys, trust.tls)
+        self.rpc = RpcServer(settings.host, settings.port or 0, trust.secret, trust.tls)
         try:
             listen(settings.peer_host, 0).close()  # the hand-off will
         except StartupError as error:

@@ -11,6 +11,7 @@ from baton_core.access import Tls, match_key
 from baton_core.network import join_address, listen
 
 Context = grpc.aio.ServicerContext[Any, Any]
+IsAllowed = Callable[[Sequence[str | bytes]], object]  # given a call's `authorization` values
 
 _TIMEOUT_MS = 5_000  # for a peer that is frozen or unreachable
 _OPTIONS = [
@@ -59,20 +60,22 @@ def metadata_of(context: Context) -> dict[str, str]:
 class RpcServer:
     """A server with health and reflection. It takes its port at once, and serves from `start`.
 
-    Given `keys`, every call but the health check must present one.
+    Given a `secret`, every call but the health check must present it, or else pass `is_allowed`.
+    Given only `is_allowed`, it must pass that.
     """
 
     def __init__(
         self,
         host: str,
         port: int,
-        keys: Sequence[str] = (),
+        secret: str | None = None,
         tls: Tls | None = None,
         *,
+        is_allowed: IsAllowed | None = None,
         max_message_bytes: int = 32 << 20,  # a request is parsed on the event loop
     ) -> None:
         listen(host, port).close()  # gRPC's own error does not say why a bind failed
-        guards = [_Guard(keys)] if keys else []
+        guards = [_Guard(secret, is_allowed)] if secret or is_allowed else []
         options = [*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
         self.server = grpc.aio.server(options=options, interceptors=guards)
         address = join_address(host, port)
@@ -103,8 +106,9 @@ class RpcServer:
 
 
 class _Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._keys = keys
+    def __init__(self, secret: str | None, is_allowed: IsAllowed | None) -> None:
+        self._secrets = [secret] if secret else []
+        self._is_allowed = is_allowed or (lambda presented: False)
 
     async def intercept_service(
         self,
@@ -113,7 +117,8 @@ class _Guard(grpc.aio.ServerInterceptor):
     ) -> Any:
         call = handler_call_details
         presented = [value for name, value in call.invocation_metadata if name == "authorization"]
-        if call.method == _HEALTH_CHECK or match_key(presented, self._keys):
+        has_secret = match_key(presented, self._secrets)
+        if call.method == _HEALTH_CHECK or has_secret or self._is_allowed(presented):
             return await continuation(call)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 

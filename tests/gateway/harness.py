@@ -70,6 +70,7 @@ class ScriptedWorker:
             context_length=CONTEXT,
             checkpoint="script",
             supports_min_tokens=True,
+            supports_caller=True,
             dp_size=1,
             page_size=16,
             pages_total=1 << 20,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from baton_cli.client.server import Inaccessible, Refusal, Server
 from baton_cli.verify.tolerances import Precision, coarsest
+from baton_core.generation import TIERS
 
 _FAR_PAST_TOPK = 1024
 
@@ -30,6 +31,7 @@ class Worker(BaseModel):
     kv_bytes_sent: int
     refused_peers: dict[str, str]
     quantization: str = ""  # release 0.1.0 does not say
+    tier_capacity_bytes: dict[str, int] = {}
 
     @property
     def precision(self) -> Precision:
@@ -76,6 +78,12 @@ class Deployment(BaseModel):
             index_topk=decoders[0].index_topk,
             speculation=max(worker.speculation for worker in decoders),
         )
+
+    @property
+    def tiers(self) -> list[str]:
+        """Those beyond the device that every decode worker has."""
+        sizes = [worker.tier_capacity_bytes for worker in self.of_role("decode")]
+        return [tier for tier in TIERS[1:] if sizes and all(tier in each for each in sizes)]
 
     def of_role(self, role: str) -> list[Worker]:
         return [worker for worker in self.workers if worker.role == role]

@@ -91,7 +91,7 @@ class Probe:
                     return tokens
         return []
 
-    async def ask(self, body: Json, *, pinned: bool = True, **path: bool) -> Reply:
+    async def ask(self, body: Json, *, pinned: bool = True, **path: bool | str) -> Reply:
         """Greedy unless the body says otherwise. The cache, hand-off and drafts are off unless
         `path` turns them on, on a server that has those switches."""
         switches = {"baton": _SWITCHES_OFF | path} if self.deployment.workers else {}
@@ -112,7 +112,7 @@ class Probe:
         /,
         *,
         echo: bool = False,
-        **path: bool,
+        **path: bool | str,
     ) -> Trace:
         body = {"prompt": prompt, "max_tokens": new_tokens, "logprobs": TOP_LOGPROBS, "echo": echo}
         reply = await self.ask(body | (fields or {}), **path)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from baton_cli.client.server import Overloaded, Refusal, ServerError
 from baton_cli.client.terminal import progress
-from baton_cli.verify.checks import cache, computing, drafts, handoff, prompts, streaming
+from baton_cli.verify.checks import cache, computing, drafts, handoff, prompts, streaming, tiers
 from baton_cli.verify.deployment import Deployment
 from baton_cli.verify.findings import Finding, Unchecked, VerifyReport, listing
 from baton_cli.verify.probe import Probe
@@ -20,6 +20,7 @@ CHECKS: dict[str, Check] = {
     "speculation": drafts.speculation,
     "draft cache": drafts.draft_cache,
     "prefix cache": cache.prefix_cache,
+    "cache tiers": tiers.cache_tiers,
     "batching": computing.batching,
     "streaming": streaming.streaming,
 }

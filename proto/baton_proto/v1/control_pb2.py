@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x61ton_proto/v1/control.proto\x12\x08\x62\x61ton.v1\"\x10\n\x0e\x43ontrolRequest\" \n\x0f\x43ontrolResponse\x12\r\n\x05\x66iles\x18\x01 \x03(\t\"\x1d\n\x0c\x46lushRequest\x12\r\n\x05tiers\x18\x01 \x03(\t\"U\n\rRequestFilter\x12\x17\n\nrequest_id\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05owner\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\r\n\x0b_request_idB\x08\n\x06_owner\"6\n\x0bRequestList\x12\'\n\x08requests\x18\x01 \x03(\x0b\x32\x15.baton.v1.RequestInfo\"\x95\x01\n\x0bRequestInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05phase\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x15\n\routput_tokens\x18\x06 \x01(\x05\x12\x13\n\x0b\x61ge_seconds\x18\x07 \x01(\x01\"\x1f\n\x0eProfileRequest\x12\r\n\x05steps\x18\x01 \x01(\x05\x32\x8a\x03\n\x07\x43ontrol\x12?\n\nFlushCache\x12\x16.baton.v1.FlushRequest\x1a\x19.baton.v1.ControlResponse\x12>\n\x0cListRequests\x12\x17.baton.v1.RequestFilter\x1a\x15.baton.v1.RequestList\x12\x37\n\x05\x41\x62ort\x12\x17.baton.v1.RequestFilter\x1a\x15.baton.v1.RequestList\x12<\n\x05\x44rain\x12\x18.baton.v1.ControlRequest\x1a\x19.baton.v1.ControlResponse\x12\x43\n\x0cStartProfile\x12\x18.baton.v1.ProfileRequest\x1a\x19.baton.v1.ControlResponse\x12\x42\n\x0bStopProfile\x12\x18.baton.v1.ControlRequest\x1a\x19.baton.v1.ControlResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x61ton_proto/v1/control.proto\x12\x08\x62\x61ton.v1\"\x10\n\x0e\x43ontrolRequest\" \n\x0f\x43ontrolResponse\x12\r\n\x05\x66iles\x18\x01 \x03(\t\"\x1d\n\x0c\x46lushRequest\x12\r\n\x05tiers\x18\x01 \x03(\t\"B\n\rRequestFilter\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x12\n\x05owner\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_owner\"6\n\x0bRequestList\x12\'\n\x08requests\x18\x01 \x03(\x0b\x32\x15.baton.v1.RequestInfo\"\x95\x01\n\x0bRequestInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05phase\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x15\n\routput_tokens\x18\x06 \x01(\x05\x12\x13\n\x0b\x61ge_seconds\x18\x07 \x01(\x01\"\x1f\n\x0eProfileRequest\x12\r\n\x05steps\x18\x01 \x01(\x05\x32\x8a\x03\n\x07\x43ontrol\x12?\n\nFlushCache\x12\x16.baton.v1.FlushRequest\x1a\x19.baton.v1.ControlResponse\x12>\n\x0cListRequests\x12\x17.baton.v1.RequestFilter\x1a\x15.baton.v1.RequestList\x12\x37\n\x05\x41\x62ort\x12\x17.baton.v1.RequestFilter\x1a\x15.baton.v1.RequestList\x12<\n\x05\x44rain\x12\x18.baton.v1.ControlRequest\x1a\x19.baton.v1.ControlResponse\x12\x43\n\x0cStartProfile\x12\x18.baton.v1.ProfileRequest\x1a\x19.baton.v1.ControlResponse\x12\x42\n\x0bStopProfile\x12\x18.baton.v1.ControlRequest\x1a\x19.baton.v1.ControlResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FLUSHREQUEST']._serialized_start=94
   _globals['_FLUSHREQUEST']._serialized_end=123
   _globals['_REQUESTFILTER']._serialized_start=125
-  _globals['_REQUESTFILTER']._serialized_end=210
-  _globals['_REQUESTLIST']._serialized_start=212
-  _globals['_REQUESTLIST']._serialized_end=266
-  _globals['_REQUESTINFO']._serialized_start=269
-  _globals['_REQUESTINFO']._serialized_end=418
-  _globals['_PROFILEREQUEST']._serialized_start=420
-  _globals['_PROFILEREQUEST']._serialized_end=451
-  _globals['_CONTROL']._serialized_start=454
-  _globals['_CONTROL']._serialized_end=848
+  _globals['_REQUESTFILTER']._serialized_end=191
+  _globals['_REQUESTLIST']._serialized_start=193
+  _globals['_REQUESTLIST']._serialized_end=247
+  _globals['_REQUESTINFO']._serialized_start=250
+  _globals['_REQUESTINFO']._serialized_end=399
+  _globals['_PROFILEREQUEST']._serialized_start=401
+  _globals['_PROFILEREQUEST']._serialized_end=432
+  _globals['_CONTROL']._serialized_start=435
+  _globals['_CONTROL']._serialized_end=829
 # @@protoc_insertion_point(module_scope)

@@ -47,7 +47,8 @@ class GatewayServicer:
     """
 
     def Generate(self, request, context):
-        """Cancelling the call stops the request.
+        """Cancelling the call stops the request. The metadata `x-request-id` names it, and comes back
+        in the trailing metadata.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,9 @@ class GatewayStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GatewayAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
-    """Cancelling the call stops the request."""
+    """Cancelling the call stops the request. The metadata `x-request-id` names it, and comes back
+    in the trailing metadata.
+    """
 
 @_typing.type_check_only
 class GatewayAsyncStub(GatewayStub):
@@ -42,7 +44,9 @@ class GatewayAsyncStub(GatewayStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Cancelling the call stops the request."""
+    """Cancelling the call stops the request. The metadata `x-request-id` names it, and comes back
+    in the trailing metadata.
+    """
 
 class GatewayServicer(metaclass=_abc_1.ABCMeta):
     """Generation for callers that prefer gRPC to HTTP."""
@@ -53,6 +57,8 @@ class GatewayServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.GenerateResponse], _abc.AsyncIterator[_gateway_pb2.GenerateResponse]]:
-        """Cancelling the call stops the request."""
+        """Cancelling the call stops the request. The metadata `x-request-id` names it, and comes back
+        in the trailing metadata.
+        """
 
 def add_GatewayServicer_to_server(servicer: GatewayServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

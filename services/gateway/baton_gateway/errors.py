@@ -4,11 +4,13 @@ import logging
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from baton_core.errors import ModelError, RequestError
+from baton_core.errors import AbortedError, ModelError, RequestError
 from baton_gateway import limits
 from baton_gateway.store.records import StoreError
 
 log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's status for it, which no client library retries
 
 
 class UnavailableError(Exception):
@@ -18,6 +20,25 @@ class UnavailableError(Exception):
 class OverloadedError(Exception):
     def __init__(self, message: str = "Every worker's queue is full. Try again shortly.") -> None:
         super().__init__(message)
+
+
+class RateLimitError(Exception):
+    def __init__(self, message: str, retry_seconds: int) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
+class UnauthorizedError(Exception):
+    pass
+
+
+class ForbiddenError(Exception):
+    pass
+
+
+class DeadlineError(Exception):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"The request did not end within this server's limit of {seconds:g} s.")
 
 
 class StalledError(Exception):
@@ -55,6 +76,7 @@ class Failure:
     message: str
     field: str | None = None
     code: str | None = None
+    retry_seconds: int = 1
 
     @property
     def headers(self) -> dict[str, str]:
@@ -62,7 +84,7 @@ class Failure:
             case HTTPStatus.UNAUTHORIZED:
                 return {"www-authenticate": "Bearer"}
             case HTTPStatus.TOO_MANY_REQUESTS | HTTPStatus.SERVICE_UNAVAILABLE:
-                return {"retry-after": "1"}
+                return {"retry-after": str(self.retry_seconds)}
         return {}
 
 
@@ -81,6 +103,17 @@ def describe(error: Exception) -> Failure:
             return Failure(HTTPStatus.INTERNAL_SERVER_ERROR, str(error), code="model_error")
         case OverloadedError():
             return Failure(HTTPStatus.TOO_MANY_REQUESTS, str(error), code="overloaded")
+        case RateLimitError(retry_seconds=seconds):
+            status = HTTPStatus.TOO_MANY_REQUESTS
+            return Failure(status, str(error), code="rate_limit_exceeded", retry_seconds=seconds)
+        case UnauthorizedError():
+            return Failure(HTTPStatus.UNAUTHORIZED, str(error), code="invalid_api_key")
+        case ForbiddenError():
+            return Failure(HTTPStatus.FORBIDDEN, str(error), code="forbidden")
+        case AbortedError():
+            return Failure(CLIENT_LEFT, str(error), code="aborted")
+        case DeadlineError():
+            return Failure(HTTPStatus.GATEWAY_TIMEOUT, str(error), code="timeout")
         case UnavailableError() | StoreError():
             return Failure(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
     log.error("A request failed", exc_info=error)

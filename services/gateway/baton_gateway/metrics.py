@@ -43,6 +43,9 @@ class Metrics(Collector):
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that a cache supplied.")
         self.output_tokens = counter("output_tokens", "Generated tokens.")
+        self.tenant_requests = counter("tenant_requests", "Requests, by key.", "tenant", "status")
+        about = "Prompt, cached and output tokens, by key."
+        self.tenant_tokens = counter("tenant_tokens", about, "tenant", "kind")
         self.failovers = counter("failovers", "Times that a choice had to leave its worker.")
         self.parser_recoveries = counter("parser_recoveries", "Malformed calls that were mended.")
         self.in_flight = Gauge("baton_requests_in_flight", "Open requests.", registry=registry)

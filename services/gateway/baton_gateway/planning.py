@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from baton_core.errors import RequestError
-from baton_core.generation import GenerationRequest, Sampling, check_tokens
+from baton_core.generation import Caller, GenerationRequest, Sampling, check_tokens
 from baton_gateway import limits
 from baton_gateway.constraints import constraining_field, loosened, text_grammar
 from baton_gateway.errors import ContextOverflowError
@@ -15,6 +15,7 @@ from baton_gateway.model import Model
 from baton_gateway.output.parser import Syntax
 from baton_gateway.output.processor import OutputOptions
 from baton_gateway.output.stops import StopStrings
+from baton_gateway.output.thinking import ThinkingBudget
 from baton_gateway.reasoning import THINK_TAGS
 from baton_gateway.request import Conversation, OutputFormat, Prompt, Request
 from baton_gateway.threads import stop_if_abandoned
@@ -24,6 +25,7 @@ from baton_gateway.truncation import truncate
 _SLICE = 1 << 19
 _ENDING_TOKENS = 8  # enough for a think tag and the white space after it
 _REPLY_SHARE = 1 / 8  # of the context, which truncation frees for a reply that has no limit
+_ANYONE = Caller()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class RequestPlan:
     id: str
     prompts: Sequence[PromptPlan]
     n: int
+    model_name: str = ""  # the served name that the reply bears
 
     @property
     def size(self) -> int:
@@ -66,7 +69,9 @@ class _Encoded:
     grammar_field: str | None = None
 
 
-def plan(request: Request, model: Model, context_length: int) -> RequestPlan:
+def plan(
+    request: Request, model: Model, context_length: int, caller: Caller = _ANYONE
+) -> RequestPlan:
     """Raises RequestError for all that can be known to be wrong before a worker is asked."""
     count = len(request.prompts) * request.n
     if not 0 < count <= limits.SEQUENCES:
@@ -75,7 +80,7 @@ def plan(request: Request, model: Model, context_length: int) -> RequestPlan:
             "prompt",
         )
     plan_id = secrets.token_hex(12)
-    planner = _Planner(request, model, context_length)
+    planner = _Planner(request, model, context_length, caller)
     prompts = [
         planner.plan_prompt(f"{plan_id}-{i}", prompt) for i, prompt in enumerate(request.prompts)
     ]
@@ -86,13 +91,14 @@ def plan(request: Request, model: Model, context_length: int) -> RequestPlan:
 class _Planner:
     """Does once what the prompts of a request share, since there may be a thousand of them."""
 
-    def __init__(self, request: Request, model: Model, context_length: int) -> None:
+    def __init__(self, request: Request, model: Model, context_length: int, caller: Caller) -> None:
+        self._caller = caller
         self._request = request
         self._model = model
         self._context_length = context_length
-        given = {"seed": secrets.randbits(64), **model.sampling_defaults, **request.sampling}
-        sampling = Sampling(**given)
-        self._samplings = [sampling, *(_reseed(sampling, i) for i in range(1, request.n))]
+        defaults = request.sampling_defaults
+        given = {**(model.sampling_defaults if defaults is None else defaults), **request.sampling}
+        self._sampling = Sampling(**given)
         check_tokens("stop_token_ids", list(request.stop_tokens), model.vocab_size)
         own_stops = frozenset(request.stop_tokens)
         self._stops_with_eos = own_stops | model.eos_tokens
@@ -115,12 +121,15 @@ class _Planner:
             encoded = self._encode_text(prompt)
         room = self._room_after(encoded.tokens)
         fills_context = request.max_tokens is None or request.max_tokens > room
+        sampling = self._sampling
+        if "seed" not in request.sampling:  # callers repeat a prompt in order to sample it anew
+            sampling = replace(sampling, seed=secrets.randbits(64))
         first = GenerationRequest(
             id=f"{prompt_id}-0",
             prompt=encoded.tokens,
             max_tokens=room if fills_context else request.max_tokens or 1,
             min_tokens=request.min_tokens,
-            sampling=self._samplings[0],
+            sampling=sampling,
             # A grammar ends with an end token, even under `ignore_eos`.
             stop_tokens=self._stops_with_eos if encoded.grammar else self._stops,
             logprobs=request.logprobs,
@@ -128,10 +137,13 @@ class _Planner:
             grammar=encoded.grammar,
             fallback_grammar=encoded.fallback_grammar,
             switches=request.switches,
+            caller=self._caller,
         )
         siblings = [
-            replace(first, id=f"{prompt_id}-{index}", sampling=sampling, prompt_logprobs=None)
-            for index, sampling in enumerate(self._samplings[1:], 1)
+            replace(
+                first, id=f"{prompt_id}-{i}", sampling=_reseed(sampling, i), prompt_logprobs=None
+            )
+            for i in range(1, request.n)
         ]
         return PromptPlan(
             [first, *siblings], encoded.output_options, encoded.grammar_field, fills_context
@@ -145,6 +157,7 @@ class _Planner:
         output_options = replace(
             self._output_options,
             syntax=chat.syntax,
+            thinking_budget=self._thinking_budget(chat.syntax),
             single_call=not (conversation.tool_choice.parallel or grammar),
             trims_first_space=model.tokenizer.pads_first_word and conversation.ending == "reply",
         )
@@ -157,12 +170,21 @@ class _Planner:
     def _encode_text(self, prompt: str | list[int]) -> _Encoded:
         tokens = self._tokenize(prompt, is_chat=False) if isinstance(prompt, str) else prompt
         check_tokens("prompt", tokens, self._model.vocab_size)
-        if (output_format := self._request.output_format) is None:
-            return _Encoded(tokens, self._output_options)
         ending = self._model.tokenizer.decode(tokens[-_ENDING_TOKENS:])
         starts_thinking = self._model.opens_reasoning(ending)
+        syntax = Syntax(reasoning=self._model.reasoning, starts_thinking=starts_thinking)
+        options = replace(self._output_options, thinking_budget=self._thinking_budget(syntax))
+        if (output_format := self._request.output_format) is None:
+            return _Encoded(tokens, options)
         grammar, fallback = self._text_grammars(output_format, starts_thinking)
-        return _Encoded(tokens, self._output_options, grammar, fallback, output_format.field)
+        return _Encoded(tokens, options, grammar, fallback, output_format.field)
+
+    def _thinking_budget(self, syntax: Syntax) -> ThinkingBudget | None:
+        tokens = self._request.thinking_budget
+        if tokens is None or tokens < 0 or syntax.reasoning is None:
+            return None
+        closing = self._model.tokenizer.encode(syntax.reasoning.end)
+        return ThinkingBudget(tokens, syntax, tuple(closing))
 
     def _text_grammars(
         self, output_format: OutputFormat, starts_thinking: bool
@@ -205,7 +227,7 @@ class _Planner:
         room = self._least_room()
         if self._leaves_room(room, conversation):
             return conversation
-        if self._request.max_tokens is None:
+        if self._request.max_tokens is None or self._request.clamps_max_tokens:
             room = max(room, int(self._context_length * _REPLY_SHARE))
         return truncate(conversation, partial(self._leaves_room, room))
 

@@ -125,12 +125,15 @@ class Request:
     prompts: Sequence[Prompt]
     n: int = 1
     max_tokens: int | None = None  # None may fill the context
+    sets_max_tokens: bool = True  # False if that is only its API's default
     clamps_max_tokens: bool = False  # lower it to what the context has room for, and do not refuse
     min_tokens: int = 0  # no stop token or stop string ends the reply before it has so many
     truncates: bool = False  # drop a conversation's oldest turns until its prompt fits
     add_special_tokens: bool | None = None  # None adds them to a text, and not to a conversation
     output_format: OutputFormat | None = None  # for text and token ids; a conversation has its own
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were set
+    sampling_defaults: Mapping[str, Any] | None = None  # its API's, in place of the checkpoint's
+    thinking_budget: int | None = None  # below 0 for none, whatever the server's default
     stop: Sequence[str] = ()
     keeps_stop_string: bool = False
     stop_tokens: Sequence[int] = ()

@@ -10,7 +10,7 @@ from baton_core.access import Trust, warn_if_exposed
 from baton_core.process import Drain
 from baton_core.rpc import RpcServer
 from baton_core.settings import Settings
-from baton_core.tasks import first_of
+from baton_core.tasks import Background, first_of
 from baton_core.tracing import Tracing
 from baton_gateway import limits
 from baton_gateway.api.grpc_servicer import SERVICE_NAME, GatewayServicer
@@ -21,12 +21,14 @@ from baton_gateway.model import Model
 from baton_gateway.routing.discovery import discover
 from baton_gateway.routing.router import Router
 from baton_gateway.store.records import MemoryStore, RedisStore
+from baton_gateway.tenants.keys import Keys
 
 log = logging.getLogger(__name__)
 
 
 def check(settings: Settings) -> None:
-    """Raise StartupError if the tokenizer, the template or a parser's name is wrong."""
+    """Raise StartupError if the tokenizer, the template, a parser or the keys file is wrong."""
+    Keys(settings)
     Model(settings)
 
 
@@ -35,11 +37,16 @@ async def serve(settings: Settings, drain: Drain) -> None:
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(network.listen(settings.host, settings.gateway_port))
         trust = Trust.of(settings)
-        keys = [*settings.api_keys, trust.secret] if trust.secret else []
+        keys = Keys(settings)
         rpc = RpcServer(
-            settings.host, settings.grpc_port, keys, trust.tls, max_message_bytes=limits.BODY_BYTES
+            settings.host,
+            settings.grpc_port,
+            trust.secret,
+            trust.tls,
+            is_allowed=keys.identify if keys.are_required else None,
+            max_message_bytes=limits.BODY_BYTES,
         )
-        warn_if_exposed(settings.host, settings.api_key, "--api-key")
+        warn_if_exposed(settings.host, keys.are_required, "--api-key")
         tracing = Tracing(settings, "gateway", f"gateway-{secrets.token_hex(4)}")
         stack.push_async_callback(tracing.close)
         discovery = discover(settings, trust)
@@ -50,8 +57,13 @@ async def serve(settings: Settings, drain: Drain) -> None:
             await service.start()
         model = await asyncio.to_thread(Model, settings)
         model.warn_of_mismatch()
-        gateway = Gateway(settings, model, router, store, tracing, drain)
+        gateway = Gateway(settings, model, router, store, keys, tracing, drain)
         stack.push_async_callback(gateway.close)
+        upkeep = Background()  # which goes on while the gateway drains
+        stack.push_async_callback(upkeep.close)
+        upkeep.start(gateway.limiter.renew_leases())
+        if settings.api_keys_file:
+            upkeep.start(keys.follow_file(settings.api_keys_file))
 
         GatewayServicer(gateway).add_to(rpc.server)
         stack.push_async_callback(rpc.stop)

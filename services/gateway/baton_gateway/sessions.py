@@ -52,7 +52,7 @@ class Sessions:
     async def placement_of(self, context: RequestContext) -> Placement:
         if not context.session:
             return Placement()
-        reading = self._start_logging_errors(self._read(context.tenant, context.session))
+        reading = self._start_logging_errors(self._read(context.tenant.id, context.session))
         await asyncio.wait([reading], timeout=_TIMEOUT_SECONDS)
         found = reading.result() if reading.done() else None
         return found.placement if found else Placement()
@@ -62,7 +62,7 @@ class Sessions:
         if context.session and context.accepted.is_set():
             values = asdict(placement) | {"updated_at": int(time.time())}
             counts = asdict(context.usage) | {"turns": 1}
-            address = _address(context.tenant, context.session)
+            address = _address(context.tenant.id, context.session)
             writing = self._start_logging_errors(self._store.update(*address, values, counts))
             await asyncio.wait([writing], timeout=_TIMEOUT_SECONDS)
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -26,6 +27,8 @@ class TokenMeter:
         self._counts_prompt = counts_prompt
         self._latest: float | None = None
         self._counted = Usage()
+        self._tenant_tokens = partial(context.metrics.tenant_tokens.labels, context.tenant.name)
+        self._output_counter = self._tenant_tokens("output")
 
     def time(self, tokens: int) -> None:
         now = time.monotonic()
@@ -46,12 +49,15 @@ class TokenMeter:
         if has_new_prompt:
             context.metrics.prompt_tokens.inc(usage.prompt_tokens)
             context.metrics.cached_tokens.inc(usage.cached_tokens)
+            self._tenant_tokens("prompt").inc(usage.prompt_tokens)
+            self._tenant_tokens("cached").inc(usage.cached_tokens)
         new = Usage(
             usage.prompt_tokens,
             usage.cached_tokens,
             usage.output_tokens - self._counted.output_tokens,
             usage.reasoning_tokens - self._counted.reasoning_tokens,
         )
+        self._output_counter.inc(new.output_tokens)
         context.usage = context.usage.plus(new, same_prompt=not has_new_prompt)
         self._counted = usage
 
@@ -83,10 +89,13 @@ def record_request(context: RequestContext) -> None:
     seconds = time.monotonic() - context.started
     first = context.first_token_seconds
     context.metrics.requests.labels(context.route, int(context.status)).inc()
+    context.metrics.tenant_requests.labels(context.tenant.name, int(context.status)).inc()
     if context.finish_reasons:
         context.metrics.duration.observe(seconds)
     known = {
         "id": context.id,
+        "request_id": context.request_id,
+        "tenant": context.tenant.name,
         "route": context.route,
         "status": int(context.status),
         "code": context.error_code,

@@ -12,7 +12,7 @@ SECRETS = ("api_key", "admin_api_key", "mesh_secret")
 
 class AccessSettings(Section):
     api_key: str | None = setting(
-        None, "Key for every HTTP route but /health. Separate several with spaces."
+        None, "Key for every HTTP route but the health checks. Separate several with spaces."
     )
     admin_api_key: str | None = setting(
         None, "Key for the controls, such as /flush_cache. Separate several with spaces."

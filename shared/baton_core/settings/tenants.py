@@ -21,3 +21,8 @@ class TenantSettings(Section):
     priority_ageing_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = setting(
         10, "This often, the request that higher priorities have kept waiting longest goes first."
     )
+
+    @property
+    def priority_sign(self) -> int:
+        """Times a caller's priority, it gives one of which the higher goes first."""
+        return -1 if self.schedule_low_priority_values_first else 1

@@ -86,9 +86,10 @@ class ControlServicer(control_pb2_grpc.ControlServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     def _matching(self, wanted: RequestFilter) -> Iterator[Sequence]:
-        conditions = [(field.name, value) for field, value in wanted.ListFields()]
+        ids = set(wanted.request_ids)
         for sequence in self._engine.sequences():
-            if all(getattr(sequence.caller, name) == value for name, value in conditions):
+            is_owned = not wanted.HasField("owner") or sequence.caller.owner == wanted.owner
+            if is_owned and (not ids or sequence.caller.request_id in ids):
                 yield sequence
 
     async def _refuse_ordinary_key(self, context: Context) -> None:

@@ -1,10 +1,11 @@
 """Speculation must change no answer, so a fault in the drafts shows only in their acceptance."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from baton_cli.client.chance import sign_test
+from baton_cli.client.reply import Json
 from baton_cli.verify.findings import Finding, Unchecked
 from baton_cli.verify.probe import Probe
 from baton_cli.verify.traces import Gap, Trace, gap_between
@@ -20,7 +21,8 @@ _POOR_ACCEPTANCE = 1.2
 _CLEAR_DROP = 0.05
 _BY_CHANCE = 0.01
 
-_Pair = tuple[Trace, Trace]  # one prompt, handed off and local
+_Pair = tuple[Trace, Trace]  # one prompt, with its pages supplied and computed here
+Supplied = Callable[[list[int], int, Json], Awaitable[Trace]]  # takes what `Probe.trace` does
 
 
 async def speculation(probe: Probe) -> Finding:
@@ -41,24 +43,19 @@ async def speculation(probe: Probe) -> Finding:
     finding = results.finding("drafted and plain replies", "the verification of drafts")
     acceptance = finding.figures["acceptance_length"] = _acceptance(drafted)
     finding.detail += f"; acceptance length {acceptance:.2f}"
-    if finding.status == "ok" and acceptance < _POOR_ACCEPTANCE and _has_draft_layer(probe):
+    if finding.status == "ok" and acceptance < _POOR_ACCEPTANCE and has_draft_layer(probe):
         finding.status = "warn"
         finding.detail += ", so the draft layer costs more than it saves"
     return finding
 
 
 async def draft_cache(probe: Probe) -> Finding:
-    if not _has_draft_layer(probe):
+    if not has_draft_layer(probe):
         raise Unchecked("the server names no draft layer")
     if "hand-off" not in probe.passed_checks:
         raise Unchecked("it needs a sound hand-off")
-    pairs = await _pairs(probe, _FIRST_PAIRS)
-    is_faulty = False
-    if _looks_worse(probe, pairs):
-        pairs = await _pairs(probe, _FURTHER_PAIRS)
-        is_clear = probe.deployment.is_exact or sign_test(_drops(pairs)) < _BY_CHANCE
-        is_faulty = is_clear and _looks_worse(probe, pairs)
-    handed, local = map(_acceptance, zip(*pairs, strict=True))
+    handed_off = partial(probe.trace, speculation=True, handoff=True)
+    handed, local, is_faulty = await compare_acceptance(probe, handed_off)
     return Finding(
         status="fail" if is_faulty else "ok",
         detail=f"acceptance length {handed:.2f} after a hand-off, and {local:.2f} without",
@@ -67,16 +64,28 @@ async def draft_cache(probe: Probe) -> Finding:
     )
 
 
-async def _pairs(probe: Probe, count: int) -> list[_Pair]:
+async def compare_acceptance(probe: Probe, supplied: Supplied) -> tuple[float, float, bool]:
+    """With a prompt's pages supplied, with them computed here, and whether the first is worse."""
+    pairs = await _pairs(probe, supplied, _FIRST_PAIRS)
+    is_faulty = False
+    if _looks_worse(probe, pairs):
+        pairs = await _pairs(probe, supplied, _FURTHER_PAIRS)
+        is_clear = probe.deployment.is_exact or sign_test(_drops(pairs)) < _BY_CHANCE
+        is_faulty = is_clear and _looks_worse(probe, pairs)
+    after, local = map(_acceptance, zip(*pairs, strict=True))
+    return after, local, is_faulty
+
+
+async def _pairs(probe: Probe, supplied: Supplied, count: int) -> list[_Pair]:
     """Sampled, since a greedy reply that is easy to guess hides a worse draft."""
     prompts = [await probe.prompt(_prompt_length(probe)) for _ in range(count)]
     sampling = {"temperature": 1, "seed": probe.rng.getrandbits(32)}
 
-    async def answer(*, handoff: bool) -> list[Trace]:
-        path = {"speculation": True, "handoff": handoff}
-        return await all_of(probe.trace(p, _PAIR_TOKENS, sampling, **path) for p in prompts)
+    async def answer(path: Supplied) -> list[Trace]:
+        return await all_of(path(prompt, _PAIR_TOKENS, sampling) for prompt in prompts)
 
-    return list(zip(await answer(handoff=True), await answer(handoff=False), strict=True))
+    local = partial(probe.trace, speculation=True)
+    return list(zip(await answer(supplied), await answer(local), strict=True))
 
 
 def _prompt_length(probe: Probe) -> int:
@@ -101,5 +110,5 @@ def _acceptance(traces: Sequence[Trace]) -> float:
     return 1 + accepted / max(steps, 1)
 
 
-def _has_draft_layer(probe: Probe) -> bool:
+def has_draft_layer(probe: Probe) -> bool:
     return probe.deployment.speculation not in ("", "NGRAM")

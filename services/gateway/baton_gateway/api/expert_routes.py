@@ -1,12 +1,20 @@
 """SGLang's routes for recording the experts' tokens."""
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Request, Response
 
 from baton_gateway.api.route_handler import json_response
 from baton_gateway.expert_records import ExpertRecords, Method
+from baton_gateway.gateway import Gateway
 
 
-def add_expert_routes(app: FastAPI, records: ExpertRecords) -> None:
+def add_expert_routes(app: FastAPI, gateway: Gateway) -> None:
+    records = ExpertRecords(gateway.settings, gateway.router)
+
+    async def check_key(request: Request) -> None:
+        """Without an admin key these take any key, as they always have."""
+        if gateway.settings.admin_api_key:
+            gateway.keys.check_admin(request["tenant"])
+
     async def control(method: Method) -> Response:
         answers = await records.call_all(method)
         return json_response({"workers": answers.workers, "warnings": answers.warnings})
@@ -26,5 +34,5 @@ def add_expert_routes(app: FastAPI, records: ExpertRecords) -> None:
         (dump, "The record, as the file that --init-expert-location reads."),
     ]:
         path = f"/{action.__name__}_expert_distribution_record"
-        app.get(path, summary=summary)(action)
-        app.post(path, summary=summary)(action)
+        for add_route in app.get, app.post:
+            add_route(path, summary=summary, dependencies=[Depends(check_key)])(action)

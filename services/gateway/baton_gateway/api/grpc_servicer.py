@@ -11,17 +11,18 @@ from google.protobuf.message import DecodeError
 from google.protobuf.text_format import MessageToString
 
 from baton_core import wire
-from baton_core.access import match_key
 from baton_core.errors import RequestError
-from baton_core.generation import FinishReason
+from baton_core.generation import MAX_PRIORITY, FinishReason
 from baton_core.rpc import Context, metadata_of
 from baton_gateway import limits
-from baton_gateway.api.access import tenant_of
 from baton_gateway.dialects.writers import run_writer
+from baton_gateway.errors import CLIENT_LEFT
 from baton_gateway.events import Event, Reply
+from baton_gateway.fanout import Update
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Conversation, Message, Prompt, Request, Role
 from baton_gateway.request_context import RequestContext
+from baton_gateway.tenant import ANONYMOUS
 from baton_proto.v1 import gateway_pb2
 from baton_proto.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 
@@ -29,6 +30,9 @@ SERVICE_NAME = gateway_pb2.DESCRIPTOR.services_by_name["Gateway"].full_name
 
 _CODES: dict[int, grpc.StatusCode] = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
+    HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    CLIENT_LEFT: grpc.StatusCode.ABORTED,
+    HTTPStatus.GATEWAY_TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
     HTTPStatus.TOO_MANY_REQUESTS: grpc.StatusCode.RESOURCE_EXHAUSTED,
     HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
@@ -50,33 +54,49 @@ class GatewayServicer:
     async def _generate(self, content: bytes, rpc: Context) -> AsyncIterator[GenerateResponse]:
         gateway = self._gateway
         headers = metadata_of(rpc)
-        key = match_key([headers.get("authorization", "")], gateway.settings.api_keys)
-        with gateway.open_request(f"{SERVICE_NAME}/Generate", headers, tenant_of(key)) as context:
+        # The mesh's secret is no tenant's key.
+        tenant = gateway.keys.identify([headers.get("authorization", "")]) or ANONYMOUS
+        with gateway.open_request(f"{SERVICE_NAME}/Generate", headers, tenant) as context:
             context.size = len(content)
             try:
                 with gateway.uploads.open() as upload:
                     gateway.uploads.count_whole(len(content), upload)
-                    request = await context.offload(self._read, content, context)
-                gateway.admit(context)
-                plan = await gateway.plan(request, context)
+                    request, name = await context.offload(self._read, content, context)
+                await gateway.admit(context)
+                async with context.interruptible():
+                    plan = await gateway.plan(request, context, name)
                 async with aclosing(gateway.run(plan, context)) as updates:
-                    async for _, events in updates:
-                        yield await run_writer(_response, events, context)
+                    while update := await _next_update(updates, context):
+                        yield await run_writer(_response, update[1], context)
                 context.status = HTTPStatus.OK
+                rpc.set_trailing_metadata(tuple(context.reply_headers.items()))
             except Exception as error:
                 failure = context.fail(error)
                 code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
-                await rpc.abort(code, failure.message)
+                metadata = context.reply_headers | failure.headers
+                await rpc.abort(code, failure.message, tuple(metadata.items()))
 
-    def _read(self, content: bytes, context: RequestContext) -> Request:
+    def _read(self, content: bytes, context: RequestContext) -> tuple[Request, str]:
+        """The request, and the served name that it asks for."""
         try:
             message = GenerateRequest.FromString(content)
         except DecodeError as error:
             raise RequestError(f"The request is no GenerateRequest: {error}.") from None
         context.session = message.session_id
+        priority = self._gateway.settings.priority_sign * max(message.priority, -MAX_PRIORITY)
+        salts = message.cache_salt, ""
+        in_session = bool(message.session_id)
+        caller = context.tenant.caller(context.request_id, priority, salts, in_session=in_session)
+        context.identify(caller)
         if self._gateway.settings.log_requests:
             context.body = MessageToString(message).encode()
-        return _request(message, self._gateway.model.vocab_size)
+        return _request(message, self._gateway.model.vocab_size), message.model
+
+
+async def _next_update(updates: AsyncIterator[Update], context: RequestContext) -> Update | None:
+    """The call cannot be interrupted while gRPC writes to it."""
+    async with context.interruptible():
+        return await anext(updates, None)
 
 
 def _request(message: GenerateRequest, vocab_size: int) -> Request:
@@ -93,11 +113,13 @@ def _request(message: GenerateRequest, vocab_size: int) -> Request:
         raise RequestError("max_tokens must not be negative.")
     sampling = wire.given_fields(message.sampling)
     prompt = _prompt(message)
+    has_budget = message.HasField("thinking_token_budget")
     return Request(
         [prompt],
         max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
         min_tokens=message.min_tokens,
         sampling={**sampling, "logit_bias": dict(message.sampling.logit_bias)},
+        thinking_budget=message.thinking_token_budget if has_budget else None,
         stop=list(message.stop),
         ignore_eos=message.ignore_eos,
         skip_special_tokens=not isinstance(prompt, Conversation),

@@ -1,9 +1,8 @@
 """The HTTP routes."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, partial
 from http import HTTPStatus
 from typing import Annotated, Any
 
@@ -19,19 +18,26 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_core import __version__
 from baton_core.errors import RequestError
-from baton_gateway.api.access import KeyGuard
+from baton_gateway.api.access import KeyGuard, with_cors, with_reply_headers
+from baton_gateway.api.control_routes import ControlRoutes
 from baton_gateway.api.expert_routes import add_expert_routes
-from baton_gateway.api.route_handler import RouteHandler, failure_response, json_response
+from baton_gateway.api.route_handler import RouteHandler, failure_response, json_response, recorded
 from baton_gateway.api.sglang_routes import add_sglang_routes
 from baton_gateway.dialects import anthropic, chat, completions, responses, sglang, tokens
 from baton_gateway.dialects.base import Body
 from baton_gateway.dialects.responses.reader import ResponseReader
 from baton_gateway.dialects.responses.store import ResponseStore
 from baton_gateway.dialects.responses.stored import Paging
-from baton_gateway.errors import Failure, NotFoundError, UnavailableError, describe
-from baton_gateway.expert_records import ExpertRecords
+from baton_gateway.errors import (
+    Failure,
+    ForbiddenError,
+    OverloadedError,
+    StalledError,
+    UnauthorizedError,
+    UnavailableError,
+    describe,
+)
 from baton_gateway.gateway import Gateway
-from baton_gateway.request_context import RequestContext
 from baton_gateway.status_page import status_page
 from baton_gateway.store.records import StoreError
 from baton_proto.v1.worker_pb2 import WorkerStatus
@@ -46,6 +52,10 @@ _POSTS: dict[str, type[Body]] = {
     "/tokenize": tokens.TokenizeRequest,
     "/detokenize": tokens.DetokenizeRequest,
 }
+_EXPECTED_ERRORS = (
+    *(RequestError, StoreError, UnavailableError, UnauthorizedError, ForbiddenError),
+    *(OverloadedError, StalledError),
+)
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 
@@ -58,7 +68,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
         handler = handlers.get(scope["path"]) if scope["method"] == "POST" else None
         await (handler or app)(scope, receive, send)
 
-    return KeyGuard(route, gateway.settings.api_keys, _refuse_caller)
+    guarded = KeyGuard(route, gateway.keys, _refuse_caller)
+    return with_reply_headers(with_cors(guarded, gateway.settings.allowed_origins))
 
 
 def _fastapi_app(gateway: Gateway, handlers: Mapping[str, RouteHandler]) -> FastAPI:
@@ -71,10 +82,11 @@ def _fastapi_app(gateway: Gateway, handlers: Mapping[str, RouteHandler]) -> Fast
     _add_session_routes(app, gateway)
     _add_response_routes(app, gateway)
     add_sglang_routes(app, gateway)
-    add_expert_routes(app, ExpertRecords(gateway.settings, gateway.router))
+    add_expert_routes(app, gateway)
+    ControlRoutes(gateway).add_to(app)
     app.add_exception_handler(HTTPException, _refuse_route)
     app.add_exception_handler(RequestValidationError, _refuse_query)
-    for expected in (RequestError, StoreError, UnavailableError):
+    for expected in _EXPECTED_ERRORS:
         app.add_exception_handler(expected, _refuse_request)
     app.openapi = cache(lambda: _openapi(app))  # type: ignore[method-assign]
     return app
@@ -106,23 +118,22 @@ def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
 
 def _add_model_routes(app: FastAPI, gateway: Gateway) -> None:
     model = gateway.model
-    entry = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "baton"}
+    entry = {"object": "model", "created": int(time.time()), "owned_by": "baton"}
 
-    def describe_model() -> dict[str, Any]:
-        return entry | {"max_model_len": gateway.router.context_length()}
+    def describe_model(name: str) -> dict[str, Any]:
+        return {"id": name} | entry | {"max_model_len": gateway.router.context_length()}
 
-    @app.get("/v1/models", summary="The one model that is served.")
+    @app.get("/v1/models", summary="The names that the model is served under.")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [describe_model()]})
+        entries = list(map(describe_model, gateway.names.names))
+        return json_response({"object": "list", "data": entries})
 
     @app.get("/v1/models/{name:path}", summary="The model, by its name.")
     async def read_model(name: str) -> Response:
         if not name:
             return await list_models()
-        if name != model.name:
-            message = f"This server has no model {name!r}. It serves {model.name!r}."
-            raise NotFoundError(message, "model", "model_not_found")
-        return json_response(describe_model())
+        gateway.names.check(name)
+        return json_response(describe_model(name))
 
     @app.get("/tokenizer_info", summary="The tokenizer's named tokens, and the chat template.")
     async def tokenizer_info() -> Response:
@@ -134,25 +145,16 @@ def _add_session_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get(path, summary="A session's placement, turns and usage.")
     async def read_session(session_id: str, request: Request) -> Response:
-        return json_response(await gateway.sessions.describe(request["tenant"], session_id))
+        return json_response(await gateway.sessions.describe(request["tenant"].id, session_id))
 
     @app.delete(path, summary="Forget a session.")
     async def delete_session(session_id: str, request: Request) -> Response:
-        return json_response(await gateway.sessions.delete(request["tenant"], session_id))
+        return json_response(await gateway.sessions.delete(request["tenant"].id, session_id))
 
 
 def _add_response_routes(app: FastAPI, gateway: Gateway) -> None:
     path = "/v1/responses/{response_id}"
-
-    @contextmanager
-    def open_request(request: Request) -> Iterator[RequestContext]:
-        with gateway.open_request(path, request.headers, request["tenant"]) as context:
-            try:
-                yield context
-            except Exception as error:
-                context.fail(error)
-                raise
-            context.status = HTTPStatus.OK
+    open_request = partial(recorded, gateway, path)
 
     @app.get(path, summary="A stored response.")
     async def read_response(response_id: str, request: Request, stream: bool = False) -> Response:

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from baton_gateway import limits
 from baton_gateway.api.route_handler import failure_response
 from baton_gateway.errors import Failure, StalledError, describe
+from baton_gateway.request_context import id_header, new_id
 
 _LINGER_SECONDS = 5
 
@@ -80,6 +81,7 @@ class _Connection(HttpToolsProtocol):
             self.transport.abort()  # the application has the connection
             return
         response = failure_response(failure)
+        response.headers.update(id_header(new_id()))
         headers = [*response.raw_headers, (b"connection", b"close")]
         head = STATUS_LINE[failure.status] + b"".join(b"%b: %b\r\n" % each for each in headers)
         self.transport.write(head + b"\r\n" + response.body)

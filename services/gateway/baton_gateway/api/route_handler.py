@@ -1,6 +1,7 @@
 """One POST from its first byte to its last: limits, errors, streaming, and a client that leaves."""
 
-from contextlib import aclosing, suppress
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
@@ -35,6 +36,25 @@ def failure_response(failure: Failure, dialect: type[Body] = Body) -> Response:
     return response
 
 
+@contextmanager
+def open_request(gateway: Gateway, route: str, request: Request) -> Iterator[RequestContext]:
+    with gateway.open_request(route, request.headers, request["tenant"]) as context:
+        request.scope["reply_headers"] = context.reply_headers
+        yield context
+
+
+@contextmanager
+def recorded(gateway: Gateway, route: str, request: Request) -> Iterator[RequestContext]:
+    """Gives a log line to a request that FastAPI answers."""
+    with open_request(gateway, route, request) as context:
+        try:
+            yield context
+        except Exception as error:
+            context.fail(error)
+            raise
+        context.status = HTTPStatus.OK
+
+
 class RouteHandler:
     """The ASGI app of one route. It does all the work, so that a disconnect can cancel any."""
 
@@ -43,11 +63,11 @@ class RouteHandler:
         self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._gateway.pause_if_overloaded()
+        await self._gateway.pause_if_overloaded(scope["tenant"])
         request = Request(scope, receive)
         gateway = self._gateway
         with (
-            gateway.open_request(scope["path"], request.headers, scope["tenant"]) as context,
+            open_request(gateway, scope["path"], request) as context,
             gateway.uploads.open() as upload,
         ):
             context.session = _as_utf8(request.headers.get("x-session-id", ""))
@@ -56,7 +76,7 @@ class RouteHandler:
                 context.size = upload.size
                 context.body = upload.content() if gateway.settings.log_requests else None
                 if issubclass(self._body, Generating):
-                    gateway.admit(context)
+                    await gateway.admit(context)
             except ClientDisconnect:
                 return None
             except Exception as error:
@@ -68,11 +88,12 @@ class RouteHandler:
         self, upload: Upload, request: Request, context: RequestContext, send: Send
     ) -> None:
         try:
-            body = await context.offload(self._parse, upload)
-            self._gateway.uploads.release(upload)
-            if isinstance(body, Generating):
-                context.session = context.session or body.prompt_cache_key
-            answer = await body.answer(self._gateway, context)
+            async with context.interruptible():
+                body = await context.offload(self._parse, upload)
+                self._gateway.uploads.release(upload)
+                if isinstance(body, Generating):
+                    body.introduce(self._gateway, context)
+                answer = await body.answer(self._gateway, context)
             if isinstance(answer, Stream):
                 return await self._stream(answer, context, send)
             response = json_response(answer)
@@ -88,14 +109,17 @@ class RouteHandler:
     async def _stream(self, stream: Stream, context: RequestContext, send: Send) -> None:
         async with aclosing(stream.frames) as frames:
             # Until the first frames are in hand, a failure can still have its own HTTP status.
-            first = await anext(frames)
+            async with context.interruptible():
+                first = await anext(frames)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             try:
-                await _send_frames(first, send)
-                async for batch in frames:
-                    await _send_frames(batch, send)
+                async with context.interruptible():
+                    await _send_frames(first, send)
+                    async for batch in frames:
+                        await _send_frames(batch, send)
                 context.status = HTTPStatus.OK
             except Exception as error:
+                await frames.aclose()  # first, since the client may not be reading
                 await _send_frames(stream.failure(self._describe(error, context)), send)
         await send({"type": "http.response.body", "body": stream.terminator})
 

@@ -16,6 +16,7 @@ from baton_gateway.dialects.sglang.writer import WEIGHT_VERSION
 from baton_gateway.errors import OverloadedError, UnavailableError, describe
 from baton_gateway.gateway import Gateway
 from baton_gateway.request import Request
+from baton_gateway.tenant import ANONYMOUS
 from baton_proto.v1.worker_pb2 import WorkerStatus
 
 _HEALTH_PATH = "/health_generate"
@@ -121,7 +122,7 @@ class _HealthCheck:
 
     async def _generate_token(self) -> None:
         gateway = self._gateway
-        with gateway.open_request(_HEALTH_PATH, {}, None) as context:
+        with gateway.open_request(_HEALTH_PATH, {}, ANONYMOUS) as context:
             try:
                 plan = await gateway.plan(Request([[0]], max_tokens=1), context)
                 async with aclosing(gateway.run(plan, context)) as updates:

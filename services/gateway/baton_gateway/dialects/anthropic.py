@@ -21,6 +21,7 @@ from baton_gateway.dialects.anthropic_input import (
 )
 from baton_gateway.dialects.base import (
     Body,
+    Budget,
     Fields,
     Frames,
     Generating,
@@ -74,6 +75,7 @@ class AnthropicToolChoice(Fields):
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Budget | None = None
 
 
 class JsonFormat(Fields):
@@ -139,7 +141,9 @@ class CountTokensRequest(Body):
         return next((each.effort for each in reversed(configs) if each and each.effort), None)
 
     async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
-        tokens = await context.offload(lambda: tokenize(gateway.model, self.conversation()))
+        name = gateway.names.resolve(self.model)
+        chat = gateway.names.complete_chat(await context.offload(self.conversation), name)
+        tokens = await context.offload(tokenize, gateway.model, chat)
         return {"input_tokens": len(tokens)}
 
 
@@ -153,6 +157,9 @@ class MessagesRequest(CountTokensRequest, Generating):
     top_k: int | None = None
     top_p: float | None = None
 
+    def budgets(self) -> list[int | None]:
+        return [*super().budgets(), self.thinking.budget_tokens if self.thinking else None]
+
     async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
         request = Request(
             [await context.offload(self.conversation)],
@@ -161,7 +168,7 @@ class MessagesRequest(CountTokensRequest, Generating):
             sampling=self.model_dump(include={"temperature", "top_k", "top_p"}, exclude_none=True),
             stop=self.stop_sequences,
         )
-        writer = _MessageWriter(gateway, await gateway.plan(request, context))
+        writer = _MessageWriter(gateway, await self.plan(request, gateway, context))
         return await writer.respond(context, stream=self.stream)
 
 
@@ -207,7 +214,7 @@ class _MessageWriter(BlockWriter):
         return [MessagesRequest.error_body(failure)]
 
     def _message(self) -> Json:
-        name = self.gateway.model.name
+        name = self.plan.model_name
         return {"id": self.response_id, "type": "message", "role": "assistant", "model": name}
 
     def _ending(self) -> Json:

@@ -3,16 +3,27 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from baton_core.errors import RequestError
+from baton_core.generation import MAX_PRIORITY
 from baton_gateway import jsontext, limits
 from baton_gateway.errors import Failure
 from baton_gateway.gateway import Gateway
+from baton_gateway.planning import RequestPlan
+from baton_gateway.request import Request
 from baton_gateway.request_context import RequestContext
 from baton_gateway.threads import stop_if_abandoned
 
@@ -21,12 +32,15 @@ Frames = Iterable[Json]
 # Options that would change the answer if they were honoured, each with the values that would not.
 Unsupported = Mapping[str, tuple[object, ...]]
 
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
 # A name stands unescaped in the model's call syntax.
 ToolName = Annotated[str, Field(pattern=r'^[^\s"<>`{｜]+$', max_length=256)]
+RequestId = Annotated[str, Field(max_length=limits.REQUEST_ID_LENGTH)]
+Budget = Annotated[int, Field(ge=-1)]  # of thinking tokens; -1 is no budget
+_Salt = Annotated[str, Field(max_length=limits.CACHE_SALT_LENGTH)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,10 +104,64 @@ class Body(Fields):
     ) -> Json | list[Json] | Stream: ...
 
 
+class CustomParams(Fields):
+    """SGLang's, for the processor that it takes beside them."""
+
+    thinking_budget: Budget | None = None
+
+
 class Generating(Body):
     """A body that takes a slot in a worker's queue."""
 
     prompt_cache_key: str | None = None  # names the session, unless a header does
+    model: str | None = None
+    rid: RequestId = ""  # SGLang's name, and then vLLM's
+    request_id: RequestId = ""
+    priority: Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    cache_salt: _Salt = ""
+    extra_key: _Salt = ""
+    thinking_token_budget: Budget | None = None  # vLLM's name, SGLang's two, and Qwen's
+    max_thinking_tokens: Budget | None = None
+    custom_params: CustomParams = CustomParams()
+    thinking_budget: Budget | None = None
+
+    @field_validator("rid", mode="before")
+    @classmethod
+    def _first_of_a_batch(cls, given: Any) -> Any:
+        return next(iter(given), "") if isinstance(given, list) else given
+
+    @field_validator("cache_salt", "extra_key", "max_thinking_tokens", mode="before")
+    @classmethod
+    def _same_for_a_batch(cls, given: Any) -> Any:
+        if not (isinstance(given, list) and given):
+            return given
+        if any(each != given[0] for each in given):
+            raise ValueError("all the prompts of a batch must have the same")
+        return given[0]
+
+    def introduce(self, gateway: Gateway, context: RequestContext) -> None:
+        """Tell the context whose request this is."""
+        context.session = context.session or self.prompt_cache_key
+        caller = context.tenant.caller(
+            self.rid or self.request_id or context.request_id,
+            gateway.settings.priority_sign * self.priority,
+            (self.cache_salt, self.extra_key),
+            in_session=bool(context.session),
+        )
+        context.identify(caller)
+
+    async def plan(
+        self, request: Request, gateway: Gateway, context: RequestContext
+    ) -> RequestPlan:
+        """Of several budgets, the smallest holds."""
+        given = [budget for budget in self.budgets() if budget is not None]
+        budget = min((each for each in given if each >= 0), default=-1 if given else None)
+        return await gateway.plan(replace(request, thinking_budget=budget), context, self.model)
+
+    def budgets(self) -> list[int | None]:
+        """The thinking budget, under each of this API's spellings."""
+        sglang = self.max_thinking_tokens, self.custom_params.thinking_budget
+        return [self.thinking_token_budget, self.thinking_budget, *sglang]
 
 
 def _most_specific(errors: list[ErrorDetails], given: Json) -> RequestError:

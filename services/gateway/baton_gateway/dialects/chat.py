@@ -9,7 +9,7 @@ from pydantic import Field
 
 from baton_core.errors import RequestError
 from baton_gateway import limits
-from baton_gateway.dialects.base import Fields, Frames, Json, Stream
+from baton_gateway.dialects.base import Budget, Fields, Frames, Json, Stream
 from baton_gateway.dialects.chat_input import (
     AnyTool,
     ChatMessage,
@@ -34,16 +34,20 @@ from baton_gateway.request_context import RequestContext
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     clear_thinking: bool | None = None  # GLM's: False keeps past reasoning in the prompt
+    budget_tokens: Budget | None = None
 
 
 class Reasoning(Fields):
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: Budget | None = None  # OpenRouter's, which also turns thinking on
 
     def switch(self) -> bool | None:
-        if self.enabled is not None or self.effort is None:
+        if self.enabled is not None:
             return self.enabled
-        return self.effort != "none"
+        if self.effort is not None:
+            return self.effort != "none"
+        return True if self.max_tokens else None
 
 
 class TemplateSwitches(Fields, extra="allow"):
@@ -144,6 +148,12 @@ class ChatRequest(ChatFields, GenerationBody):
     top_logprobs: Alternatives = 0
     skip_special_tokens: bool = False
 
+    def budgets(self) -> list[int | None]:
+        anthropic = self.thinking.budget_tokens if isinstance(self.thinking, Thinking) else None
+        for_template = self._template_variables().get("thinking_budget")
+        for_template = for_template if type(for_template) is int else None
+        return [*super().budgets(), anthropic, self.reasoning.max_tokens, for_template]
+
     async def answer(self, gateway: Gateway, context: RequestContext) -> Json | Stream:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -154,7 +164,7 @@ class ChatRequest(ChatFields, GenerationBody):
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
         )
-        writer = _ChatWriter(gateway, await gateway.plan(request, context), self)
+        writer = _ChatWriter(gateway, await self.plan(request, gateway, context), self)
         values_per_token = scores_per_token(self.prompt_logprobs)
         if self.return_token_ids:  # a stream repeats the prompt for each choice
             values_per_token += self.n if self.stream else 1

@@ -58,12 +58,13 @@ class CompletionRequest(GenerationBody):
         request = self.request_for(
             self.prompts,
             max_tokens=self.max_tokens,
+            sets_max_tokens="max_tokens" in self.model_fields_set,
             output_format=self.output_format(),
             skip_special_tokens=self.skip_special_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
-        writer = _CompletionWriter(gateway, await gateway.plan(request, context), self)
+        writer = _CompletionWriter(gateway, await self.plan(request, gateway, context), self)
         values_per_token = sum(map(scores_per_token, wanted))
         if self.echo:
             values_per_token += 1

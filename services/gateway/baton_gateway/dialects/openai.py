@@ -4,7 +4,7 @@
 
 import time
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -47,6 +47,7 @@ class BatonOptions(Fields):
     prefix_cache: bool = True
     handoff: bool | None = None
     speculation: bool = True
+    evict_to: Literal["host", "disk"] | None = None
 
 
 class GenerationBody(FormatFields, Generating):
@@ -60,7 +61,6 @@ class GenerationBody(FormatFields, Generating):
         "use_beam_search": (False,),
     }
 
-    model: str | None = None
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -133,12 +133,12 @@ class ChoicesWriter(Writer):
             "id": self.response_id,
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": gateway.model.name,
+            "model": plan.model_name,
         }
 
     @property
     def response_id(self) -> str:
-        return f"{self.id_prefix}-{self.plan.id}"
+        return f"{self.id_prefix}-{self.request_id}"
 
     def check_echo(self, values_per_token: int) -> None:
         """Refuse a reply that would be too large for what it returns of each prompt token."""

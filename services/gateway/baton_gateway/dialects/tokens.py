@@ -28,6 +28,7 @@ def tokenize(model: Model, prompt: Conversation | str, *, add_special: bool = Fa
 class TokenizeRequest(ChatFields, Body):
     """The tokens of a text, or of a chat request's prompt."""
 
+    model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
     messages: Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES, fail_fast=True)] = []
@@ -35,13 +36,16 @@ class TokenizeRequest(ChatFields, Body):
     async def answer(self, gateway: Gateway, context: RequestContext) -> Json:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
-        tokens = await context.offload(self._tokenize, gateway.model)
+        tokens = await context.offload(self._tokenize, gateway)
         limit = gateway.router.context_length()
         return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
 
-    def _tokenize(self, model: Model) -> list[int]:
+    def _tokenize(self, gateway: Gateway) -> list[int]:
+        model = gateway.model
+        name = gateway.names.resolve(self.model)
         if self.prompt is None:
-            return tokenize(model, self.conversation(), add_special=bool(self.add_special_tokens))
+            chat = gateway.names.complete_chat(self.conversation(), name)
+            return tokenize(model, chat, add_special=bool(self.add_special_tokens))
         return tokenize(model, self.prompt, add_special=self.add_special_tokens is not False)
 
 

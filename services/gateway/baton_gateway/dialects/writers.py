@@ -34,9 +34,13 @@ class Writer(ABC):
         self.opening_usage = Usage()  # the prompt's counts, which `opening` may report
 
     @property
+    def request_id(self) -> str:
+        return self.plan.prompts[0].choices[0].caller.request_id
+
+    @property
     def response_id(self) -> str:
         """What the client knows the reply by."""
-        return self.plan.id
+        return self.request_id
 
     async def respond(self, context: RequestContext, *, stream: bool) -> Json | Stream:
         context.span.set_attribute("gen_ai.response.id", self.response_id)

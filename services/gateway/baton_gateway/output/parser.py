@@ -30,6 +30,8 @@ class Syntax:
 class Parser:
     def __init__(self, syntax: Syntax) -> None:
         self.is_reasoning = syntax.starts_thinking
+        self.is_answering = False  # the reasoning is over, or there will be none
+        self.has_undecided_calls = False  # within the reasoning, where they may be a draft
         self.recoveries = 0  # calls that were found although the model broke their format
         self._syntax = syntax
         self._tools = {tool.name: tool for tool in syntax.tools}
@@ -76,6 +78,7 @@ class Parser:
                 self._scan.replay(consumed)
             if tag or self.is_reasoning:
                 yield from self._read_reasoning(reasoning.end)
+        self.is_answering = True
         yield from self._read_answer()
 
     def _read_reasoning(self, end_tag: str) -> Steps[None]:
@@ -85,7 +88,9 @@ class Parser:
             if marker is None or marker == end_tag:
                 self.is_reasoning = False
             else:
+                self.has_undecided_calls = True
                 yield from self._read_calls_in_reasoning(marker, end_tag)
+                self.has_undecided_calls = False
         self._position = _MarkdownPosition()
         while (yield from self._scan.peek()) == "\n":
             yield from self._scan.take()

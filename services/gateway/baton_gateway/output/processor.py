@@ -17,6 +17,7 @@ from baton_gateway.events import (
 )
 from baton_gateway.output.parser import Parser, Syntax
 from baton_gateway.output.stops import StopStrings
+from baton_gateway.output.thinking import ThinkingBudget
 from baton_gateway.tokenizer import Tokenizer
 
 
@@ -31,6 +32,7 @@ class OutputOptions:
     trims_first_space: bool = False
     prompt_only: bool = False  # a worker always samples a token, but none is wanted
     keeps_stop_string: bool = False
+    thinking_budget: ThinkingBudget | None = None
 
 
 def finish_cause(*, truncated: bool, has_calls: bool) -> FinishCause:
@@ -61,8 +63,11 @@ class OutputProcessor:
     @property
     def usage(self) -> Usage:
         """So far. The prompt counts once a worker has answered it."""
+        reasoning_tokens = self._reasoning_tokens
+        if budget := self._options.thinking_budget:  # the closing tag may lie beyond it
+            reasoning_tokens = min(reasoning_tokens, budget.tokens)
         return Usage(
-            self._prompt_tokens, self._cached_tokens, self._output_tokens, self._reasoning_tokens
+            self._prompt_tokens, self._cached_tokens, self._output_tokens, reasoning_tokens
         )
 
     @property

@@ -76,6 +76,11 @@ class FailoverStream:
             except AttemptError as error:
                 await self._handle_failure(error, decode, attempt.is_accepted)
 
+    def rewrite(self, output: list[int]) -> None:
+        """Have the next call of `deltas` go on from this output."""
+        self._output = list(output)
+        self._context.unfinished.add(self._index)
+
     def accepted(self) -> None:
         self._deadline = inf
         self._context.workers.add(self.worker)

@@ -237,6 +237,13 @@ class RedisStore(RecordStore):
 
         return all(await self._run(renew_all))
 
+    def script(self, source: str) -> Callable[[str, str, Sequence[str | int]], Awaitable[Any]]:
+        """A function that runs this Lua on the key of a kind and a name, with some arguments."""
+        script = self._redis.register_script(source)
+        return lambda kind, name, arguments: self._run(
+            lambda: script([self._key(kind, name)], arguments)
+        )
+
     async def _write(self, key: str, value: bytes, lifetime: float) -> None:
         await self._run(lambda: self._redis.set(key, value, px=round(lifetime * 1000)))
 

@@ -126,7 +126,7 @@ class ResponseReader:
                 reason = "is stored in an unknown format, perhaps by a newer gateway"
                 raise _not_found(response_id, reason) from None
             # One that was stored without a key stays open to all who know its id.
-            if record.tenant not in (None, self._context.tenant):
+            if record.tenant not in (None, self._context.tenant.id):
                 continue
             for position, turn in enumerate(record.turns):
                 if turn.id == response_id and (even_if_deleted or not turn.is_deleted):

@@ -51,7 +51,6 @@ class ResponseRequest(Generating):
         "response_format": "text.format",
     }
 
-    model: str | None = None
     instructions: str | None = None
     input: Annotated[list[AnyItem], Field(max_length=limits.MESSAGES, fail_fast=True)] | str = []
     previous_response_id: Annotated[str, Field(max_length=limits.SESSION_ID_LENGTH)] | None = None
@@ -90,12 +89,15 @@ class ResponseRequest(Generating):
             truncates=self.truncation == "auto",
             sampling=self.model_dump(include=_SAMPLING, exclude_none=True),
         )
-        plan = await gateway.plan(request, context)
+        plan = await self.plan(request, gateway, context)
         sampling = plan.prompts[0].choices[0].sampling
         options = await context.offload(self._describe, configuration)
         options |= {name: getattr(sampling, name) for name in _SAMPLING}
         writer = ResponseWriter(gateway, plan, options, callees, store, history)
         return await writer.respond(context, stream=self.stream)
+
+    def budgets(self) -> list[int | None]:
+        return [*super().budgets(), self.reasoning.max_tokens]
 
     async def _history(self, store: ResponseStore, context: RequestContext) -> History:
         if isinstance(self.input, str):

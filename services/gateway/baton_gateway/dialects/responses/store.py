@@ -62,7 +62,7 @@ class ResponseStore:
 
     async def recognised(self, items: list[Item]) -> History:
         """The history of a request that sends it all. It may start with an earlier one's input."""
-        *prefixes, digest = await self._context.offload(_digests, self._context.tenant, items)
+        *prefixes, digest = await self._context.offload(_digests, self._context.tenant.id, items)
         candidates = prefixes[1:][-_NEW_ITEMS:]
         with suppress(StoreError, RequestError):  # then all of it is stored anew
             for pointer in reversed(await self._store.read(POINTER_KIND, candidates)):
@@ -127,7 +127,9 @@ class ResponseStore:
         record = location.record
         is_last = location.position == len(record.turns) - 1
         has_room = record.size < _RECORD_BYTES and not record.is_version_1
-        return location if is_last and has_room and record.tenant == self._context.tenant else None
+        return (
+            location if is_last and has_room and record.tenant == self._context.tenant.id else None
+        )
 
     async def _mark_branch(self, response_id: str) -> None:
         while True:
@@ -138,7 +140,7 @@ class ResponseStore:
                 return
 
     async def _start_record(self, parent: str | None, turn: Turn) -> None:
-        stored = await self._encode(Record(self._context.tenant, parent, [turn]))
+        stored = await self._encode(Record(self._context.tenant.id, parent, [turn]))
         await self._store.swap(KIND, record_names(turn.id)[-1], None, stored)
 
     async def _rewrite(self, location: TurnLocation, turns: list[Turn]) -> bool:

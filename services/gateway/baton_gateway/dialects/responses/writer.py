@@ -47,7 +47,7 @@ class ResponseWriter(BlockWriter):
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
-            "model": gateway.model.name,
+            "model": plan.model_name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

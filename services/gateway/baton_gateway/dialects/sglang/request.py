@@ -93,6 +93,14 @@ class GenerateRequest(Generating):
         outputs: list[Json] = answer["outputs"]
         return outputs if is_list else outputs[0]
 
+    def budgets(self) -> list[int | None]:
+        params: list[SamplingParams] = self._for_each_prompt("sampling_params")
+        budgets = {each.custom_params.thinking_budget for each in params}
+        if len(budgets) > 1:
+            message = "thinking_budget must be the same for all the prompts of a batch."
+            raise RequestError(message, "sampling_params.custom_params")
+        return [*super().budgets(), *budgets]
+
     def _check(self) -> None:
         if (self.text is None) == (self.input_ids is None):
             raise RequestError("Give either text or input_ids.", "text")
@@ -157,7 +165,7 @@ class GenerateRequest(Generating):
         self, gateway: Gateway, context: RequestContext, request: Request
     ) -> RequestPlan:
         try:
-            return await gateway.plan(request, context)
+            return await self.plan(request, gateway, context)
         except RequestError as error:
             if error.field == "prompt":
                 error.field = "text" if self.input_ids is None else "input_ids"

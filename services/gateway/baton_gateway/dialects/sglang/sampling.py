@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -10,14 +9,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from baton_core.errors import RequestError
-from baton_core.generation import GenerationRequest
 from baton_gateway import limits
-from baton_gateway.dialects.base import Fields, Json, StopString, StopStrings
+from baton_gateway.dialects.base import CustomParams, Fields, Json, StopString, StopStrings
 from baton_gateway.dialects.formats import SchemaOrText
 from baton_gateway.planning import PromptPlan, RequestPlan
 from baton_gateway.request import OutputFormat, Prompt, Request
 
 _GREEDY_BELOW = 1e-6  # a temperature
+_SAMPLING = {
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+}
 _FORMATS: dict[str, Literal["json", "regex", "ebnf"]] = {
     "json_schema": "json",
     "regex": "regex",
@@ -59,7 +61,7 @@ class SamplingParams(Fields):
     regex: str | None = None
     ebnf: str | None = None
     stream_interval: Annotated[int, Field(ge=1)] = 1
-    custom_params: Json = {}
+    custom_params: CustomParams = CustomParams()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -99,10 +101,12 @@ class SamplingParams(Fields):
             prompts,
             n=self.n,
             max_tokens=self.max_new_tokens,
+            sets_max_tokens="max_new_tokens" in self.model_fields_set,
             clamps_max_tokens="max_new_tokens" not in self.model_fields_set,
             min_tokens=self.min_new_tokens,
             output_format=self.output_format,
             sampling=self._sampling(),
+            sampling_defaults={},
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             keeps_stop_string=self.no_stop_trim,
             stop_tokens=[] if self.ignore_eos else self.stop_token_ids,  # SGLang ignores both
@@ -112,34 +116,23 @@ class SamplingParams(Fields):
 
     def adapt(self, plan: RequestPlan, eos_tokens: frozenset[int]) -> list[PromptPlan]:
         """Apply what SGLang does differently from the other APIs, and a `Request` cannot say."""
-        first = plan.prompts[0]  # text and token ids all have the same output options
-        options = first.output_options
+        first = plan.prompts[0]  # text and token ids all have the same hidden tokens
+        hidden = first.output_options.hidden_tokens
         if not self.skip_special_tokens:
             trimmed = frozenset() if self.no_stop_trim else first.choices[0].stop_tokens
-            shown = eos_tokens - trimmed
-            options = replace(options, hidden_tokens=options.hidden_tokens - shown)
+            hidden -= eos_tokens - trimmed
         return [
-            replace(each, choices=list(map(self._seeded, each.choices)), output_options=options)
+            replace(each, output_options=replace(each.output_options, hidden_tokens=hidden))
             for each in plan.prompts
         ]
 
-    def _seeded(self, choice: GenerationRequest) -> GenerationRequest:
-        """Callers repeat a prompt within a batch in order to sample it anew."""
-        if self.sampling_seed is not None:
-            return choice
-        return replace(choice, sampling=replace(choice.sampling, seed=secrets.randbits(64)))
-
     def _sampling(self) -> Json:
-        sampling = {
-            "temperature": 0 if self.temperature < _GREEDY_BELOW else self.temperature,
-            "top_k": max(self.top_k, 0),
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
-            "repetition_penalty": self.repetition_penalty,
-            "logit_bias": self.logit_bias,
-        }
+        """Those that were given. SGLang's defaults leave the distribution as it is."""
+        values = {name: getattr(self, name) for name in _SAMPLING & self.model_fields_set}
+        if self.temperature < _GREEDY_BELOW:
+            values["temperature"] = 0
+        if "top_k" in values:
+            values["top_k"] = max(self.top_k, 0)
         if self.sampling_seed is not None:
-            sampling["seed"] = self.sampling_seed % 2**64
-        return sampling
+            values["seed"] = self.sampling_seed % 2**64
+        return values

@@ -1,0 +1,1 @@
+"""The callers that share a mesh: their keys, and their limits."""
