@@ -2,19 +2,25 @@
 
 import asyncio
 import platform
+import sys
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import typer
 
 from baton_cli.brokers import find_broker
+from baton_cli.flags import CommandLine
+from baton_cli.nodes import only_worker
 from baton_cli.placement import (
     check_devices,
+    colocated,
     count_gpus,
     declare_sharing,
     describe,
+    describe_colocation,
     gpus_in_use,
     place,
 )
@@ -30,8 +36,17 @@ class Caution(Exception):
     """A finding that need not stop Baton from working."""
 
 
-def doctor(settings: Settings) -> None:
+def doctor(line: CommandLine) -> None:
     """Check versions, devices, kernels, NATS, Redis and a hand-off; and the model, if given."""
+    settings = only_worker(line.settings, line.role)
+    notices = list(line.notices)
+    with suppress(Exception):  # the check of the devices tells what is wrong
+        gpus = count_gpus(settings)
+        if alone := colocated(settings, gpus):
+            notices.append(describe_colocation(settings, gpus))
+            settings = alone
+    for notice in notices:
+        print(f"baton: {notice}", file=sys.stderr)
     failures = 0
     for name, (check, advice) in _CHECKS.items():
         try:

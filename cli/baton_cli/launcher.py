@@ -12,9 +12,11 @@ from baton_cli.client.health import is_healthy
 from baton_cli.nodes import assign_nodes, launchers_meet
 from baton_cli.placement import (
     check_devices,
+    colocated,
     count_gpus,
     declare_sharing,
     describe,
+    describe_colocation,
     listen_addresses,
     place,
 )
@@ -32,6 +34,9 @@ log = logging.getLogger(__name__)
 
 async def serve(settings: Settings, drain: Drain) -> None:
     gpus = count_gpus(settings)
+    if alone := colocated(settings, gpus):
+        log.warning("%s", describe_colocation(settings, gpus))
+        settings = alone
     for line in [*settings.notices(on_gpu=gpus > 0), *describe(settings, gpus)]:
         log.info("%s", line)
     check_devices(settings, gpus)

@@ -1,7 +1,10 @@
 """The `baton` command. Each subcommand imports what it runs only when it runs."""
 
 import importlib
+import logging
 import os
+import sys
+from typing import Annotated
 
 import typer
 
@@ -9,55 +12,79 @@ from baton_cli.bench.command import bench
 from baton_cli.chat.command import chat
 from baton_cli.doctor import doctor
 from baton_cli.evaluation.command import evaluate
+from baton_cli.flags import CommandLine, CommandLineError
+from baton_cli.flags.variables import variable_warnings
 from baton_cli.formats import parse, render
 from baton_cli.kernels import kernels
-from baton_cli.options import with_settings
+from baton_cli.options import add_command
 from baton_cli.plan import plan
 from baton_cli.status import status
 from baton_cli.verify.command import verify
+from baton_core import __version__
 from baton_core.errors import StartupError
-from baton_core.process import Drain, exit_with, run_until_signalled
-from baton_core.settings import Settings
+from baton_core.process import Drain, exit_with, is_child, run_until_signalled
+
+log = logging.getLogger(__name__)
+
+_SERVICES = {
+    "baton": "baton_cli.launcher",
+    "gateway": "baton_gateway.service",
+    "prefill": "baton_prefill.service",
+    "decode": "baton_decode.service",
+}
 
 app = typer.Typer(
     help="Serve DeepSeek-V3.2 with prefill and decode on separate workers.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode=None,  # its tables cut long flags short
     pretty_exceptions_enable=False,
 )
 
 
-@app.command()
-@with_settings
-def serve(settings: Settings) -> None:
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"baton {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    if not is_child():  # whose parent has warned already
+        for warning in variable_warnings(os.environ):
+            print(f"baton: warning: {warning}", file=sys.stderr)
+
+
+def serve(line: CommandLine) -> None:
     """Run the whole mesh on this machine: a gateway, prefill workers and decode workers."""
-    _run("baton", "baton_cli.launcher", settings)
+    _run(line.role or "baton", line)
 
 
-@app.command()
-@with_settings
-def gateway(settings: Settings) -> None:
+def gateway(line: CommandLine) -> None:
     """Run one gateway."""
-    _run("gateway", "baton_gateway.service", settings)
+    _run("gateway", line)
 
 
-@app.command()
-@with_settings
-def prefill(settings: Settings) -> None:
+def prefill(line: CommandLine) -> None:
     """Run one prefill worker."""
-    _run("prefill", "baton_prefill.service", settings)
+    _run("prefill", line)
 
 
-@app.command()
-@with_settings
-def decode(settings: Settings) -> None:
+def decode(line: CommandLine) -> None:
     """Run one decode worker."""
-    _run("decode", "baton_decode.service", settings)
+    _run("decode", line)
 
 
-app.command()(with_settings(plan))
-app.command()(with_settings(doctor, needs_model=False))
+for command in (serve, gateway, prefill, decode, plan, doctor):
+    add_command(app, command)
 app.command()(render)
 app.command()(parse)
 app.command()(kernels)
@@ -68,11 +95,13 @@ app.command()(bench)
 app.command()(chat)
 
 
-def _run(name: str, module: str, settings: Settings) -> None:
+def _run(name: str, line: CommandLine) -> None:
     async def service(drain: Drain) -> None:
-        await importlib.import_module(module).serve(settings, drain)
+        for notice in line.notices:
+            log.info("%s", notice)
+        await importlib.import_module(_SERVICES[name]).serve(line.settings, drain)
 
-    run_until_signalled(name, settings, service)
+    run_until_signalled(name, line.settings, service)
 
 
 def main() -> None:
@@ -81,5 +110,9 @@ def main() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         app(prog_name="baton")
+    except CommandLineError as error:
+        for problem in error.problems[:-1]:
+            print(f"baton: error: {problem}", file=sys.stderr)
+        exit_with(error.problems[-1])
     except StartupError as error:
         exit_with(str(error))

@@ -26,6 +26,26 @@ class Assignment:
         return f"{self.role} × {self.ranks} on node{'s' * (len(self.nodes) > 1)} {nodes}"
 
 
+class _PrefillWorker(Settings):
+    @property
+    def roles(self) -> list[Role]:
+        return ["prefill"]
+
+
+class _DecodeWorker(Settings):
+    @property
+    def roles(self) -> list[Role]:
+        return ["decode"]
+
+
+def only_worker(settings: Settings, role: Role | None) -> Settings:
+    """Settings under which one worker of that role has all the nodes. Its peers run elsewhere."""
+    if role is None:
+        return settings
+    kind = _PrefillWorker if role == "prefill" else _DecodeWorker
+    return kind.model_construct(settings.model_fields_set, **dict(settings))
+
+
 def assign_nodes(settings: Settings, gpus: int = 0) -> list[Assignment]:
     """One for each of `settings.roles`, spanning as few nodes as it can.
 

@@ -28,6 +28,30 @@ def count_gpus(settings: Settings) -> int:
     return max(gpus - settings.base_gpu_id, 0)
 
 
+def colocated(settings: Settings, gpus: int) -> Settings | None:
+    """The mesh without prefill workers, if none were asked for and only so is there room."""
+    if not gpus or "prefill_workers" in settings.model_fields_set or len(set(settings.roles)) < 2:
+        return None
+    # Every node must come to the same answer, so none decides by its own share alone.
+    if share_one_gpu(settings, gpus) or min(_ranks_of_each_node(settings, gpus)) <= gpus:
+        return None
+    alone = settings.changed(prefill_workers=0)
+    try:
+        fits = share_one_gpu(alone, gpus) or max(_ranks_of_each_node(alone, gpus)) <= gpus
+    except StartupError:  # the layout's flags suit only separate workers
+        return None
+    return alone if fits else None
+
+
+def describe_colocation(settings: Settings, gpus: int) -> str:
+    needed = sum(worker.ranks for worker in assign_nodes(settings, gpus))
+    present = gpus * settings.nnodes
+    return (
+        f"separate prefill and decode workers need {needed} GPUs and there are {present}, so "
+        "prefill and decode are colocated, as with --prefill-workers 0"
+    )
+
+
 def gpus_in_use(settings: Settings) -> int:
     gpus = count_gpus(settings)
     return min(gpus, sum(_local_ranks(settings, gpus)))
@@ -59,7 +83,7 @@ def check_devices(settings: Settings, gpus: int) -> None:
         decode = [each.ranks for each in assign_nodes(settings, gpus) if each.role == "decode"]
         alone = -(-sum(decode) // settings.nnodes)
         advice = "lower --tp-size, add nodes with --nnodes, or use --device cpu"
-        if alone < needed:
+        if 0 < alone < needed:
             advice = f"add --prefill-workers 0, which needs {alone}, or {advice}"
         raise StartupError(f"the mesh needs {needed} GPU(s) here, but there are {gpus}; {advice}")
 
@@ -146,6 +170,11 @@ def _worker_host(settings: Settings) -> str:
     if settings.dist_init_addr is None:
         return LOOPBACK
     return local_host_towards(split_address(settings.dist_init_addr)[0])
+
+
+def _ranks_of_each_node(settings: Settings, gpus: int) -> list[int]:
+    workers = assign_nodes(settings, gpus)
+    return [sum(worker.ranks_on(node) for worker in workers) for node in range(settings.nnodes)]
 
 
 def _local_ranks(settings: Settings, gpus: int) -> list[int]:

@@ -2,9 +2,11 @@ from itertools import product
 
 import pytest
 
+from baton_cli import launcher
 from baton_cli.nodes import assign_nodes
-from baton_cli.placement import check_devices, declare_sharing, describe, place
+from baton_cli.placement import check_devices, colocated, declare_sharing, describe, place
 from baton_core.errors import StartupError
+from baton_core.process import Drain
 from baton_core.settings import Settings
 from baton_core.shared_gpu import workers_on_gpu
 
@@ -118,3 +120,42 @@ def test_nodes_with_one_gpu_each_share_it_between_workers_that_span_them():
     check_devices(settings, gpus=1)
     assert [own.nnodes for _, own in place(settings, gpus=1)] == [2, 2]
     assert [own.nnodes for _, own in place(settings, gpus=2)] == [1]
+
+
+@pytest.mark.parametrize(
+    ("nnodes", "gpus", "flags", "is_colocated"),
+    [
+        (1, 8, {"tp_size": 8}, True),
+        (1, 8, {"tp_size": 4, "decode_workers": 2}, True),
+        (2, 8, {"tp_size": 16}, True),
+        (2, 4, {"tp_size": 8}, True),
+        (1, 16, {"tp_size": 8}, False),
+        (2, 8, {"tp_size": 8}, False),
+        (1, 8, {"tp_size": 8, "prefill_workers": 1}, False),
+        (1, 4, {"tp_size": 8}, False),  # which would not help
+        (1, 0, {"tp_size": 8}, False),
+        (1, 1, {}, False),  # they share it
+        (2, 3, {"prefill_tp_size": 3, "decode_tp_size": 4}, False),  # node 0 may have 4
+        (1, 8, {"tp_size": 8, "dp_size": 8, "enable_dp_attention": True, "attn_cp_size": 8}, False),
+    ],
+)
+def test_every_node_colocates_if_only_that_makes_room(nnodes, gpus, flags, is_colocated):
+    for node in range(nnodes):
+        alone = colocated(on_nodes(nnodes, node_rank=node, **flags), gpus)
+        assert (alone is not None) == is_colocated
+        if alone:
+            check_devices(alone, gpus)
+            assert set(alone.roles) == {"decode"}
+
+
+async def test_serve_colocates_on_eight_gpus_and_says_so(monkeypatch, caplog):
+    def stop_before_loading(settings, gpus):
+        [(role, own)] = place(settings, gpus)
+        raise StartupError(f"{role}, with {own.as_environment()['BATON_PREFILL_WORKERS']} prefill")
+
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr(launcher, "count_gpus", lambda settings: 8)
+    monkeypatch.setattr(launcher, "_fetch_model", stop_before_loading)
+    with pytest.raises(StartupError, match="decode, with 0 prefill"):
+        await launcher.serve(Settings.load(tp_size=8, port=0), Drain(0))
+    assert "need 16 GPUs and there are 8, so prefill and decode are colocated" in caplog.text

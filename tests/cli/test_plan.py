@@ -139,3 +139,66 @@ def test_workers_on_one_gpu_fit_in_it_together(v32):
     flags = ["--gpus-per-node", 1, "--device", "8GiB", "--json"]
     used = sum(map(used_bytes, json.loads(plan(v32, *flags).stdout)))
     assert 7.99 < used / 2**30 <= 8
+
+
+def test_on_known_gpus_the_plan_is_colocated_where_serve_would_be(v32):
+    [explicit] = json.loads(plan(v32, "--tp", 2, "--prefill-workers", 0, "--json").stdout)
+    result = plan(v32, "--tp", 2, "--gpus-per-node", 2, "--json")
+    assert json.loads(result.stdout) == [explicit] and "are colocated" in result.stderr
+    kept = plan(v32, "--tp", 2, "--gpus-per-node", 2, "--prefill-workers", 1, "--json")
+    assert [worker["role"] for worker in json.loads(kept.stdout)] == ["prefill", "decode"]
+
+
+def test_a_plan_for_two_workers_also_says_what_one_node_would_run(real):
+    [alone] = json.loads(plan(real, "--tp", 8, "--prefill-workers", 0, "--json").stdout)
+    text = plan(real, "--tp", 8).stdout
+    assert f"colocated: 8 rank(s), DP 1, CP 1.\nIt holds {alone['tokens']:,} tokens" in text
+
+
+def test_half_a_deployment_is_planned_alone_over_all_its_nodes(v32):
+    nodes = ["--nnodes", 2, "--dist-init-addr", "node0:1", "--device", "cuda"]
+    text = plan(
+        v32, "--tp", 2, "--enable-prefill-cp", "--disaggregation-mode=prefill", *nodes
+    ).stdout
+    assert "on 2 × H200" in text and "prefill: 2 rank(s), DP 1, CP 2, over 2 nodes" in text
+    assert "decode" not in text
+
+
+@pytest.mark.parametrize(
+    "flags", ["-dp 8 --max-num-seqs 4", "--tp 8 --attn-dp-size 8", "--tp 8 --dp 2"]
+)
+def test_the_layouts_that_it_names_override_a_peers_flags(real, flags):
+    command = [real, *flags.split(), "--device", "H100"]
+    lines = [line for line in plan(*command).stdout.splitlines() if line.startswith("  --")]
+    assert len(lines) == 2
+    for line in lines:
+        workers = json.loads(plan(*command, *shlex.split(line, comments=True), "--json").stdout)
+        devices = sum(worker["workers"] * worker["ranks"] for worker in workers)
+        tokens = workers[-1]["tokens"] * workers[-1]["dp_size"]
+        assert line.endswith(f"# {devices} GPU(s); a decode worker holds {tokens:,} tokens")
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--tool-call-parser qwen3_coder", "--tool-call-parser qwen3_coder: choose from"),
+        ("--reasoning-parser r2", "--reasoning-parser r2: choose from"),
+        ("--chat-template FILE", "--chat-template: .*file"),
+        ("--model-loader-extra-config.num_threads 0", "num_threads"),
+        ("--tls-cert FILE --tls-key FILE", "--tls-cert"),
+        ("--nats-url nats://", "--nats-url names no server"),
+        ("--redis-url redis://host:port", "--redis-url"),
+    ],
+)
+def test_it_refuses_what_serve_would(v32, flags, problem, tmp_path):
+    (tmp_path / "file").write_text("{% if %}")
+    with pytest.raises(StartupError, match=problem):
+        plan(v32, *flags.replace("FILE", str(tmp_path / "file")).split())
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_it_refuses_the_files_that_a_gateway_would(v32, name, tmp_path):
+    (tmp_path / "config.json").write_bytes((v32 / "config.json").read_bytes())
+    (tmp_path / name).write_text("{")
+    with pytest.raises(StartupError, match=name):
+        plan(tmp_path)

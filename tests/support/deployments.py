@@ -1,6 +1,7 @@
 """Two real command lines with which V3.2 is deployed on SGLang."""
 
 import shlex
+from pathlib import Path
 
 DEPLOYMENTS = {
     "dp": """
@@ -17,21 +18,23 @@ DEPLOYMENTS = {
         --mem-fraction-static 0.8 --speculative-algorithm EAGLE --kv-cache-dtype fp8_e4m3
     """,  # noqa: E501
 }
-_TEMPLATE = "{{ bos_token }}<｜User｜>{{ messages[-1].content }}<｜Assistant｜><think>"
+_TEMPLATE_FILE = Path(__file__).parents[1] / "data" / "last-message.jinja"
 
 
 def as_written(name, model):
-    return [str(model) if word == "MODEL" else word for word in shlex.split(DEPLOYMENTS[name])]
+    """With real paths in place of MODEL and FILE.jinja."""
+    paths = {"MODEL": str(model), "FILE.jinja": str(_TEMPLATE_FILE)}
+    return [paths.get(word, word) for word in shlex.split(DEPLOYMENTS[name])]
 
 
 def flags_of(name, model, folder, width):
     """The command line on loopback, at a smaller width, with a template written to `folder`."""
     template = folder / "template.jinja"
-    template.write_text(_TEMPLATE, encoding="utf-8")
+    template.write_bytes(_TEMPLATE_FILE.read_bytes())
     changes = {
         "8": width,
         "--host=0.0.0.0": "--host=127.0.0.1",
         "::": "127.0.0.1",
-        "FILE.jinja": template,
+        str(_TEMPLATE_FILE): template,
     }
     return [changes.get(word, word) for word in as_written(name, model)]

@@ -68,6 +68,7 @@ class WorkerPlan:
     handoff_seconds: float
     problem: str | None
     alternatives: tuple[Alternative, ...] = ()
+    colocated: "WorkerPlan | None" = None  # what one node runs, if it lacks room for both roles
 
 
 class Planner:
@@ -82,8 +83,15 @@ class Planner:
     def plan(self, settings: Settings) -> list[WorkerPlan]:
         return [self._plan_role(settings, role) for role in dict.fromkeys(settings.roles)]
 
+    def plan_colocated(self, settings: Settings) -> WorkerPlan | None:
+        """None if the model cannot be divided as a worker with both roles would divide it."""
+        try:
+            return self._plan_role(settings, "decode")
+        except StartupError:
+            return None
+
     def unsharded_weight_bytes(self, settings: Settings) -> int:
-        config = self._config(settings, "decode")
+        config = self._config(settings, settings.roles[-1])
         return self._inventory(replace(config, layout=Layout(1))).weight_bytes
 
     def nodes_needed(self, settings: Settings) -> int:

@@ -11,19 +11,41 @@ def describe(
     plans: list[WorkerPlan], settings: Settings, hardware: Hardware, workload: Workload
 ) -> str:
     sections = [_summary(plans, settings, hardware)]
-    for worker in plans:
-        rows = _memory_rows(worker) | _capacity_rows(worker, settings, workload)
-        if settings.prefill_workers and worker.role == "decode":
-            rows |= _handoff_rows(worker, hardware, workload)
-        if worker.problem:
-            rows["does not fit"] = worker.problem
-        lines = [f"  {name:<17} {value}" for name, value in rows.items()]
-        sections.append([_title(worker), *lines])
+    sections += [_worker(worker, settings, hardware, workload) for worker in plans]
     if failing := [worker for worker in plans if worker.problem]:
         sections.append(_layouts_that_fit(failing[0].alternatives))
-    elif plans[-1].cp_size > 1:
+    elif plans[-1].role == "decode" and plans[-1].cp_size > 1:
         sections.append(_cost_of_decoding_under_cp(plans[-1]))
+    if plans[-1].colocated:
+        sections.append(_colocated(plans[-1].colocated, hardware, workload))
     return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _worker(
+    worker: WorkerPlan, settings: Settings, hardware: Hardware, workload: Workload
+) -> list[str]:
+    rows = _memory_rows(worker) | _capacity_rows(worker, settings, workload)
+    if settings.prefill_workers and worker.role == "decode":
+        rows |= _handoff_rows(worker, hardware, workload)
+    if worker.problem:
+        rows["does not fit"] = worker.problem
+    title = f"{worker.role}: {_layout(worker)}"
+    return [title, *(f"  {name:<17} {value}" for name, value in rows.items())]
+
+
+def _colocated(worker: WorkerPlan, hardware: Hardware, workload: Workload) -> list[str]:
+    gpus = hardware.gpus_per_node
+    in_each_replica = " in each replica" if worker.dp_size > 1 else ""
+    outcome = (
+        f"It holds {worker.tokens:,} tokens{in_each_replica}, and runs "
+        f"{worker.concurrent_requests:,} requests of {workload.request_tokens:,} tokens at once."
+    )
+    return [
+        f"On one node of {gpus} × {hardware.device}, baton serve runs prefill and decode "
+        f"colocated: {_layout(worker)}.",
+        f"That does not fit: {worker.problem}" if worker.problem else outcome,
+        f"For that plan in full, add --gpus-per-node {gpus}.",
+    ]
 
 
 def _summary(plans: list[WorkerPlan], settings: Settings, hardware: Hardware) -> list[str]:
@@ -33,14 +55,16 @@ def _summary(plans: list[WorkerPlan], settings: Settings, hardware: Hardware) ->
     lines = [f"{settings.model_name} on {devices} × {hardware.device} ({memory})"]
     if is_shared:
         lines.append("The workers share the GPU.")
-    elif settings.prefill_workers:
+    elif len(plans) > 1:
         lines.append(f"With --prefill-workers 0 it needs {plans[-1].workers * plans[-1].ranks}.")
     return lines
 
 
-def _title(worker: WorkerPlan) -> str:
-    title = f"{worker.role}: {worker.ranks} rank(s), DP {worker.dp_size}, CP {worker.cp_size}"
-    return f"{title}, over {worker.nodes} nodes" if worker.nodes > 1 else title
+def _layout(worker: WorkerPlan) -> str:
+    layout = f"{worker.ranks} rank(s), DP {worker.dp_size}, CP {worker.cp_size}"
+    if worker.nodes > 1:
+        layout += f", over {worker.nodes} nodes"
+    return f"{layout}, in each of {worker.workers} workers" if worker.workers > 1 else layout
 
 
 def _memory_rows(worker: WorkerPlan) -> dict[str, str]:
