@@ -1,4 +1,5 @@
-"""Writes `Settings` into the manual and the chart's schema: `python -m tools.describe_settings`."""
+"""Writes `Settings` into the manual and the chart's schema, and the peers' flags into the manual:
+`python -m tools.describe_settings`."""
 
 import json
 from pathlib import Path
@@ -7,9 +8,11 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from baton_core.settings import Settings, flag
+from tools.describe_peer_flags import peer_tables
 
 _ROOT = Path(__file__).parents[1]
 _MANUAL = _ROOT / "docs" / "settings.md"
+_PEER_FLAGS = _ROOT / "docs" / "peer-flags.md"
 _SCHEMA = _ROOT / "helm" / "baton" / "values.schema.json"
 _MARK = "Written by `make settings`, from here to the end."
 
@@ -26,7 +29,11 @@ _CONSTRAINTS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "patte
 
 def expected() -> dict[Path, str]:
     """Each file as it should be."""
-    return {_MANUAL: _head(_MANUAL) + _tables(), _SCHEMA: _head(_SCHEMA) + _chart_settings()}
+    return {
+        _MANUAL: _head(_MANUAL) + _tables(),
+        _PEER_FLAGS: _head(_PEER_FLAGS) + peer_tables(),
+        _SCHEMA: _head(_SCHEMA) + _chart_settings(),
+    }
 
 
 def _head(path: Path) -> str:
