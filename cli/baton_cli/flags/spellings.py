@@ -78,9 +78,10 @@ def full_spelling(written: str) -> str:
 
 def _abbreviated(longer: list[str]) -> str | None:
     """argparse takes any prefix that only one flag has. A later release may add its variants."""
-    listed = [PEER_FLAGS[each] for each in longer if each in PEER_FLAGS]
-    of_sglang = [each.name for each in listed if "SGLang" in each.peers]
-    of_vllm = [each for each in longer if "vLLM" in SPELLINGS[each][0].peers]  # with negations
+    # Only vLLM pairs --enable- with --disable-.
+    plain = [each for each in longer if each in PEER_FLAGS or each.startswith("--no-")]
+    of_sglang = [each for each in plain if "SGLang" in SPELLINGS[each][0].peers]
+    of_vllm = [each for each in longer if "vLLM" in SPELLINGS[each][0].peers]
     candidates = list(filter(None, [of_sglang, of_vllm]))
     for first, *others in candidates:
         is_clear = all(each.startswith(first) for each in others)
