@@ -17,6 +17,12 @@ model:
   volume: {}
   loadSeconds: 3600  # for a worker to download and load; 640 GB takes this long at 180 MB/s
 
+kvCache:
+  # Any volume source. Every worker mounts it at /kv-cache, and keeps its disk tier there. Workers
+  # share pages if it is a ReadWriteMany claim, or a hostPath on their node. The setting
+  # hicache-storage-size is its limit.
+  volume: {}
+
 # Flags of `baton serve`, without the dashes. A role's own `settings` override these.
 settings:
   cpu-threads: 2  # for each rank, which would otherwise count every core of its node
@@ -34,8 +40,10 @@ auth:
   # What clients send; separate several with spaces. Default: one is generated, and then kept.
   apiKey: ""
   # Replaces the chart's Secret. Its keys: api-key, probe-key (for Prometheus and `helm test`),
-  # mesh-secret, nats-password or nats-url, and redis-password or redis-url.
+  # mesh-secret, nats-password or nats-url, redis-password or redis-url, and optionally admin-key.
   existingSecret: ""
+  # A Secret whose keys.yaml names more keys, with weights and limits. Edits need no restart.
+  keysSecret: ""
   # Turns on TLS for gRPC. Its keys: tls.crt (for the name "baton"), tls.key and ca.crt.
   tlsSecret: ""
 

@@ -214,7 +214,6 @@ def test_half_a_deployment_is_one_worker(flags, role, monkeypatch):
         ("--load-format dummy", "--load-format dummy: Baton loads"),
         ("--max-model-len 1Ki", "a size ends in one of k, m"),
         ("--hf-overrides.index_topk 1024", "config.json"),
-        ("--random-seed 42", "give each request a seed"),
         ("--speculative-algorithm EAGLE3 --speculative-num-steps 3", "give EAGLE or NGRAM"),
         ("-sc.method eagle3", "and not eagle3"),
         ("-sc.method mtp -sc.rejection_sample_method synthetic", "only if it is right"),

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shlex
 
@@ -6,11 +7,13 @@ from typer.testing import CliRunner
 
 from baton_cli.main import app
 from baton_core.errors import StartupError
+from baton_core.settings import flag
 from baton_engine.config.engine_config import EngineConfig
 from baton_engine.weights.sources import Checkpoint
 from baton_kernels import Ops
 from tests.support.checkpoints import random_prompt
 from tests.support.deployments import as_written
+from tests.support.tiers import disk, until_written
 from tests.support.workers import generation, settings_for, workers
 
 
@@ -142,10 +145,11 @@ def test_workers_on_one_gpu_fit_in_it_together(v32):
 
 
 def test_on_known_gpus_the_plan_is_colocated_where_serve_would_be(v32):
-    [explicit] = json.loads(plan(v32, "--tp", 2, "--prefill-workers", 0, "--json").stdout)
-    result = plan(v32, "--tp", 2, "--gpus-per-node", 2, "--json")
+    nodes = "--tp", 4, "--gpus-per-node", 2, "--nnodes", 2, "--dist-init-addr", "node0:5000"
+    [explicit] = json.loads(plan(v32, *nodes, "--prefill-workers", 0, "--json").stdout)
+    result = plan(v32, *nodes, "--json")
     assert json.loads(result.stdout) == [explicit] and "are colocated" in result.stderr
-    kept = plan(v32, "--tp", 2, "--gpus-per-node", 2, "--prefill-workers", 1, "--json")
+    kept = plan(v32, "--tp", 2, "--gpus-per-node", 2, "--json")  # there may be many such nodes
     assert [worker["role"] for worker in json.loads(kept.stdout)] == ["prefill", "decode"]
 
 
@@ -202,3 +206,17 @@ def test_it_refuses_the_files_that_a_gateway_would(v32, name, tmp_path):
     (tmp_path / name).write_text("{")
     with pytest.raises(StartupError, match=name):
         plan(tmp_path)
+
+
+async def test_each_tiers_capacity_is_what_a_worker_gets(v32, tmp_path):
+    flags = {"tp_size": 2, "prefill_workers": 0, "hicache_size": 0.02, "dtype": "bfloat16"}
+    flags |= disk(tmp_path, hicache_storage_size=1, page_size=16, max_total_tokens=2048)
+    words = [f"{flag(name)}={value}" for name, value in flags.items()]
+    [planned] = json.loads(await asyncio.to_thread(lambda: plan(v32, *words, "--json").stdout))
+    async with workers(v32, **flags) as pair:
+        await pair.generate(generation(list(range(3, 20)), 1))
+        await until_written(pair)
+        sizes = pair.decode.status.tier_capacity_bytes, pair.decode.status.tier_used_bytes
+    assert planned["host_tier_bytes"] == sizes[0]["host"] == pytest.approx(20e6, rel=0.02)
+    assert planned["host_tier_tokens"] == pytest.approx(20e6 / planned["bytes_per_token"], rel=0.02)
+    assert planned["disk_tier_tokens"] == pytest.approx(1e9 / sizes[1]["disk"] * 16, rel=0.01)

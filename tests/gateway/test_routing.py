@@ -173,8 +173,10 @@ async def test_a_post_route_is_documented_and_refuses_other_methods(http):
     posts = {path: item["post"] for path, item in spec["paths"].items() if list(item) == ["post"]}
     assert {"/v1/chat/completions", "/v1/messages", "/tokenize"} < posts.keys()
     for path, operation in posts.items():
-        reference = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"]
-        assert reference.rpartition("/")[2] in spec["components"]["schemas"]
+        if path not in ("/reset_prefix_cache", "/hicache/storage-backend/clear"):  # with no body
+            schema = operation["requestBody"]["content"]["application/json"]["schema"]
+            named = spec["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2])
+            assert (named or schema)["properties"]
         refused = await http.put(path)
         assert (refused.status_code, refused.headers["allow"]) == (405, "POST")
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tools.bench import mesh, speculation, steps
+from tools.bench import mesh, speculation, steps, tenants, tiers
 from tools.bench.race import WORK, race
 from tools.bench.workloads import model_path, report
 
@@ -48,6 +48,10 @@ PARTS: dict[str, Callable[[], object]] = {
     "prefill-memory": mesh.prefill_memory,
     "context": mesh.context_parallelism,
     "handoff": mesh.handoff,
+    "agents": tiers.agents,
+    "restart": tiers.restart,
+    "tier-cost": tiers.cost,
+    "tenants": tenants.sharing,
     "ngram": speculation.ngram,
     "mtp": speculation.mtp,
     "relay": partial(run_module, "relay"),

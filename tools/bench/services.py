@@ -16,7 +16,9 @@ from baton_core.network import LOOPBACK, free_port, split_address
 
 
 @asynccontextmanager
-async def serving(*arguments: object) -> AsyncIterator[tuple[Server, psutil.Process]]:
+async def serving(
+    *arguments: object, key: str | None = None
+) -> AsyncIterator[tuple[Server, psutil.Process]]:
     """`baton serve ...` or `baton gateway ...`, once it is healthy."""
     port = free_port()
     flags = [*map(str, arguments), "--port", str(port), "--log-level", "error"]
@@ -27,7 +29,7 @@ async def serving(*arguments: object) -> AsyncIterator[tuple[Server, psutil.Proc
                 raise StartupError(f"baton {arguments[0]} exited with {process.returncode}")
             await asyncio.sleep(0.1)
         async with Server(
-            f"http://{LOOPBACK}:{port}", None, None, timeout=1800, retries=0
+            f"http://{LOOPBACK}:{port}", key, None, timeout=1800, retries=0
         ) as server:
             yield server, psutil.Process(process.pid)
     finally:

@@ -13,17 +13,13 @@ from baton_cli.nodes import only_worker
 from baton_cli.placement import colocated, describe_colocation
 from baton_cli.plan.units import DEVICE_MIB, bytes_per_second, device_bytes
 
-_GPUS_PER_NODE = 8
-
 
 def plan(
     line: CommandLine,
     device: Annotated[
         str, typer.Option(help=f"{', '.join(DEVICE_MIB)}, or a device's memory such as 48GiB.")
     ] = "H200",
-    gpus_per_node: Annotated[
-        int | None, typer.Option(min=1, help=f"Devices in each node. Default: {_GPUS_PER_NODE}.")
-    ] = None,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="Devices in each node.")] = 8,
     prompt_tokens: Annotated[int, typer.Option(min=2, help="Prompt size for the hand-off.")] = 8192,
     request_tokens: Annotated[
         int | None,
@@ -43,18 +39,17 @@ def plan(
     from baton_cli.plan.planner import Hardware, Planner, Workload
     from baton_cli.plan.report import describe
 
-    gpus = gpus_per_node or _GPUS_PER_NODE
-    hardware = Hardware(device, device_bytes(device), gpus, bytes_per_second(bandwidth))
+    hardware = Hardware(device, device_bytes(device), gpus_per_node, bytes_per_second(bandwidth))
     workload = Workload(prompt_tokens, request_tokens or prompt_tokens)
     settings = only_worker(line.settings, line.role)
     notices = [*line.notices, *settings.notices(on_gpu=True)]
     folder = model_folder(settings.model_path)
     planner = Planner(folder, hardware, workload)
 
-    # Unless it is told what devices there are, a plan takes as many as separate workers need.
-    alone = colocated(settings, gpus)
-    if alone and (gpus_per_node or settings.nnodes > 1):
-        notices.append(describe_colocation(settings, gpus))
+    # Unless it is told how many nodes there are, a plan takes as many as separate workers need.
+    alone = colocated(settings, gpus_per_node)
+    if alone and settings.nnodes > 1:
+        notices.append(describe_colocation(settings, gpus_per_node))
         settings = alone
         alone = None
     plans = advise(planner, settings, line.implied)

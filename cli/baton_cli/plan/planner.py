@@ -13,6 +13,7 @@ from baton_core.errors import StartupError
 from baton_core.layout import Layout, Role
 from baton_core.settings import Settings
 from baton_engine.config.engine_config import EngineConfig
+from baton_engine.config.host_tier import TierCapacity
 from baton_engine.config.memory import MemoryBudget
 from baton_engine.weights.loader import Inventory
 from baton_kernels import Ops
@@ -66,6 +67,9 @@ class WorkerPlan:
     concurrent_requests: int  # in a worker
     handoff_bytes: int  # that the ranks of one replica receive for a prompt
     handoff_seconds: float
+    host_tier_tokens: int  # in the whole worker
+    host_tier_bytes: int  # on each of its nodes
+    disk_tier_tokens: int
     problem: str | None
     alternatives: tuple[Alternative, ...] = ()
     colocated: "WorkerPlan | None" = None  # what one node runs, if it lacks room for both roles
@@ -160,6 +164,7 @@ class Planner:
             concurrent_requests=self._concurrent_requests(budget, pages, context_length),
             handoff_bytes=handoff_bytes,
             handoff_seconds=handoff_bytes / self.hardware.bandwidth,
+            **asdict(TierCapacity.of(budget, pages)),
             problem=problem,
         )
 

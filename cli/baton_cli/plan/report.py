@@ -27,6 +27,7 @@ def _worker(
     rows = _memory_rows(worker) | _capacity_rows(worker, settings, workload)
     if settings.prefill_workers and worker.role == "decode":
         rows |= _handoff_rows(worker, hardware, workload)
+    rows |= _tier_rows(worker, settings)
     if worker.problem:
         rows["does not fit"] = worker.problem
     title = f"{worker.role}: {_layout(worker)}"
@@ -44,7 +45,7 @@ def _colocated(worker: WorkerPlan, hardware: Hardware, workload: Workload) -> li
         f"On one node of {gpus} × {hardware.device}, baton serve runs prefill and decode "
         f"colocated: {_layout(worker)}.",
         f"That does not fit: {worker.problem}" if worker.problem else outcome,
-        f"For that plan in full, add --gpus-per-node {gpus}.",
+        "For that plan in full, add --prefill-workers 0.",
     ]
 
 
@@ -97,6 +98,17 @@ def _capacity_rows(worker: WorkerPlan, settings: Settings, workload: Workload) -
         "prefill chunk": chunk,
     }
     return rows | {"requests at once": requests} if worker.role == "decode" else rows
+
+
+def _tier_rows(worker: WorkerPlan, settings: Settings) -> dict[str, str]:
+    rows = {}
+    if worker.host_tier_tokens:
+        size = f"{worker.host_tier_bytes / GIB:,.2f} GiB of each node's memory"
+        rows["host tier"] = f"{worker.host_tier_tokens:,} tokens, in {size}"
+    if worker.disk_tier_tokens:
+        size = f"{settings.hicache_storage_size:,g} GB for all who share the folder"
+        rows["disk tier"] = f"{worker.disk_tier_tokens:,} tokens, in {size}"
+    return rows
 
 
 def _handoff_rows(worker: WorkerPlan, hardware: Hardware, workload: Workload) -> dict[str, str]:

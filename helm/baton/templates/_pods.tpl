@@ -66,6 +66,17 @@ volumes:
   - name: tls
     secret: {secretName: {{ quote . }}}
   {{- end }}
+  {{- if eq (last .) "gateway" }}
+  {{- with $.Values.auth.keysSecret }}
+  - name: keys
+    secret: {secretName: {{ quote . }}}
+  {{- end }}
+  {{- else }}
+  {{- with ($.Values.kvCache).volume }}
+  - name: kv-cache
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- end }}
   {{- with $.Values.extraVolumes }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -83,6 +94,13 @@ volumeMounts:
   {{- end }}
   {{- if $.Values.auth.tlsSecret }}
   - {name: tls, mountPath: /tls, readOnly: true}
+  {{- end }}
+  {{- if eq (last .) "gateway" }}
+  {{- if $.Values.auth.keysSecret }}
+  - {name: keys, mountPath: /keys, readOnly: true}
+  {{- end }}
+  {{- else if ($.Values.kvCache).volume }}
+  - {name: kv-cache, mountPath: /kv-cache}
   {{- end }}
   {{- with $.Values.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}

@@ -14,9 +14,15 @@ a container that restarts during an upgrade keeps the settings of its revision.
 }}
 {{- if eq $role "gateway" }}
 {{- $settings = merge $settings (dict "host" "0.0.0.0" "port" 8000 "grpc-port" 9000) }}
+{{- if $.Values.auth.keysSecret }}
+{{- $_ := set $settings "api-keys-file" "/keys/keys.yaml" }}
+{{- end }}
 {{- else }}
 {{- $device := $.Values.gpu.enabled | ternary "cuda" "cpu" }}
 {{- $settings = merge $settings (dict "port" 9000 "device" $device "tp-size" $values.ranks "nnodes" $values.nodes) }}
+{{- if ($.Values.kvCache).volume }}
+{{- $settings = merge $settings (dict "hicache-storage-backend" "file" "hicache-storage-dir" "/kv-cache") }}
+{{- end }}
 {{- if not (contains "prefill" (include "baton.roles" $)) }}
 {{- $_ := set $settings "prefill-workers" 0 }}
 {{- end }}
@@ -52,6 +58,9 @@ a container that restarts during an upgrade keeps the settings of its revision.
 {{- include "baton.secretEnv" (list $ "PROBE_KEY" "probe-key") }}
 - name: BATON_API_KEY
   value: $(CLIENT_KEYS) $(PROBE_KEY)
+- name: BATON_ADMIN_API_KEY
+  valueFrom:
+    secretKeyRef: {name: {{ include "baton.secretName" $ | quote }}, key: admin-key, optional: true}
 {{- else }}
 - name: BATON_HOST
   valueFrom:

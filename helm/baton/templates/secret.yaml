@@ -1,7 +1,7 @@
 {{- if not .Values.auth.existingSecret }}
 {{- $name := include "baton.name" . }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
-{{- $given := dict "api-key" .Values.auth.apiKey "probe-key" "" "mesh-secret" "" }}
+{{- $given := dict "api-key" .Values.auth.apiKey "admin-key" "" "probe-key" "" "mesh-secret" "" }}
 {{- range $broker := list "nats" "redis" }}
 {{- $values := get $.Values $broker }}
 {{- $_ := set $given (print $broker ($values.enabled | ternary "-password" "-url")) $values.url }}

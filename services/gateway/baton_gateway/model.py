@@ -1,6 +1,7 @@
 """What the gateway knows of the model that it serves: how to write to it and how to read it."""
 
 import logging
+import random
 from dataclasses import dataclass
 
 from baton_core import checkpoint
@@ -46,6 +47,7 @@ class Model:
         self.eos_tokens = checkpoint.eos_tokens(folder, files)
         self._generation = GenerationConfig(folder, self.vocab_size)
         self.sampling_defaults = self._generation.sampling
+        self.seeds = random.Random(settings.random_seed)  # for requests that give none
         self.part_separator = family.part_separator
 
         has_control_tokens = self.tokenizer.control_tokens.keys() >= family.control_tokens

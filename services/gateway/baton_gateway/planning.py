@@ -123,7 +123,7 @@ class _Planner:
         fills_context = request.max_tokens is None or request.max_tokens > room
         sampling = self._sampling
         if "seed" not in request.sampling:  # callers repeat a prompt in order to sample it anew
-            sampling = replace(sampling, seed=secrets.randbits(64))
+            sampling = replace(sampling, seed=self._model.seeds.getrandbits(64))
         first = GenerationRequest(
             id=f"{prompt_id}-0",
             prompt=encoded.tokens,

@@ -56,6 +56,9 @@ class ReplySettings(Section):
         None,
         'More served names, with defaults, as JSON: {"deepseek-reasoner": {"thinking": true}}.',
     )
+    random_seed: int | None = setting(
+        None, "Seeds the seeds of requests that give none, so that the same series repeats."
+    )
     strict_model_name: bool = setting(False, "Refuse a request for a name that is not served.")
 
     @field_validator(*_JSON_FORMATS)

@@ -12,7 +12,9 @@ from baton_core.settings.tiers import GB
 from baton_core.shared_gpu import workers_on_gpu
 from baton_engine.cache.pools import pool_sizes
 from baton_engine.config.memory import MemoryBudget, machine_bytes
+from baton_engine.tiers.folder import bytes_on_disk
 from baton_engine.tiers.layout import PageShape, TierLayout
+from baton_engine.tiers.page_files import file_bytes
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,38 @@ class HostTierSize:
         scale = min(nbytes / self.nbytes, 1)
         counts = [max(int(count * scale), 1) for count in self.slot_counts]
         return replace(self, slot_counts=counts, tokens=int(self.tokens * scale))
+
+
+@dataclass(frozen=True)
+class TierCapacity:
+    """Of a whole worker, on machines with room for it."""
+
+    host_tier_tokens: int = 0
+    host_tier_bytes: int = 0  # on each node
+    disk_tier_tokens: int = 0
+
+    @classmethod
+    def of(cls, budget: MemoryBudget, pages: int) -> Self:
+        settings = budget.config.settings
+        if not (pages and settings.has_host_tier):
+            return cls()
+        size = HostTierSize.wanted(budget, pages)
+        layout = TierLayout.of(budget.config.layout, settings.nnodes)
+        tiers = layout.layout.dp_size // layout.replicas_per_tier
+        disk_tokens = 0
+        if settings.has_disk_tier:
+            disk_tokens = int(settings.hicache_storage_size * GB / _disk_token_bytes(budget, size))
+        return cls(size.tokens * tiers, size.nbytes * layout.node_size // size.sharers, disk_tokens)
+
+
+def _disk_token_bytes(budget: MemoryBudget, size: HostTierSize) -> float:
+    """What each further token of a long prefix takes. Windows count only if that is all."""
+    shapes = dict(zip(budget.groups, size.shapes, strict=True))
+    growing = {group: shape for group, shape in shapes.items() if group.window is None}
+    return sum(
+        bytes_on_disk(file_bytes(shape)) / group.page_tokens(budget.config.settings.page_size)
+        for group, shape in (growing or shapes).items()
+    )
 
 
 def local_host_tier(budget: MemoryBudget, pages: int, rank: int) -> HostTierSize:

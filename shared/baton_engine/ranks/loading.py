@@ -42,7 +42,7 @@ class _LoaderConfig(BaseModel):
 
 def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConfig, Ops]:
     """Check from config.json alone that the worker can run here, before any weight is fetched."""
-    _reading_threads(settings)
+    reading_threads(settings)
     local_ranks = settings.layout(role).ranks // settings.nnodes
     device = select_device(settings, local_ranks, rank % local_ranks)
     config = EngineConfig.read(locate(settings.model_path, weights=False), settings, role, device)
@@ -59,7 +59,7 @@ def preflight(settings: Settings, role: Role, rank: int = 0) -> tuple[EngineConf
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Refuses a checkpoint that lacks a tensor, or holds one too many, before any is loaded."""
-    reader = Reader(_reading_threads(config.settings), pins=config.device.type == "cuda")
+    reader = Reader(reading_threads(config.settings), pins=config.device.type == "cuda")
     checkpoint = Checkpoint(locate(config.settings.model_path, weights=True), reader)
     checkpoint.warnings = config.check(checkpoint)
     return checkpoint
@@ -110,7 +110,7 @@ def _open_tiers(budget: MemoryBudget, topology: Topology, cache: KVCache) -> Ran
     return RankTiers(budget.config.settings, topology, cache, counts)
 
 
-def _reading_threads(settings: Settings) -> int:
+def reading_threads(settings: Settings) -> int:
     try:
         loader = _LoaderConfig.model_validate_json(settings.model_loader_extra_config or "{}")
     except ValidationError as error:

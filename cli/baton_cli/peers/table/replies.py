@@ -218,11 +218,8 @@ TOPIC = Topic(
                 --return-aux-hidden-state-layer-ids+
             """,
         ),
-        Refused(
-            "sampling has no seed for the whole server; give each request a seed",
-            sglang="--random-seed=",
-            vllm="--seed=0",
-        ),
+        Same("The same.", sglang="--random-seed="),
+        Translated("--random-seed.", sets("random_seed"), vllm="--seed="),
         Refused(
             "every prompt is written by the server's one template; give it as --chat-template",
             sglang="""

@@ -41,7 +41,13 @@ class ControlRoutes:
         self._controls = Controls(gateway)
 
     def add_to(self, app: FastAPI) -> None:
-        def add(path: str, control: Control, *methods: str, for_all: bool = False) -> None:
+        def add(
+            path: str,
+            control: Control,
+            *methods: str,
+            body: type[Fields] | None = None,
+            for_all: bool = False,
+        ) -> None:
             async def serve(request: Request) -> Response:
                 with recorded(self._gateway, path, request) as context:
                     if not for_all:
@@ -49,17 +55,21 @@ class ControlRoutes:
                     return json_response(await control(request, context))
 
             for method in methods:
-                app.add_api_route(path, serve, methods=[method], summary=control.__doc__)
+                extra = _describe_body(body) if body and method == "POST" else None
+                summary = control.__doc__
+                app.add_api_route(
+                    path, serve, methods=[method], summary=summary, openapi_extra=extra
+                )
 
         add("/flush_cache", self._flush, *_GET_OR_POST)
         add("/reset_prefix_cache", self._reset, "POST")
         add("/clear_hicache_storage_backend", self._clear_disk, *_GET_OR_POST)
         add("/hicache/storage-backend/clear", self._clear_disk, "POST")
         add("/requests", self._list, "GET")
-        add("/abort_request", self._abort, "POST", for_all=True)
-        add("/abort_requests", self._abort, "POST", for_all=True)
+        add("/abort_request", self._abort, "POST", body=AbortBody, for_all=True)
+        add("/abort_requests", self._abort, "POST", body=AbortBody, for_all=True)
         add("/workers/{worker}", self._drain, "DELETE")
-        add("/start_profile", self._start_profile, *_GET_OR_POST)
+        add("/start_profile", self._start_profile, *_GET_OR_POST, body=ProfileBody)
         add("/stop_profile", self._stop_profile, *_GET_OR_POST)
 
     async def _flush(self, request: Request, context: RequestContext) -> Json:
@@ -112,3 +122,7 @@ class ControlRoutes:
             await self._gateway.uploads.read(request, upload)
             context.size = upload.size
             return await context.offload(kind.parse, upload.content() or b"{}")
+
+
+def _describe_body(body: type[Fields]) -> Json:
+    return {"requestBody": {"content": {"application/json": {"schema": body.model_json_schema()}}}}
