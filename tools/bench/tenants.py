@@ -33,7 +33,7 @@ async def _mesh(model: str, *flags: object) -> AsyncIterator[dict[str, list[Serv
     """For each key, a client of each gateway."""
     async with AsyncExitStack() as stack:
         keys = Path(stack.enter_context(TemporaryDirectory()), "keys.yaml")
-        keys.write_text(_KEYS)
+        await asyncio.to_thread(keys.write_text, _KEYS)
         limits = "--max-running-requests", _SLOTS, "--max-queued-requests", _SLOTS
         shared = model_path(model), "--api-keys-file", keys, *limits
         first, _ = await stack.enter_async_context(serving("serve", *shared, *flags, key="a"))
@@ -58,7 +58,8 @@ async def _flood(servers: list[Server], clients: int) -> AsyncIterator[_Tally]:
     async def send_for_ever(server: Server) -> None:
         while True:
             with suppress(Overloaded):
-                tally.tokens += len((await server.generate(_request())).token_ids)
+                reply = await server.generate(_request())
+                tally.tokens += reply.output_tokens
                 continue
             tally.refusals += 1
             await asyncio.sleep(0.5)
@@ -73,7 +74,7 @@ async def _flood(servers: list[Server], clients: int) -> AsyncIterator[_Tally]:
 
 
 def _request(new_tokens: int = 48) -> dict[str, object]:
-    return random_request(64, new_tokens) | {"return_token_ids": True}
+    return random_request(64, new_tokens)
 
 
 async def _first_token(servers: list[Server]) -> float:

@@ -9,11 +9,13 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
+from baton_core.generation import Caller
 from baton_engine.scheduling.sequence import Sequence
 
 # A running sequence counts for up to this many of the tokens that it has yet to be served.
 # Otherwise all the rows that fall free in one step would go to the same owner.
 _EXPECTED_TOKENS = 256
+_PATIENCE_TOKENS = 1024  # that an owner with a backlog falls behind before it may preempt
 _AGEING_CHECKS = 10  # in each ageing period
 
 
@@ -30,16 +32,19 @@ class QueueOrder:
         self._present = Counter[str]()  # each owner's sequences, waiting or active
 
     def arrive(self, sequence: Sequence) -> None:
-        """An owner saves up no credit while it is absent, and leaves no debt by a short absence."""
+        """Call it before the sequence joins the queue.
+
+        An owner saves up no credit while it has nothing waiting, and leaves no debt by going away.
+        """
+        waiting = {each.caller.owner for each in self._waiting}
+        served = self._served
+        uncontended = max((served[other] for other in self._present), default=0)
+        least = min((served[other] for other in waiting), default=uncontended)
+        for absent in served.keys() - self._present.keys():
+            if served[absent] <= least or not self._present:
+                del served[absent]
         owner = sequence.caller.owner
-        if not self._present[owner]:
-            least = min((self._served[other] for other in self._present), default=0)
-            self._served = {
-                other: served
-                for other, served in self._served.items()
-                if self._present and (other in self._present or served > least)
-            }
-            self._served.setdefault(owner, least)
+        served[owner] = max(served.get(owner, 0), least)
         self._present[owner] += 1
 
     def leave(self, sequence: Sequence) -> None:
@@ -80,8 +85,14 @@ class QueueOrder:
         for sequence in chain(computing, admissible):
             lines.setdefault(_rank(sequence), deque()).append(sequence)
         standings = self._standings()
+        seniority = {owner: place for place, owner in enumerate(self._present)}
+
+        def turn(rank: _Rank) -> tuple[bool, int, float, int, int]:
+            is_promoted, level, owner, priority = rank
+            return not is_promoted, -level, standings[owner], seniority[owner], -priority
+
         while lines:
-            rank = min(lines, key=lambda each: _turn(lines[each][0], standings))
+            rank = min(lines, key=turn)
             sequence = lines[rank].popleft()
             runs = may_run(sequence)
             if not (runs and lines[rank]):
@@ -106,11 +117,16 @@ class QueueOrder:
         held = Counter(each.caller.owner for each in self._active)
         standings = self._standings() if len(self._present) > 1 else {}
 
+        callers = {each.caller.owner: each.caller for each in self._active}
+        debtors = {
+            owner
+            for owner, caller in callers.items()
+            if self._is_owed_row(sequence, caller, held, standings)
+        }
+
         def gives_way(other: Sequence) -> bool:
-            if _has_priority(sequence, other):
-                return True
             is_equal = other.caller.level == sequence.caller.level
-            return is_equal and self._is_owed_row(sequence, other, held, standings)
+            return _has_priority(sequence, other) or (is_equal and other.caller.owner in debtors)
 
         candidates = [other for other in self._active if not other.is_promoted and gives_way(other)]
         return max(reversed(candidates), key=lambda other: _exposure(other, held), default=None)
@@ -122,18 +138,22 @@ class QueueOrder:
             self._active.sort(key=lambda sequence: _exposure(sequence, held))
 
     def _is_owed_row(
-        self, sequence: Sequence, other: Sequence, held: Counter[str], standings: dict[str, float]
+        self, sequence: Sequence, theirs: Caller, held: Counter[str], standings: dict[str, float]
     ) -> bool:
         """Only a sequence that has never run may claim one, or two would take turns for ever."""
         own = sequence.caller
-        theirs = other.caller
         if sequence.admissions or own.owner == theirs.owner:
             return False
-        if standings[own.owner] > standings[theirs.owner]:
+        weights = {each.caller.owner: each.caller.weight for each in self._active}
+        share = own.weight / sum((weights | {own.owner: own.weight}).values())
+        has_backlog = self._present[own.owner] > max(share * len(self._active), 1)
+        tokens_behind = (standings[theirs.owner] - standings[own.owner]) * theirs.weight
+        if tokens_behind < (_PATIENCE_TOKENS if has_backlog else 0):
             return False
         if held[own.owner]:
             return (held[own.owner] + 1) / own.weight <= (held[theirs.owner] - 1) / theirs.weight
-        return self._present[own.owner] / own.weight < self._present[theirs.owner] / theirs.weight
+        own_demand = self._present[own.owner] / own.weight
+        return has_backlog or own_demand < self._present[theirs.owner] / theirs.weight
 
     def _standings(self) -> dict[str, float]:
         standings = {owner: self._served[owner] for owner in self._present}
@@ -150,12 +170,6 @@ _Rank = tuple[bool, int, str, int]  # sequences of one rank keep their order of 
 def _rank(sequence: Sequence) -> _Rank:
     caller = sequence.caller
     return sequence.is_promoted, caller.level, caller.owner, caller.priority
-
-
-def _turn(sequence: Sequence, standings: dict[str, float]) -> tuple[bool, int, float, str, int]:
-    caller = sequence.caller
-    standing = standings[caller.owner]
-    return not sequence.is_promoted, -caller.level, standing, caller.owner, -caller.priority
 
 
 def _exposure(sequence: Sequence, held: Counter[str]) -> tuple[bool, int, float, str, int]:

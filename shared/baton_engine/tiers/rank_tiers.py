@@ -2,19 +2,25 @@
 
 from concurrent.futures import Future
 
+import torch
+
 from baton_core.folders import cache_folder
 from baton_core.settings import Settings
 from baton_core.settings.tiers import GB
 from baton_engine.cache.storage import KVCache
+from baton_engine.distributed.devices import CPU
 from baton_engine.distributed.topology import Topology
 from baton_engine.scheduling.plan import RankReport, StepPlan
 from baton_engine.tiers.copier import HostCopier
 from baton_engine.tiers.disk import DiskWorker
 from baton_engine.tiers.disk_jobs import DiskResult
 from baton_engine.tiers.folder import PageFolder
-from baton_engine.tiers.host_memory import map_slots
+from baton_engine.tiers.host_memory import Slots, map_slots
 from baton_engine.tiers.layout import TierLayout
+from baton_engine.tiers.limits import slice_pages
 from baton_engine.tiers.staging import GroupSlots
+
+_TOUCHED_BYTES = 256 << 20
 
 
 class RankTiers:
@@ -48,6 +54,7 @@ class RankTiers:
             root = settings.hicache_storage_dir or cache_folder("kv")
             folder = PageFolder(root.expanduser(), int(settings.hicache_storage_size * GB))
             self.disk = DiskWorker(folder, shapes, self.slots, cache.page_size)
+            _touch_first_pages(cache, self.slots)
 
     def begin_step(self, plan: StepPlan) -> None:
         self.copier.begin_step(plan.replicas[self._replica], computes=plan.computes)
@@ -63,3 +70,19 @@ class RankTiers:
         done = [job for job in self._disk_jobs if job.done()]
         report.disk_results = [job.result() for job in done]
         self._disk_jobs = [job for job in self._disk_jobs if job not in done]
+
+
+def _touch_first_pages(cache: KVCache, slots: list[Slots]) -> None:
+    """A worker that starts warm would spend most of its first restore on page faults."""
+    budget = _TOUCHED_BYTES // len(slots)
+    for (group, shard), own, size in zip(
+        cache.groups.items(), slots, cache.page_bytes, strict=True
+    ):
+        own[: budget // own[0].nbytes] = 0
+        if cache.ops.device == CPU:
+            pages = range(min(budget // size, cache.pool_sizes[group]))
+            count = slice_pages(size)
+            zeros = torch.zeros(min(count, len(pages)) * size, dtype=torch.uint8)
+            for first in pages[::count]:
+                some = list(pages[first : first + count])
+                cache.write_pages(some, shard, zeros[: len(some) * size])
