@@ -44,7 +44,8 @@ def pages_listed_after_reuse():
     """A cached page is given to the next request, and stays under its old key."""
 
     def take(pool):
-        return pool._evictable.popitem()[0] if pool._evictable else pool._blank.pop()
+        cached = pool._in_sessions or pool._evictable
+        return cached.popitem()[0] if cached else pool._blank.pop()
 
     return patch.object(PagePool, "take_free_page", take)
 

@@ -16,6 +16,7 @@ from tests.cli import faults
 from tests.cli.foreign import error
 from tests.support.checkpoints import RECALL, write_v32
 from tests.support.served import baton, served
+from tests.support.tiers import HOST, disk
 from tools.random_checkpoint import COMMON
 
 YARN = COMMON["rope_scaling"]
@@ -61,14 +62,27 @@ def blamed(ran):
     return {each["check"]: each["part"] for each in ran.json["findings"] if each["part"]}
 
 
-def test_the_trained_model_passes_with_cp_mtp_and_fp8(trained):
-    ran = verify(trained, "--json")
+def test_the_trained_model_passes_with_cp_mtp_fp8_and_both_tiers(tmp_path):
+    with served(RECALL, **TRAINED | disk(tmp_path)) as mesh:
+        ran = verify(mesh, "--json")
     assert ran.status == 0 and statuses(ran) == dict.fromkeys(CHECKS, "ok")
     found = {finding["check"]: finding for finding in ran.json["findings"]}
     assert found["speculation"]["figures"]["acceptance_length"] > 2
     assert {"15", "18", "31", "34"} < found["hand-off"]["gaps"].keys()  # a page, and index_topk
+    figures = found["cache tiers"]["figures"]
+    assert figures["disk_acceptance"] == figures["disk_cold_acceptance"] > 1
     [unchecked] = ran.json["not_checked"]
     assert "--reference" in unchecked
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("indexer", "the pages that a cache tier restores"), ("layers.2.", "the draft layer's cache")],
+)
+def test_a_buffer_that_a_tier_does_not_restore_is_named(name, part):
+    with served(RECALL, prefill_workers=0, **TRAINED | HOST) as mesh, faults.not_handed_over(name):
+        ran = verify(mesh, "--json", only=["cache tiers"])
+    assert part in blamed(ran)["cache tiers"]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +162,10 @@ def test_what_could_not_be_checked_is_said(untrained):
     with served(untrained, prefill_workers=0, disable_radix_cache=True) as mesh:
         ran = verify(mesh, "--max-length", 16)
     assert ran.status == 0 and ran.out.endswith("No fault was found.\n")
-    assert "prefill worker, hand-off, chunks, speculation, draft cache and prefix cache." in ran.out
+    assert (
+        "prefill worker, hand-off, chunks, speculation, draft cache, prefix cache and cache tiers."
+        in ran.out
+    )
     assert "prompts past index_topk (24); raise --max-length" in ran.out
 
 

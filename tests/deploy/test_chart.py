@@ -160,3 +160,20 @@ def test_only_the_mesh_is_admitted_to_workers_and_brokers():
     )
     assert guarded == {"prefill", "decode", "nats", "redis"}
     assert admitted == {"gateway", "prefill", "decode"}
+
+
+def test_a_cache_volume_goes_to_the_workers_and_a_keys_file_to_the_gateway():
+    volume = "kvCache.volume.persistentVolumeClaim.claimName=kv"
+    pods = workloads(render("--set", f"{volume},auth.keysSecret=tenants"))
+    for role in "gateway", "prefill", "decode":
+        spec, env = pods[role]["spec"], variables(pods[role])
+        mounts = {each["name"]: each["mountPath"] for each in spec["containers"][0]["volumeMounts"]}
+        volumes = {each.pop("name"): each for each in spec["volumes"]}
+        assert mounts.keys() == volumes.keys()
+        if role == "gateway":
+            assert env["BATON_API_KEYS_FILE"] == f"{mounts['keys']}/keys.yaml"
+            assert "kv-cache" not in mounts and "BATON_ADMIN_API_KEY" in env
+        else:
+            assert volumes["kv-cache"] == {"persistentVolumeClaim": {"claimName": "kv"}}
+            assert env["BATON_HICACHE_STORAGE_DIR"] == mounts["kv-cache"]
+            assert env["BATON_HICACHE_STORAGE_BACKEND"] == "file" and "keys" not in mounts

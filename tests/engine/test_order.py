@@ -85,12 +85,12 @@ def test_a_light_owner_starts_at_once_behind_long_requests(rows, overlaps):
 
 def test_an_owner_with_a_backlog_takes_its_share_from_requests_that_never_end():
     bench = Bench(2000, max_running=4, prefix_cache=False)
-    for caller in HEAVY, LIGHT:
-        for _ in range(8):
-            add(bench, caller, output=700)
-        for _ in range(300):
-            bench.step()
-    assert Counter(each.caller for each in bench.scheduler.active) == {HEAVY: 2, LIGHT: 2}
+    first = [add(bench, HEAVY, output=1000) for _ in range(8)]
+    steps_until(bench, lambda: len(bench.scheduler.active) == 4)
+    for _ in range(8):
+        add(bench, LIGHT, output=1000)
+    steps_until(bench, lambda: sum(each.caller is LIGHT for each in bench.scheduler.active) == 2)
+    assert bench.stats.preemptions == 2 and not any(each.finish_reason for each in first)
 
 
 def test_an_owner_saves_up_no_credit_while_it_asks_for_little():

@@ -390,3 +390,14 @@ async def test_before_two_gateways_it_adds_their_figures(page, worker):
         await expect(figure(page, "Cache hits")).to_have_text("20%")
         async with running(endless_reply(first, worker)), running(endless_reply(second, worker)):
             await expect(page.locator("#gateway")).to_contain_text("In flight2")
+
+
+async def test_each_tier_shows_its_size_and_its_hits(page, worker):
+    worker.status.tier_capacity_bytes.update(device=10**9, host=4 * 10**9)
+    worker.status.tier_used_bytes.update(device=0, host=2 * 10**9)
+    worker.status.tier_hit_tokens.update(device=0, host=512)
+    async with gateway(worker) as http:
+        await page.goto(url_of(http))
+        card = page.locator("#worker-decode-0")
+        await expect(card).to_contain_text(re.compile(r"Host tier2.* of 4.*; 512 tokens hit"))
+        await expect(card).not_to_contain_text("Disk tier")

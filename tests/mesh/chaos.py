@@ -5,17 +5,23 @@ Run as a module, this is the long version: `python -m tests.mesh.chaos [REQUESTS
 
 import asyncio
 import json
+import os
 import random
+import shutil
 import signal
 import sys
 import time
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from tests.mesh.cluster import Cluster
+import pytest
+
+from baton_core.tasks import first_of
+from tests.mesh.cluster import ADMIN_KEY, Cluster
 from tests.support.checkpoints import RECALL, random_prompt
 from tests.support.mesh import followers
+from tests.support.tiers import bytes_in, page_files, small_disk
 from tests.support.waiting import eventually
 from tools.recall_model.task import draw_case
 
@@ -33,6 +39,7 @@ WORKERS = [
 ]
 WORDS = {"type": "array", "items": {"enum": ["OWL", "FOX", "ELK", 7, 42]}, "minItems": 12}
 SCHEMA = {"type": "object", "properties": {"words": WORDS}, "required": ["words"]}
+DISK_BYTES = 12_000_000  # less than the prompts take, so that files are evicted
 UNDISTURBED = {"prefix_cache": False, "handoff": False}
 
 
@@ -114,12 +121,13 @@ async def read(cluster, job, switches, tally):
 class Chaos:
     """Each fault waits until its victim is at work, and ends by starting the replacement."""
 
-    def __init__(self, cluster, rng):
-        self.cluster, self.rng = cluster, rng
+    def __init__(self, cluster, rng, folder=None):
+        self.cluster, self.rng, self.folder = cluster, rng, folder
         self.prefill, self.wide, narrow = cluster.workers
         self.decoders = [self.wide, narrow]
         self.traffic = []
         self.tally = Counter()
+        self.disk_errors = {}
 
     async def kill_decode(self):
         await self._end(await self._generating(*self.decoders), signal.SIGKILL)
@@ -169,6 +177,59 @@ class Chaos:
         await self._generating(*self.decoders)
         for task in self.traffic[::2]:
             task.cancel()
+
+    async def kill_during_write(self):
+        """It is stopped again and again, until it has a page's file open for writing."""
+        worker = self.rng.choice(self.cluster.workers)
+        for _ in range(20_000):
+            worker.process.suspend()
+            if any(f.path.endswith(".kv") and f.mode != "r" for f in worker.process.open_files()):
+                self.tally["kills during a write"] += 1
+                break
+            worker.process.resume()
+            if all(task.done() for task in self.traffic):
+                break
+            await asyncio.sleep(0.001)
+        await self._end(worker, signal.SIGKILL)
+
+    async def flip_bytes(self):
+        """Each worker then has to go to the disk for what it had in memory."""
+        await self._generating(*self.decoders)
+        for path in (*page_files(self.folder)[::2], self.folder / "kv-v1" / "usage"):
+            with suppress(FileNotFoundError), path.open("r+b") as file:
+                place = self.rng.randrange(max(path.stat().st_size, 1))
+                byte = os.pread(file.fileno(), 1, place) or b"0"
+                os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), place)
+        await self._forget_all_but_disk()
+
+    async def fill_disk(self):
+        filler = self.folder.parent / "filler"
+        with pytest.raises(OSError, match="No space left"), filler.open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+        await self._forget_all_but_disk()
+        await asyncio.wait(self.traffic)
+        filler.unlink()
+
+    async def remove_folder(self):
+        await self._generating(*self.decoders)
+        shutil.rmtree(self.folder, ignore_errors=True)  # the workers go on writing
+        await self._forget_all_but_disk()
+
+    async def _forget_all_but_disk(self):
+        url = f"{self.cluster.url()}/flush_cache?tier=device&tier=host"
+        headers = {"authorization": f"Bearer {ADMIN_KEY}"}
+        (await self.cluster.http.post(url, headers=headers)).raise_for_status()
+
+    async def watch_disk(self):
+        while True:
+            used = await asyncio.to_thread(bytes_in, self.folder)
+            self.tally["most bytes on disk"] = max(self.tally["most bytes on disk"], used)
+            assert used <= 1.05 * DISK_BYTES
+            for status in (await self.cluster.statuses()).values():
+                self.disk_errors[status["id"]] = status["disk_errors"]
+            self.tally["disk errors"] = sum(self.disk_errors.values())
+            await asyncio.sleep(0.5)
 
     async def _end(self, service, how):
         service.process.send_signal(how)
@@ -240,18 +301,30 @@ FAULTS = [
     *(Chaos.freeze_prefill, Chaos.restart_nats, Chaos.restart_redis, Chaos.cancel_many),
     *(Chaos.drain_decode, Chaos.drain_prefill, Chaos.drain_gateway),
 ]
+DISK_FAULTS = [Chaos.kill_during_write, Chaos.flip_bytes, Chaos.fill_disk, Chaos.remove_folder]
 
 
-async def run(requests, faults, seed, model=RECALL, flags=EAGLE, draw=draw_job):
+async def run_with_tiers(requests, faults, seed, model=RECALL, flags=EAGLE, draw=draw_job):
+    """All the workers share a folder, on a file system of its own that can be filled."""
+    with small_disk(2 * DISK_BYTES) as disk:
+        tiers = "--hicache-storage-backend", "file", "--hicache-storage-dir", disk / "kv"
+        tiers += "--hicache-storage-size", DISK_BYTES / 1e9
+        return await run(requests, faults, seed, model, (*flags, *tiers), draw, disk / "kv")
+
+
+async def run(requests, faults, seed, model=RECALL, flags=EAGLE, draw=draw_job, folder=None):
     """Raises if any reply fails or differs, or a page leaks. Returns counts of what happened."""
     rng = random.Random(seed)
     jobs = [draw(rng) for _ in range(requests)]
     async with Cluster(model, *FLAGS, *flags, workers=WORKERS, gateways=2) as cluster:
-        chaos = Chaos(cluster, rng)
-        for number, fault in enumerate(faults):
-            print(f"{time.strftime('%T')} {number + 1}: {fault.__name__}", file=sys.stderr)
-            await chaos.strike(fault, jobs[number :: len(faults)])
+        chaos = Chaos(cluster, rng, folder)
 
+        async def strike_all():
+            for number, fault in enumerate(faults):
+                print(f"{time.strftime('%T')} {number + 1}: {fault.__name__}", file=sys.stderr)
+                await chaos.strike(fault, jobs[number :: len(faults)])
+
+        await first_of(strike_all(), *([chaos.watch_disk()] if folder else []))
         room = asyncio.Semaphore(16)
 
         async def compare(job):
@@ -266,6 +339,6 @@ async def run(requests, faults, seed, model=RECALL, flags=EAGLE, draw=draw_job):
 
 if __name__ == "__main__":
     requests, count, seed = map(int, sys.argv[1:] or (2000, 50, 0))
-    faults = (FAULTS * count)[:count]
+    faults = ((FAULTS + DISK_FAULTS) * count)[:count]
     random.Random(seed).shuffle(faults)
-    print(json.dumps(asyncio.run(run(requests, faults, seed))), file=sys.stderr)
+    print(json.dumps(asyncio.run(run_with_tiers(requests, faults, seed))), file=sys.stderr)

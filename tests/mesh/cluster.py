@@ -14,6 +14,7 @@ from tests.support.mesh import Command
 from tests.support.waiting import eventually
 
 KEY = "chaos-key"
+ADMIN_KEY = "chaos-admin-key"
 
 
 class Service:
@@ -45,7 +46,7 @@ class Cluster:
         model, flags, workers, gateways = self._plan
         self._stack = stack = ExitStack()
         self.nats, self.redis = map(stack.enter_context, (nats_broker(), redis_broker()))
-        flags = model, *flags, "--api-key", KEY
+        flags = model, *flags, "--api-key", KEY, "--admin-api-key", ADMIN_KEY
         flags += "--nats-url", self.nats.url, "--redis-url", self.redis.url
         self.gateways = [Service(stack, "gateway", *flags) for _ in range(gateways)]
         self.workers = [Service(stack, role, *flags, *own) for role, *own in workers]

@@ -13,9 +13,10 @@ from baton_gateway.routing import discovery
 from baton_gateway.routing.discovery import discover
 from baton_gateway.routing.worker_state import WorkerState
 from tests.gateway.harness import gateway
-from tests.mesh.local import started
+from tests.mesh.local import loaded, started
+from tests.support.tiers import HOST, disk
 from tests.support.waiting import eventually
-from tests.support.workers import Pair, generation
+from tests.support.workers import Pair, generation, running
 
 DP2 = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
 
@@ -115,3 +116,40 @@ async def test_a_lost_event_is_made_good_by_one_snapshot(nats_url, monkeypatch, 
         await eventually(lambda: knows(prompts[2]))
         assert len(snapshots) == 1
     await seen.close()
+
+
+async def turn(http, prompt, **body):
+    body = {"prompt": prompt, "max_tokens": 1, "ignore_eos": True, "return_token_ids": True} | body
+    reply = await http.post("/v1/completions", json=body | {"baton": {}})
+    await asyncio.sleep(0.3)  # for its cache events
+    return reply.json()["choices"][0]
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+async def test_a_salted_prompt_returns_to_the_worker_whose_tier_has_it(tier, tmp_path):
+    flags = [HOST if tier == "host" else disk(tmp_path / name) for name in "abc"]
+    prompts = [[seed] * 200 for seed in range(10, 14)]
+    async with running(*(loaded("decode", **each) for each in flags)) as workers:
+        async with gateway(*workers) as http:
+            first = await asyncio.gather(*(turn(http, each, cache_salt="s") for each in prompts))
+            await http.post("/flush_cache?tier=device" + ("&tier=host" if tier == "disk" else ""))
+        async with gateway(*workers) as http:  # which has to ask for what they hold
+            await asyncio.sleep(0.3)
+            for prompt, before in zip(prompts, first, strict=True):
+                after = (await turn(http, prompt, cache_salt="s"))["baton"]
+                assert (after["worker"], after[f"{tier}_tokens"]) == (
+                    before["baton"]["worker"],
+                    196,
+                )
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+async def test_a_prefill_worker_does_not_compute_what_decode_generated(tier, tmp_path):
+    """It reads those pages from a shared disk. Without one, decode computes the new tokens."""
+    flags = HOST if tier == "host" else disk(tmp_path)
+    async with started("prefill", "decode", **flags) as workers, gateway(*workers) as http:
+        prompt = list(range(10, 50))
+        prompt += (await turn(http, prompt, max_tokens=81))["token_ids"]
+        await turn(http, [*prompt, *range(50, 70)])
+        computed = [worker.status.computed_tokens for worker in workers]
+    assert computed == ([39, 20] if tier == "host" else [39 + 20, 0])

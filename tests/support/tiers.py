@@ -1,5 +1,13 @@
 """Flags for cache tiers, and ways to empty the faster ones."""
 
+import os
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
 from baton_proto.v1.control_pb2 import FlushRequest
 from baton_proto.v1.control_pb2_grpc import ControlStub
 from tests.support.waiting import eventually
@@ -11,6 +19,18 @@ def disk(folder, **flags):
     return {"hicache_storage_backend": "file", "hicache_storage_dir": folder} | flags
 
 
+@contextmanager
+def small_disk(size):
+    """A file system in a mount namespace of its own, which vanishes with the process that has it."""
+    with TemporaryDirectory() as folder:
+        script = 'mount -t tmpfs -o size="$1" none "$2" && echo && exec cat'
+        command = ["unshare", "--mount", "sh", "-c", script, "sh", str(size), folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+            if not holder.stdout.readline():
+                pytest.skip("cannot mount a file system in a namespace")
+            yield Path(f"/proc/{holder.pid}/root{folder}")
+
+
 def page_files(folder):
     return sorted(folder.glob("*/*.kv"))
 
@@ -18,12 +38,11 @@ def page_files(folder):
 def bytes_in(folder):
     """As `du` counts them, or by their sizes if those are more, while files come and go."""
     total = 0
-    for path in (folder, *folder.rglob("*")):
-        try:
-            stat = path.stat()
-        except FileNotFoundError:
-            continue
-        total += max(stat.st_size, stat.st_blocks * 512)
+    for parent, _, names in os.walk(folder):
+        for name in (".", *names):
+            with suppress(FileNotFoundError):
+                stat = Path(parent, name).stat()
+                total += max(stat.st_size, stat.st_blocks * 512)
     return total
 
 

@@ -112,10 +112,11 @@ class Probe:
         /,
         *,
         echo: bool = False,
+        pinned: bool = True,
         **path: bool | str,
     ) -> Trace:
         body = {"prompt": prompt, "max_tokens": new_tokens, "logprobs": TOP_LOGPROBS, "echo": echo}
-        reply = await self.ask(body | (fields or {}), pinned=True, **path)
+        reply = await self.ask(body | (fields or {}), pinned=pinned, **path)
         start = len(prompt) if echo else 0
         # A server that ignores `echo` may still give more entries than a short prompt has.
         if len(reply.positions) <= (max(start, reply.length) if echo else 0):

@@ -87,7 +87,7 @@ class Tiers:
         scheduler = self._schedulers[sequence.dp_rank]
         sequence.kv_sources.insert(0, shared.source)
         if evict_to:
-            _evict(scheduler.keys_to_match(sequence), scheduler, shared, evict_to)
+            _evict(sequence, scheduler, shared, evict_to)
         if shared.prefetcher:
             shared.prefetcher.start(sequence, scheduler)
 
@@ -183,8 +183,10 @@ class Tiers:
         ]
 
 
-def _evict(keys: list[bytes], scheduler: Scheduler, shared: _SharedTiers, tier: Tier) -> None:
+def _evict(sequence: Sequence, scheduler: Scheduler, shared: _SharedTiers, tier: Tier) -> None:
     """Only what that tier has leaves the faster ones."""
+    keys: list[bytes] = []
+    scheduler.kv.extend_keys(keys, sequence.tokens, sequence.caller.cache_salt)
     index = shared.index
     pools = scheduler.kv.pools
     if tier == "host":

@@ -10,8 +10,8 @@ from baton_cli.verify.probe import NEW_TOKENS, Probe
 from baton_cli.verify.traces import Gap, Trace, gap_between
 from baton_cli.verify.trials import run_cases
 
-_TRIES = 20  # a page takes a moment to reach a tier
-_RETRY_SECONDS = 0.1
+_TRIES = 5  # a page takes a moment to reach a tier
+_RETRY_SECONDS = 0.05
 
 
 class _NotRestoredError(Exception):
@@ -56,12 +56,13 @@ async def _compare_drafts(probe: Probe, tier: str, finding: Finding) -> None:
 async def _restored(
     probe: Probe, tier: str, prompt: list[int], new_tokens: int, fields: Json, **path: bool
 ) -> Trace:
-    for _ in range(_TRIES):
+    for attempt in range(_TRIES):
         await probe.trace(prompt, 1, prefix_cache=True)
-        await asyncio.sleep(_RETRY_SECONDS)
-        warm = await probe.trace(
-            prompt, new_tokens, fields, prefix_cache=True, evict_to=tier, **path
-        )
+        await asyncio.sleep(_RETRY_SECONDS * 3**attempt)
+        await probe.trace(prompt, 1, evict_to=tier)
+        # This overwrites the freed pages, which would still hold what a restore fails to write.
+        await probe.trace(prompt[::-1], 1)
+        warm = await probe.trace(prompt, new_tokens, fields, prefix_cache=True, **path)
         if warm.route[f"{tier}_tokens"] > len(prompt) // 2:
             return warm
     raise _NotRestoredError(tier)
