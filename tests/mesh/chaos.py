@@ -9,11 +9,13 @@ import os
 import random
 import shutil
 import signal
+import stat
 import sys
 import time
 from collections import Counter
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -118,6 +120,15 @@ async def read(cluster, job, switches, tally):
     return told
 
 
+def is_writing_a_page(process):
+    """psutil leaves out the files of another mount namespace."""
+    with suppress(FileNotFoundError):
+        links = Path(f"/proc/{process.pid}/fd").iterdir()
+        pages = (link for link in links if link.readlink().suffix == ".kv")
+        return any(link.lstat().st_mode & stat.S_IWUSR for link in pages)
+    return False
+
+
 class Chaos:
     """Each fault waits until its victim is at work, and ends by starting the replacement."""
 
@@ -181,15 +192,14 @@ class Chaos:
     async def kill_during_write(self):
         """It is stopped again and again, until it has a page's file open for writing."""
         worker = self.rng.choice(self.cluster.workers)
-        for _ in range(20_000):
+        while not all(task.done() for task in self.traffic):
             worker.process.suspend()
-            if any(f.path.endswith(".kv") and f.mode != "r" for f in worker.process.open_files()):
+            await asyncio.sleep(0.001)
+            if is_writing_a_page(worker.process):
                 self.tally["kills during a write"] += 1
                 break
             worker.process.resume()
-            if all(task.done() for task in self.traffic):
-                break
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0.002)
         await self._end(worker, signal.SIGKILL)
 
     async def flip_bytes(self):

@@ -21,7 +21,7 @@ def disk(folder, **flags):
 
 @contextmanager
 def small_disk(size):
-    """A file system in a mount namespace of its own, which vanishes with the process that has it."""
+    """A file system in a mount namespace of its own, which vanishes with its one process."""
     with TemporaryDirectory() as folder:
         script = 'mount -t tmpfs -o size="$1" none "$2" && echo && exec cat'
         command = ["unshare", "--mount", "sh", "-c", script, "sh", str(size), folder]
