@@ -139,7 +139,7 @@ class Gateway:
     async def run(self, plan: RequestPlan, context: RequestContext) -> AsyncGenerator[Update]:
         """Each choice's last event is a `Finish`. Closing this early stops them all."""
         with self._pausing_on_refusal(context.tenant):
-            await self.limiter.take(context, _expected_tokens(plan))
+            await self.limiter.take(context, *_expected_tokens(plan))
         affinity = await self.sessions.placement_of(context)
         run_choice = partial(self._run_choice, plan, context)
         if plan.size == 1:
@@ -215,8 +215,7 @@ class Gateway:
         yield index, [*events, replace(finish, stats=stats)]
 
 
-def _expected_tokens(plan: RequestPlan) -> int:
-    return sum(
-        len(each.tokens) + plan.n * min(each.choices[0].max_tokens, _RESERVED_TOKENS)
-        for each in plan.prompts
-    )
+def _expected_tokens(plan: RequestPlan) -> tuple[int, int]:
+    """Of the prompts, and of the output."""
+    outputs = (min(each.choices[0].max_tokens, _RESERVED_TOKENS) for each in plan.prompts)
+    return sum(len(each.tokens) for each in plan.prompts), plan.n * sum(outputs)

@@ -25,6 +25,7 @@ _RETRY_SECONDS = 2.0  # for so long after Redis has failed, nobody waits for it
 @dataclass(slots=True)
 class _Lease:
     charged: int = 0  # tokens
+    prompt_tokens: int = 0
 
 
 class Limiter:
@@ -40,13 +41,15 @@ class Limiter:
     async def close(self) -> None:
         await self._background.close()
 
-    async def take(self, context: RequestContext, tokens: int = 0) -> None:
+    async def take(self, context: RequestContext, prompt: int = 0, output: int = 0) -> None:
         """Count the request as running, and charge it in advance. Raises `RateLimitError`."""
         tenant = context.tenant
         if not tenant.has_limits:
             return
         is_first = context not in self._leases
         lease = self._leases.setdefault(context, _Lease())  # a caller may leave while Redis answers
+        lease.prompt_tokens = prompt
+        tokens = prompt + output
         change = Change(held=(context.id,), tokens=tokens, may_refuse=True)
         reading = await asyncio.shield(self._background.start(self._take(tenant, change, lease)))
         context.reply_headers |= _headers(tenant, reading)
@@ -76,7 +79,7 @@ class Limiter:
 
     def _catch_up(self, context: RequestContext) -> int:
         lease = self._leases[context]
-        owed = max(_used(context) - lease.charged, 0)
+        owed = max(_used(context, lease) - lease.charged, 0)
         lease.charged += owed
         return owed
 
@@ -92,7 +95,7 @@ class Limiter:
 
     async def _settle(self, context: RequestContext, lease: _Lease) -> None:
         async with self._turns[context.tenant.id]:
-            change = Change(released=(context.id,), tokens=_used(context) - lease.charged)
+            change = Change(released=(context.id,), tokens=_used(context, lease) - lease.charged)
             await self._apply(context.tenant, change)
 
     async def _apply(self, tenant: Tenant, change: Change) -> Reading:
@@ -118,8 +121,9 @@ class Limiter:
         return reading
 
 
-def _used(context: RequestContext) -> int:
-    return context.usage.prompt_tokens + context.usage.output_tokens
+def _used(context: RequestContext, lease: _Lease) -> int:
+    """A prompt that a worker took counts even if its caller left before the first token."""
+    return lease.prompt_tokens * context.accepted.is_set() + context.usage.output_tokens
 
 
 def _seconds_until(tokens: int, tenant: Tenant, reading: Reading) -> int:
