@@ -128,7 +128,7 @@ def _fetch_model(settings: Settings, gpus: int) -> Path:
 async def _with_brokers(settings: Settings, gpus: int, stack: AsyncExitStack) -> Settings:
     private: dict[str, str | None] = {}
     notes = []
-    guarded = settings.secret is not None
+    guarded = bool(settings.secret or settings.api_keys_file)
     # A private server is on loopback, where workers on other nodes could not announce themselves.
     may_start = {"nats": not launchers_meet(assign_nodes(settings, gpus)), "redis": True}
     for scheme, name, without in [

@@ -1,6 +1,6 @@
 """gRPC servers and channels, configured the same way in every service."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import grpc
@@ -55,6 +55,10 @@ def cause_of(error: grpc.aio.AioRpcError) -> str:
 def metadata_of(context: Context) -> dict[str, str]:
     pairs = context.invocation_metadata() or ()
     return {name: value for name, value in pairs if isinstance(value, str)}
+
+
+def authorizations(metadata: Iterable[tuple[str, str | bytes]] | None) -> list[str | bytes]:
+    return [value for name, value in metadata or () if name == "authorization"]
 
 
 class RpcServer:
@@ -116,7 +120,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         call = handler_call_details
-        presented = [value for name, value in call.invocation_metadata if name == "authorization"]
+        presented = authorizations(call.invocation_metadata)
         has_secret = match_key(presented, self._secrets)
         if call.method == _HEALTH_CHECK or has_secret or self._is_allowed(presented):
             return await continuation(call)

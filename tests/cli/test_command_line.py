@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from baton_cli.flags import read_command_line
+from baton_cli.flags.arguments import split_words
 from baton_cli.flags.variables import variable_warnings
 from baton_core import __version__
 from baton_core.settings import Settings, flag
@@ -235,3 +237,16 @@ def test_the_gateways_command_needs_no_torch_and_prints_a_line_for_each_problem(
     )
     named = re.findall(r"^baton: error: ([\w-]+)", ran.stderr, re.M)
     assert (ran.returncode, named) == (1, ["-pp", "-q", "--tool-call-parser"]), ran.stderr
+
+
+def test_a_peers_key_in_a_variable_still_guards_the_server(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "root")
+
+    def read(*words):
+        return read_command_line("doctor", split_words(words))
+
+    line = read()
+    assert (line.settings.api_key, line.settings.admin_api_key) == ("theirs", "root")
+    assert "theirs" not in str(line.notices)
+    assert read("--api-key", "ours").settings.api_key == "ours"

@@ -1,5 +1,6 @@
 """Whatever happens to the disk costs speed, and nothing else."""
 
+import asyncio
 import errno
 import os
 import random
@@ -14,11 +15,11 @@ import pytest
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from baton_core.errors import StartupError
-from baton_core.generation import Switches
+from baton_core.generation import Caller, Switches
 from baton_engine.cache.groups import FULL
 from baton_engine.tiers import page_files as format_1
 from baton_engine.tiers.disk import DiskWorker
-from baton_engine.tiers.disk_jobs import FindPages, PageFile, ReadPages, WritePages
+from baton_engine.tiers.disk_jobs import PageFile, ReadPages, WritePages
 from baton_engine.tiers.folder import PageFolder
 from baton_engine.tiers.layout import PageShape
 from tests.support.checkpoints import random_prompt
@@ -132,10 +133,10 @@ async def test_a_disk_that_refuses_writes_is_still_read(warm, code, monkeypatch,
 
 
 async def test_a_stuck_disk_is_waited_for_once_and_used_again_when_it_recovers(warm, monkeypatch):
-    is_unstuck, size_of = threading.Event(), PageFolder.size_of
+    is_unstuck, stat_of = threading.Event(), PageFolder.stat
     with monkeypatch.context() as patch:
         patch.setattr("baton_engine.connector.prefetch.LEAST_PATIENCE_SECONDS", 0)
-        patch.setattr(PageFolder, "size_of", lambda *given: is_unstuck.wait() and size_of(*given))
+        patch.setattr(PageFolder, "stat", lambda *given: is_unstuck.wait() and stat_of(*given))
         try:
             assert await warm.check() == 0
             for seed in range(2, 5):
@@ -193,11 +194,36 @@ def test_writers_that_share_a_folder_keep_to_one_limit(tmp_path):
     assert bytes_in(tmp_path) <= 1.05 * limit / 2
 
 
-def test_a_sessions_files_outlast_newer_ones(tmp_path):
-    worker, _ = disk_worker(tmp_path, 200_000)
-    pages = [PageFile(0, bytes([number]), in_session=number == 0) for number in range(40)]
-    worker.submit(WritePages(pages)).result()
-    assert worker.submit(FindPages([b"\0", b"\1"], 0)).result().hit == 1
+async def test_a_sessions_files_outlast_newer_ones(granite, tmp_path):
+    flags = disk(tmp_path, hicache_storage_size=100 * 4224 / 1e9)
+    async with workers(granite, prefill_workers=0, **flags) as pair:
+        for seed in range(1, 6):
+            caller = Caller(in_session=seed == 1)
+            await pair.generate(generation(random_prompt(150, seed), 1, caller=caller))
+            await flush(pair, "device", "host")
+        for seed, cached in (1, 148), (2, 0):
+            reply = await pair.generate(generation(random_prompt(150, seed), 1))
+            assert reply.cached_tokens == cached
+
+
+async def test_requests_with_one_prefix_read_each_file_once(warm, monkeypatch):
+    names, read = [], format_1.read_page
+    monkeypatch.setattr(
+        format_1, "read_page", lambda *given: names.append(given[1]) or read(*given)
+    )
+    assert await asyncio.gather(*(warm.check() for _ in range(4))) == [148] * 4
+    assert len(names) == len(set(names)) == 148 // 4
+
+
+async def test_a_lack_of_descriptors_removes_no_file(warm, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PageFolder, "open", refuse)
+        assert await warm.check() == 0
+        await flush(warm, "device", "host")
+    assert await warm.check() == 148
 
 
 def test_a_file_of_version_1_opens(tmp_path):

@@ -192,3 +192,34 @@ def test_a_full_queue_takes_only_an_owner_below_its_share():
         Caller(owner="light", weight=3), [HEAVY] * 8 + [Caller("", "light", "", 3)] * 5, 8
     )
     assert not has_place(LIGHT, [Caller(owner=f"{i}") for i in range(16)], 8)
+
+
+def test_a_starved_backlog_at_another_level_gives_a_newcomer_no_credit():
+    bench, made, late = Bench(400, max_running=2), [], ranked(0, "late")
+    add(bench, ranked(-1, "starved"))
+    for callers in [HEAVY], [HEAVY, late]:
+        before = len(made)
+        for _ in range(300):
+            for caller in callers:
+                keep_backlog(bench, caller, 6, made)
+            bench.step()
+    owners = Counter(each.caller.owner for each in made[before:] if each.phase is Phase.DONE)
+    assert owners["heavy"] >= 0.7 * owners["late"]
+
+
+def test_an_owners_own_priorities_earn_it_no_precedence_over_others():
+    bench = Bench(400, max_running=2, ageing_seconds=1e-9)
+    add(bench, Caller(owner="heavy", priority=1, level=0), output=200)
+    backlog = [add(bench, HEAVY, output=200) for _ in range(4)]
+    steps_until(bench, lambda: backlog[0].has_output and backlog[-1].is_promoted)
+    light = add(bench, LIGHT, prompt=3)
+    assert steps_until(bench, lambda: light.has_output) == 1
+
+
+def test_a_fair_share_is_claimed_from_one_request_only():
+    bench = Bench(24)
+    running = [add(bench, HEAVY, prompt=9, output=6) for _ in range(4)]
+    steps_until(bench, lambda: running[-1].has_output)
+    add(bench, LIGHT, prompt=85, output=2)
+    bench.finish()
+    assert bench.stats.preemptions == 1

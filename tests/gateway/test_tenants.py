@@ -12,10 +12,12 @@ from baton_core.errors import StartupError
 from baton_core.network import LOOPBACK, free_port
 from baton_core.rpc import open_channel
 from baton_core.settings import Settings
+from baton_gateway.errors import OverloadedError
 from baton_gateway.store.records import RedisStore
 from baton_gateway.tenant import Tenant
 from baton_gateway.tenants.keys import Keys
 from baton_gateway.tenants.meters import Change, LocalMeter, RedisMeter
+from baton_gateway.uploads import Uploads
 from baton_proto.v1 import gateway_pb2, gateway_pb2_grpc
 from tests.gateway.harness import HELLO, gateway, running
 from tests.support.waiting import eventually
@@ -103,7 +105,7 @@ async def test_the_file_is_reloaded_and_a_faulty_one_changes_nothing(worker, key
         keys_file.write_text("keys: [{name: new, key: sk-secret")
         await eventually(lambda: "the keys stay as they were" in caplog.text)
         assert await status_is("sk-new", 200) and "sk-secret" not in caplog.text
-        keys_file.write_text("keys: []")
+        keys_file.write_text("keys:")
         await eventually(lambda: status_is("sk-new", 401))
 
 
@@ -248,6 +250,16 @@ async def test_a_key_that_fills_the_queue_shuts_no_other_out(worker):
         assert (await ask(http, "light")).status_code == 200
 
 
+async def test_one_keys_uploads_cost_another_no_refusal(monkeypatch):
+    monkeypatch.setattr("baton_gateway.limits.UPLOAD_BYTES", 8 << 20)
+    uploads = Uploads()
+    with uploads.open("heavy") as first, uploads.open("light") as light:
+        uploads.count_whole(7 << 20, first)
+        uploads.count_whole(2 << 20, light)
+        with uploads.open("heavy") as second, pytest.raises(OverloadedError):
+            uploads.count_whole(2 << 20, second)
+
+
 async def test_logs_and_metrics_name_the_tenant_and_never_its_key(worker, keys_file, caplog):
     caplog.set_level(logging.INFO, "baton_gateway")
     async with gateway(worker, api_keys_file=keys_file, api_key="plain", log_requests=True) as http:
@@ -273,6 +285,7 @@ async def test_grpc_takes_the_files_keys_and_their_limits(worker, keys_file):
 
         async def call(key):
             metadata = ("authorization", f"Bearer {key}"), ("x-request-id", "mine")
+            metadata += (("authorization", "a second value must not make it anonymous"),)
             stream = gateway_pb2_grpc.GatewayStub(channel).Generate(request, metadata=metadata)
             assert [response async for response in stream]
             return await stream.trailing_metadata()

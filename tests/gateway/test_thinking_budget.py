@@ -82,7 +82,17 @@ async def test_the_tag_lands_neither_in_a_character_nor_in_a_call(http, worker):
             assert call["function"]["arguments"] == '{"path": "final"}'
             kept = choice["token_ids"][: choice["token_ids"].index(CLOSE)]
             assert len(kept) <= budget
-            assert thought.startswith(TOKENIZER.decode(kept, skip_special_tokens=False))
+            text = TOKENIZER.decode(kept, skip_special_tokens=False)
+            assert thought.startswith(text) and text.count("<") == text.count(">")
+
+
+async def test_a_drafted_call_does_not_cost_the_reasoning_after_it(http, worker):
+    thought = f"so{dsml('a draft')}{THOUGHT}"
+    worker.script = thinks(thought)
+    budget = len(encode(thought)) - 2
+    choice, counted = await chat(http, thinking_token_budget=budget, tools=[READ_FILE])
+    assert choice["token_ids"].index(CLOSE) == counted == budget
+    assert "tool_calls" not in choice["message"]
 
 
 async def test_a_limit_or_a_stop_token_at_the_tag_ends_the_reply(http, worker):

@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from baton_proto.v1.control_pb2 import FlushRequest
+from baton_proto.v1.control_pb2 import RequestFilter
 from baton_proto.v1.control_pb2_grpc import ControlStub
 from tests.gateway.harness import frames, gateway
 from tests.mesh.local import started
@@ -72,10 +72,11 @@ async def test_no_control_serves_an_ordinary_key(keys):
                 )
                 assert reply.status_code == status, path
         experts = await http.post("/start_expert_distribution_record")
-        assert experts.status_code == (403 if keys is KEYS else 400)
-        flush = ControlStub(worker.channel).FlushCache
-        with pytest.raises(grpc.aio.AioRpcError, match=r"UNAUTHENTICATED|PERMISSION_DENIED"):
-            await flush(FlushRequest(tiers=["device"]), metadata=list(using("alice").items()))
+        assert experts.status_code == 403
+        stub = ControlStub(worker.channel)
+        for method in "FlushCache", "ListRequests", "Abort", "Drain", "StartProfile", "StopProfile":
+            with pytest.raises(grpc.aio.AioRpcError, match=r"UNAUTHENTICATED|PERMISSION_DENIED"):
+                await getattr(stub, method)(RequestFilter(), metadata=list(using("alice").items()))
 
 
 async def test_with_no_keys_the_controls_are_open_and_an_admin_key_alone_closes_them():

@@ -12,8 +12,9 @@ from baton_cli.gateway_flags import gateway_problems
 from baton_cli.peers.translation import Translation
 from baton_core.errors import StartupError
 from baton_core.layout import Role
-from baton_core.settings import Settings
+from baton_core.settings import Settings, flag
 
+_KEY_VARIABLES = {"VLLM_API_KEY": "api_key", "SGLANG_ADMIN_API_KEY": "admin_api_key"}
 _MODEL_FLAGS = ("--model", "--model-path")
 # The commands that start a gateway, or speak for one. doctor has a row of its own for this.
 _CHECK_GATEWAY = ("serve", "gateway", "plan")
@@ -49,6 +50,7 @@ def read_command_line(command: str, arguments: Arguments) -> CommandLine:
     if model is not None:
         line.values["model_path"] = model
     refusals = translate(line, flags)
+    _take_peers_keys(line)
     os.environ.update(line.environment)
     settings = validate(line, refusals)
     problems += refusals.values()
@@ -59,6 +61,15 @@ def read_command_line(command: str, arguments: Arguments) -> CommandLine:
     if problems or settings is None:
         raise CommandLineError(problems)
     return CommandLine(settings, line.role, line.notices, line.implied)
+
+
+def _take_peers_keys(line: Translation) -> None:
+    """A server that its peer would guard must not start open."""
+    for variable, name in _KEY_VARIABLES.items():
+        if (key := os.environ.get(variable)) and not line.given(name):
+            line.flag = variable
+            line.set(name, key)
+            line.note(f"is taken as {flag(name)}")
 
 
 def _model(arguments: Arguments, from_file: Arguments, problems: list[str]) -> str | None:

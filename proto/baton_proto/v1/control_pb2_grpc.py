@@ -27,8 +27,8 @@ if _version_not_supported:
 
 class ControlStub:
     """An operator's controls over one worker. A gateway calls them on every worker of its mesh.
-    If the mesh's secret is also an ordinary API key, only `ListRequests` and `Abort` are served,
-    and the others answer PERMISSION_DENIED.
+    A worker that has API keys but no secret beyond them serves only an `Abort` that names an owner,
+    and answers the rest with PERMISSION_DENIED.
     """
 
     def __init__(self, channel):
@@ -71,8 +71,8 @@ class ControlStub:
 
 class ControlServicer:
     """An operator's controls over one worker. A gateway calls them on every worker of its mesh.
-    If the mesh's secret is also an ordinary API key, only `ListRequests` and `Abort` are served,
-    and the others answer PERMISSION_DENIED.
+    A worker that has API keys but no secret beyond them serves only an `Abort` that names an owner,
+    and answers the rest with PERMISSION_DENIED.
     """
 
     def FlushCache(self, request, context):
@@ -158,8 +158,8 @@ def add_ControlServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Control:
     """An operator's controls over one worker. A gateway calls them on every worker of its mesh.
-    If the mesh's secret is also an ordinary API key, only `ListRequests` and `Abort` are served,
-    and the others answer PERMISSION_DENIED.
+    A worker that has API keys but no secret beyond them serves only an `Abort` that names an owner,
+    and answers the rest with PERMISSION_DENIED.
     """
 
     @staticmethod

@@ -28,8 +28,8 @@ GRPC_VERSION: str
 
 class ControlStub:
     """An operator's controls over one worker. A gateway calls them on every worker of its mesh.
-    If the mesh's secret is also an ordinary API key, only `ListRequests` and `Abort` are served,
-    and the others answer PERMISSION_DENIED.
+    A worker that has API keys but no secret beyond them serves only an `Abort` that names an owner,
+    and answers the rest with PERMISSION_DENIED.
     """
 
     @_typing.overload
@@ -50,8 +50,8 @@ class ControlStub:
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
     """An operator's controls over one worker. A gateway calls them on every worker of its mesh.
-    If the mesh's secret is also an ordinary API key, only `ListRequests` and `Abort` are served,
-    and the others answer PERMISSION_DENIED.
+    A worker that has API keys but no secret beyond them serves only an `Abort` that names an owner,
+    and answers the rest with PERMISSION_DENIED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -68,8 +68,8 @@ class ControlAsyncStub(ControlStub):
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     """An operator's controls over one worker. A gateway calls them on every worker of its mesh.
-    If the mesh's secret is also an ordinary API key, only `ListRequests` and `Abort` are served,
-    and the others answer PERMISSION_DENIED.
+    A worker that has API keys but no secret beyond them serves only an `Abort` that names an owner,
+    and answers the rest with PERMISSION_DENIED.
     """
 
     @_abc_1.abstractmethod

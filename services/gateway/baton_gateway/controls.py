@@ -1,7 +1,8 @@
 """Passes an operator's controls to every worker of the mesh."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,15 +27,16 @@ from baton_proto.v1.control_pb2 import (
 from baton_proto.v1.control_pb2_grpc import ControlStub
 
 Json = dict[str, Any]
+_Failure = tuple[grpc.StatusCode, str]
 
 _QUICK_SECONDS = 5  # for a call that does not wait for a step
-_REPLY_PREFIXES = ("chatcmpl-", "cmpl-", "msg_", "resp_")
+_REPLY_PREFIX = re.compile(r"^(chatcmpl-|cmpl-|msg_)")
 
 
 @dataclass
 class _Answers:
     replies: dict[str, Any] = field(default_factory=dict)  # by worker
-    failures: dict[str, tuple[grpc.StatusCode, str]] = field(default_factory=dict)
+    failures: dict[str, _Failure] = field(default_factory=dict)
 
     @property
     def warnings(self) -> list[str]:
@@ -58,9 +60,11 @@ class Controls:
         """Disks go last, so that no worker writes a shared folder again from its own memory."""
         in_memory: list[Tier] = [tier for tier in tiers if tier != "disk"]
         on_disk: list[Tier] = [tier for tier in tiers if tier == "disk"]
+        failures: dict[str, _Failure] = {}
         for some in filter(None, (in_memory, on_disk)):
             answers = await self._call("FlushCache", FlushRequest(tiers=some), self._step_seconds)
-            answers.check("flushed its cache")
+            failures |= answers.failures
+        _Answers(failures=failures).check("flushed its cache")
         return {"success": True, "workers": list(answers.replies), "tiers": list(tiers)}
 
     async def list_requests(self) -> Json:
@@ -75,7 +79,7 @@ class Controls:
     async def abort(self, request_ids: list[str] | None, tenant: Tenant) -> Json:
         """Those requests, or else all. Another tenant's is not found, as if it did not exist."""
         owner = None if self._gateway.keys.may_control(tenant) else tenant.id or ""
-        ids = [spelling for each in request_ids or () for spelling in _spellings(each)]
+        ids = {spelling for each in request_ids or () for spelling in _spellings(each)}
         aborted = self._abort_here(ids, owner)
         decoders = [each for each in self._gateway.router.states() if each.status.role == "decode"]
         wanted = RequestFilter(request_ids=ids, owner=owner)
@@ -105,7 +109,7 @@ class Controls:
         files = {worker: list(reply.files) for worker, reply in answers.replies.items()}
         return {"files": files, "warnings": answers.warnings}
 
-    def _abort_here(self, ids: Sequence[str], owner: str | None) -> set[str]:
+    def _abort_here(self, ids: set[str], owner: str | None) -> set[str]:
         """This gateway's own requests may not be at a worker just now."""
         aborted = set()
         for context in self._gateway.in_flight:
@@ -120,7 +124,7 @@ class Controls:
         method: str,
         request: Message,
         seconds: float,
-        states: Iterable[WorkerState] | None = None,
+        states: Sequence[WorkerState] | None = None,
     ) -> _Answers:
         answers = _Answers()
 
@@ -134,13 +138,14 @@ class Controls:
 
         chosen = self._gateway.router.states() if states is None else states
         await asyncio.gather(*(each.unless_departed(partial(call, each)) for each in chosen))
+        for worker in {each.status.id for each in chosen} - answers.replies.keys():
+            answers.failures.setdefault(worker, (grpc.StatusCode.UNAVAILABLE, "it left the mesh"))
         return answers
 
 
 def _spellings(request_id: str) -> list[str]:
     """The id of a reply may stand for that of its request."""
-    prefix = next(filter(request_id.startswith, _REPLY_PREFIXES), None)
-    return [request_id, request_id.removeprefix(prefix)] if prefix else [request_id]
+    return [request_id, _REPLY_PREFIX.sub("", request_id)]
 
 
 def _describe(request: RequestInfo) -> Json:

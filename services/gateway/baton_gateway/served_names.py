@@ -69,7 +69,9 @@ class ServedNames:
     def _with_limit(self, request: Request, default: int | None) -> Request:
         """A limit that the caller did not set never makes a prompt too long."""
         if default and (request.max_tokens is None or not request.sets_max_tokens):
-            request = replace(request, max_tokens=default, clamps_max_tokens=True)
+            request = replace(
+                request, max_tokens=max(default, request.min_tokens), clamps_max_tokens=True
+            )
         if self._cap is None:
             return request
         if request.max_tokens is None:
@@ -88,7 +90,14 @@ def _with_switches_read(defaults: RequestDefaults) -> RequestDefaults:
     effort = defaults.reasoning_effort or variables.pop("reasoning_effort", None)
     switches = [defaults.thinking, *switches, effort and effort != "none"]
     thinking = next((bool(switch) for switch in switches if switch is not None), None)
-    read = {"thinking": thinking, "reasoning_effort": effort, "chat_template_kwargs": variables}
+    read: dict[str, object] = {
+        "thinking": thinking,
+        "reasoning_effort": effort,
+        "chat_template_kwargs": variables,
+    }
+    budget = variables.get("thinking_budget")
+    if defaults.thinking_token_budget is None and type(budget) is int:
+        read["thinking_token_budget"] = budget
     return defaults.model_copy(update=read)
 
 

@@ -1,6 +1,7 @@
 """Reads request bodies, within one budget for all that have not been parsed yet."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ _SMALL_BYTES = 1 << 20  # a body of this size is never refused for the sake of t
 
 @dataclass(eq=False, slots=True)
 class Upload:
+    owner: str | None = None
     # One buffer, since glibc maps a large one by itself and unmaps it as soon as it is freed.
     # A list of chunks would stay resident in the heap until the next trim.
     buffer: bytearray = field(default_factory=bytearray)
@@ -26,15 +28,16 @@ class Upload:
 
 
 class Uploads:
-    """Beyond the budget, the body whose client has been silent for longest is refused."""
+    """Beyond the budget, the tenant with the most bytes loses its most silent client's body."""
 
     def __init__(self) -> None:
         self._size = 0
+        self._size_of = Counter[str | None]()  # by owner
         self._arriving: dict[Upload, asyncio.Timeout] = {}  # least recently active first
 
     @contextmanager
-    def open(self) -> Iterator[Upload]:
-        upload = Upload()
+    def open(self, owner: str | None = None) -> Iterator[Upload]:
+        upload = Upload(owner)
         try:
             yield upload
         finally:
@@ -42,6 +45,7 @@ class Uploads:
 
     def release(self, upload: Upload) -> None:
         self._size -= upload.size
+        self._size_of[upload.owner] -= upload.size
         upload.size = 0
         upload.buffer = bytearray()
 
@@ -72,13 +76,17 @@ class Uploads:
         _check_size(upload.size + size)
         upload.size += size
         self._size += size
+        self._size_of[upload.owner] += size
         while self._size > limits.UPLOAD_BYTES:
-            silent = next(iter(self._arriving), upload)
+            [(heaviest, _)] = self._size_of.most_common(1)
+            silent = next((each for each in self._arriving if each.owner == heaviest), upload)
             if silent is upload:
                 break
             self._evict(silent)
         if self._size > limits.UPLOAD_BYTES and upload.size > _SMALL_BYTES:
-            self._evict(upload)
+            owners = sum(map(bool, self._size_of.values()))
+            if self._size_of[upload.owner] > limits.UPLOAD_BYTES / owners:
+                self._evict(upload)
 
     def _mark_active(self, upload: Upload, deadline: asyncio.Timeout) -> None:
         deadline.reschedule(asyncio.get_running_loop().time() + limits.SILENCE_SECONDS)

@@ -1,6 +1,7 @@
 """The leader's view of the files behind one host tier: its jobs, and the pages to be written."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,11 +9,13 @@ from itertools import count
 
 from baton_engine.cache.hits import PageName
 from baton_engine.connector.host_index import HostIndex
+from baton_engine.scheduling.pages import SESSION_SECONDS
 from baton_engine.scheduling.plan import RankReport, StepPlan
-from baton_engine.tiers.disk import DiskWorker
+from baton_engine.tiers.disk import READERS, DiskWorker
 from baton_engine.tiers.disk_jobs import DiskJob, DiskResult, PageFile, RemovePages, WritePages
 
-_WRITE_PAGES = 256  # in one job, which holds their slots
+_REMOTE_JOBS = 64  # at once, since a job takes two steps to reach another node and come back
+_WRITE_PAGES = 2048  # in one job, which holds their slots
 _WRITE_SHARE = 1 / 4  # or this much of a pool, so that a slow disk cannot take the host tier
 _KNOWN_PAGES = 1 << 18  # every gateway keeps a copy of that list
 
@@ -49,6 +52,7 @@ class DiskTier:
         self.stats = stats
         # Hears which of the main group's pages this worker believes to be on disk.
         self.on_change: Callable[[bytes, bool], None] = lambda key, is_stored: None
+        self.jobs_at_once = READERS if ranks == [0] else _REMOTE_JOBS
         self._namespace = namespace
         self._ranks = ranks
         self._own_worker = own_worker
@@ -57,7 +61,7 @@ class DiskTier:
         self._numbers = count()
         self._jobs: dict[int, _Job] = {}
         self._unplanned: list[DiskJob] = []
-        self._unwritten: OrderedDict[PageName, bool] = OrderedDict()  # whether of a session
+        self._unwritten: OrderedDict[PageName, int] = OrderedDict()  # when each was used
         self._is_writing = False
         self._known: OrderedDict[bytes, None] = OrderedDict()
         index.on_use = self._store
@@ -142,8 +146,10 @@ class DiskTier:
             job.result.set_result(result)
 
     def _store(self, pages: list[PageName], in_session: bool) -> None:
-        for page in pages:
-            self._unwritten[page] = self._unwritten.pop(page, False) or in_session
+        """A page keeps its place in the queue, or one that is used all the time would starve."""
+        now = time.time_ns() + in_session * SESSION_SECONDS * 10**9
+        for order, page in enumerate(pages):
+            self._unwritten[page] = max(now + 1000 * order, self._unwritten.get(page, 0))
         while len(self._unwritten) > sum(pool.size for pool in self.index.pools):
             self._unwritten.popitem(last=False)
         if self._unwritten and not self._is_writing:
@@ -155,13 +161,14 @@ class DiskTier:
         most = min(_WRITE_PAGES, *(pool.size * _WRITE_SHARE for pool in self.index.pools))
         files: list[PageFile] = []
         while self._unwritten and len(files) < most:
-            page, in_session = self._unwritten.popitem(last=False)
+            page, used_at = self._unwritten.popitem(last=False)
             if page in self.index:
-                files.append(PageFile(*page, self.index.hold(page), in_session))
+                is_known = page[0] == self.index.main_group and page[1] in self._known
+                files.append(PageFile(*page, self.index.hold(page), used_at, is_known))
         self._is_writing = bool(files)
 
         def end(result: DiskResult) -> None:
-            for file in files:
+            for file in sorted(files, key=lambda each: each.used_at):
                 self.index.release(file.group, [file.slot])
             self.note(files, result.succeeded)
             self._write_next()

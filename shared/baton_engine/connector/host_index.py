@@ -16,7 +16,7 @@ class HostIndex:
         self.lookup = PrefixLookup(dict(zip(slot_counts, self.pools, strict=True)), page_size)
         self.main_group = list(slot_counts).index(self.lookup.main_group)
         self.epoch = 0  # rises when pages are withdrawn, which voids those that are on their way
-        self.incoming: set[PageName] = set()  # those that a replica is saving
+        self.incoming: set[PageName] = set()  # those that are being saved, or read from disk
         # Hears of pages that have been added or used, and whether that was in a session.
         self.on_use: Callable[[list[PageName], bool], None] = lambda pages, in_session: None
 

@@ -1,7 +1,6 @@
 """Reads a waiting sequence's pages from disk into the host tier, from which it will be restored.
 
-The sequence is not admitted meanwhile, but for no longer than computing those tokens would take.
-After that the reading goes on for as long as the sequence waits anyway.
+If its turn comes first, it is held back, but for no longer than computing those tokens would take.
 """
 
 import asyncio
@@ -10,54 +9,42 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 
 from baton_core.tasks import all_of
 from baton_engine.cache.hits import PageName
+from baton_engine.connector.compute_rate import ComputeRate
 from baton_engine.connector.disk_tier import DiskTier, OnEnd
 from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.scheduling.sequence import Phase, Sequence
-from baton_engine.tiers.disk import READERS
 from baton_engine.tiers.disk_jobs import DiskJob, DiskResult, FindPages, PageFile, ReadPages
 
 LEAST_PATIENCE_SECONDS = 0.5  # a busy machine can hold up a thread for a good part of this
 
-_HELD_SHARE = 1 / 2  # of the host tier, for the sequences that wait, unless it is for only one
+_AHEAD_SHARE = 1 / 2  # of the host tier, for the sequences whose turn has not come
 _RETRIES = 2
 _POLL_SECONDS = 0.005
-_TIMED_TOKENS = 32  # a step with fewer prompt tokens is mostly something else
-_SMOOTHING = 0.25
-
-
-class ComputeRate:
-    """How long this worker takes over a prompt token."""
-
-    def __init__(self, *, on_gpu: bool) -> None:
-        self._assumed = 50e-6 if on_gpu else 1e-3
-        self._measured: float | None = None
-
-    def observe(self, tokens: int, seconds: float) -> None:
-        if tokens >= _TIMED_TOKENS:
-            latest = seconds / tokens
-            known = self._measured or latest
-            self._measured = known + _SMOOTHING * (latest - known)
-
-    def seconds_for(self, tokens: int) -> float:
-        return tokens * (self._measured or self._assumed)
 
 
 @dataclass(eq=False)
 class _Prefetch:
     sequence: Sequence
     scheduler: Scheduler
-    retries: int
+    retries: int = _RETRIES
+    due_at: float | None = None  # when the sequence's turn came
     expected: int = 0  # keys that it has seen in some tier
-    share: float = 0  # of the host tier
+    unread_keys: int = 0  # at most, until the disk has said which it has
+    share: float = 0  # of the host tier, that it needs
+    has_share: asyncio.Event = field(default_factory=asyncio.Event)
     held: list[tuple[int, int]] = field(default_factory=list)  # a group, and a slot in it
-    jobs: int = 0  # that the disk has not answered
-    started_at: float = field(default_factory=time.monotonic)
+    jobs: set[int] = field(default_factory=set)  # that the disk has not answered
     has_ended: bool = False
     task: asyncio.Task[None] | None = None
     timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.task is not None and not self.task.done()
 
 
 class Prefetcher:
@@ -72,109 +59,157 @@ class Prefetcher:
         self._rate = rate
         self._wake = wake
         self._prefetches: dict[Sequence, _Prefetch] = {}
-        self._stuck: set[_Prefetch] = set()  # overdue, with jobs that have not been answered
-        self._turn = asyncio.Lock()
+        self._overdue_jobs: set[int] = set()  # while there are any, nobody waits for the disk
+        self._is_answering = asyncio.Event()
+        self._is_answering.set()
 
-    def start(self, sequence: Sequence, scheduler: Scheduler, retries: int = _RETRIES) -> None:
-        """While the disk is stuck, it is left alone and nobody waits for it."""
-        keys = scheduler.keys_to_match(sequence)
-        if self._stuck or not keys:
-            return
-        prefetch = self._prefetches[sequence] = _Prefetch(sequence, scheduler, retries)
-        prefetch.expected = self._reachable(prefetch)
-        if prefetch.expected < len(keys):
-            self._hold_back(prefetch, len(keys) - prefetch.expected)
-            prefetch.task = asyncio.create_task(self._run(prefetch))
+    def start(self, sequence: Sequence, scheduler: Scheduler) -> None:
+        if scheduler.keys_to_match(sequence):
+            self._begin(_Prefetch(sequence, scheduler))
 
     def stop(self, sequence: Sequence) -> None:
-        if prefetch := self._prefetches.pop(sequence, None):
-            prefetch.has_ended = True
-            if prefetch.task:
-                prefetch.task.cancel()
-            self._let_go(prefetch)
-            for group, slot in reversed(prefetch.held):
-                self._index.release(group, [slot])
-
-    def confirm(self, sequence: Sequence) -> bool:
-        """False if its prefix has been evicted while it waited, and is now being read again."""
-        prefetch = self._prefetches.get(sequence)
-        if prefetch is None or (prefetch.task and not prefetch.task.done()):
-            return True
-        if prefetch.retries and self._reachable(prefetch) < prefetch.expected:
-            self.stop(sequence)
-            self.start(sequence, prefetch.scheduler, prefetch.retries - 1)
-        return not sequence.is_prefetching
+        if (prefetch := self._prefetches.pop(sequence, None)) is None:
+            return
+        prefetch.has_ended = True
+        for pending in prefetch.task, prefetch.timer:
+            if pending:
+                pending.cancel()
+        for group, slot in reversed(prefetch.held):
+            self._index.release(group, [slot])
+        if prefetch.share:
+            self._grant_shares()
 
     def stop_admitted(self) -> None:
         """Call it once their restores hold the pages."""
         for sequence in [each for each in self._prefetches if each.phase is not Phase.WAITING]:
             self.stop(sequence)
 
-    async def _run(self, prefetch: _Prefetch) -> None:
-        try:
-            await self._fetch(prefetch)
-        finally:
-            if not prefetch.has_ended:
-                self._let_go(prefetch)
+    def holds_back(self, sequence: Sequence) -> bool:
+        """Call it when the sequence's turn has come."""
+        prefetch = self._prefetches.get(sequence)
+        if prefetch is None or self._overdue_jobs:
+            return False
+        may_retry = prefetch.retries and not prefetch.is_running
+        if may_retry and self._reachable(prefetch) < prefetch.expected:  # evicted while it waited
+            prefetch = self._restart(prefetch, prefetch.retries - 1)
+        if not prefetch.is_running:
+            return False
+        if prefetch.due_at is None:
+            prefetch.due_at = time.monotonic()
+            self._grant_shares()
+        return self._is_patient(prefetch, prefetch.due_at)
+
+    def _is_patient(self, prefetch: _Prefetch, due_at: float) -> bool:
+        computing = self._rate.seconds_for(prefetch.unread_keys * self._page_size)
+        left = due_at + max(computing, LEAST_PATIENCE_SECONDS) - time.monotonic()
+        if prefetch.timer:
+            prefetch.timer.cancel()
+        if left > 0:
+            prefetch.timer = asyncio.get_running_loop().call_later(left, self._wake)
+        elif prefetch.jobs:
+            self._disk.stats.timeouts += 1
+            self._overdue_jobs |= prefetch.jobs
+            self._is_answering.clear()
+        return left > 0
+
+    def _begin(self, prefetch: _Prefetch) -> None:
+        self._prefetches[prefetch.sequence] = prefetch
+        prefetch.expected = self._reachable(prefetch)
+        prefetch.unread_keys = len(prefetch.sequence.page_keys) - prefetch.expected
+        if prefetch.unread_keys:
+            prefetch.task = asyncio.create_task(self._fetch(prefetch))
+            prefetch.task.add_done_callback(lambda _: self._wake())
+
+    def _restart(self, prefetch: _Prefetch, retries: int) -> _Prefetch:
+        self.stop(prefetch.sequence)
+        again = _Prefetch(prefetch.sequence, prefetch.scheduler, retries, prefetch.due_at)
+        self._begin(again)
+        return again
+
+    def _reachable(self, prefetch: _Prefetch) -> int:
+        keys = prefetch.sequence.page_keys
+        return self._index.lookup.longest_hit(keys, prefetch.scheduler.kv.lookup.longest_hit(keys))
 
     async def _fetch(self, prefetch: _Prefetch) -> None:
+        await self._is_answering.wait()
         sequence = prefetch.sequence
         index = self._index
         on_device = prefetch.scheduler.kv.lookup.longest_hit(sequence.page_keys)
         keys = sequence.page_keys[: on_device + index.pools[index.main_group].size]
-        cached = prefetch.expected
+        cached = index.lookup.longest_hit(keys, on_device)
         found = (await self._submit(prefetch, FindPages(keys, cached))).hit
         if found <= cached:
             return
         prefetch.expected = found
-        self._hold_back(prefetch, found - cached)
+        prefetch.unread_keys = found - cached
+        self._wake()  # its patience has changed
         pages = index.lookup.pages_between(keys, on_device, found)
-        if await self._wait_for_share(prefetch, pages):
-            prefetch.started_at = time.monotonic()  # that wait was for the queue, not the disk
-            self._hold_back(prefetch, found - cached)
-        prefetch.held += [(page[0], index.hold(page)) for page in pages if page in index]
-        sequence.prefetched_from = cached * self._page_size
-        missing = [page for page in reversed(pages) if page not in index]
-        await all_of(self._read(prefetch, missing) for _ in range(READERS))
-
-    async def _wait_for_share(self, prefetch: _Prefetch, pages: list[PageName]) -> bool:
-        """Whether it had to wait, until sequences that were ahead of it had been admitted."""
         counts = Counter(group for group, _ in pages)
-        share = max(count / self._index.pools[group].size for group, count in counts.items())
-        has_waited = self._turn.locked()
-        async with self._turn:
-            while (taken := self._taken_share()) and taken + share > _HELD_SHARE:
-                has_waited = True
-                await asyncio.sleep(_POLL_SECONDS)
-        prefetch.share = share
-        return has_waited
+        prefetch.share = max(count / index.pools[group].size for group, count in counts.items())
+        self._grant_shares()
+        await prefetch.has_share.wait()
+        sequence.prefetched_from = cached * self._page_size
+        prefetch.held += [(page[0], index.hold(page)) for page in pages if page in index]
+        missing = [page for page in reversed(pages) if page not in index]
+        await all_of(self._read(prefetch, missing) for _ in range(self._disk.jobs_at_once))
 
-    def _taken_share(self) -> float:
-        return sum(prefetch.share for prefetch in self._prefetches.values())
+    def _grant_shares(self) -> None:
+        """Pages stay held until their sequence is admitted, or a long queue would evict its own.
+
+        Sequences whose turn has come go first, and may take all that the others leave.
+        """
+        sharing = [prefetch for prefetch in self._prefetches.values() if prefetch.share]
+        holders = [prefetch for prefetch in sharing if prefetch.has_share.is_set()]
+        taken = sum(prefetch.share for prefetch in holders)
+        for prefetch in sorted(sharing, key=lambda each: each.due_at or inf):
+            if prefetch.has_share.is_set():
+                continue
+            limit = _AHEAD_SHARE if prefetch.due_at is None else 1
+            if not taken or taken + prefetch.share <= limit:
+                prefetch.has_share.set()
+                taken += prefetch.share
+                continue
+            early = [holder for holder in holders if holder.due_at is None]
+            if prefetch.due_at is not None and early:
+                self._restart(early[-1], early[-1].retries)  # which grants the shares again
+            return
 
     async def _read(self, prefetch: _Prefetch, missing: list[PageName]) -> None:
         """It goes on past a damaged file, so that the other damaged ones are removed too."""
-        index = self._index
         while missing:
-            pages: list[PageFile] = []
-            while missing and len(pages) < self._read_pages and index.has_room(missing[-1:]):
-                group, key = missing.pop()
-                pages.append(PageFile(group, key, index.reserve(group)))
-            if pages:
-                on_end = partial(self._take_pages, prefetch, pages, index.epoch)
+            await self._is_answering.wait()
+            if pages := self._next_to_read(prefetch, missing):
+                on_end = partial(self._take_pages, prefetch, pages, self._index.epoch)
                 await self._submit(prefetch, ReadPages(pages), on_end)
             elif prefetch.share > 1:
                 return  # it can never fit
-            else:
+            elif missing:
                 await asyncio.sleep(_POLL_SECONDS)
+
+    def _next_to_read(self, prefetch: _Prefetch, missing: list[PageName]) -> list[PageFile]:
+        """It stops at a page that is on its way for another sequence, or that has no room."""
+        index = self._index
+        pages: list[PageFile] = []
+        while missing and len(pages) < self._read_pages:
+            page = missing[-1]
+            if page in index:
+                prefetch.held.append((page[0], index.hold(page)))
+            elif page in index.incoming or not index.has_room([page]):
+                break
+            else:
+                index.incoming.add(page)
+                pages.append(PageFile(*page, index.reserve(page[0])))
+            missing.pop()
+        return pages
 
     def _take_pages(
         self, prefetch: _Prefetch, pages: list[PageFile], epoch: int, result: DiskResult
     ) -> None:
         index = self._index
         for page, is_read in zip(pages, result.succeeded, strict=True):
+            name = page.group, page.key
+            index.incoming.remove(name)
             if is_read and epoch == index.epoch:
-                name = page.group, page.key
                 index.publish(name, page.slot)
                 if not prefetch.has_ended:
                     prefetch.held.append((page.group, index.hold(name)))
@@ -185,37 +220,12 @@ class Prefetcher:
         self, prefetch: _Prefetch, job: DiskJob, on_end: OnEnd = lambda result: None
     ) -> asyncio.Future[DiskResult]:
         def end(result: DiskResult) -> None:
-            prefetch.jobs -= 1
-            if not prefetch.jobs:
-                self._stuck.discard(prefetch)
+            prefetch.jobs.remove(job.number)
+            self._overdue_jobs.discard(job.number)
+            if not self._overdue_jobs:
+                self._is_answering.set()
             on_end(result)
 
-        prefetch.jobs += 1
-        return self._disk.run(job, end)
-
-    def _reachable(self, prefetch: _Prefetch) -> int:
-        keys = prefetch.sequence.page_keys
-        return self._index.lookup.longest_hit(keys, prefetch.scheduler.kv.lookup.longest_hit(keys))
-
-    def _hold_back(self, prefetch: _Prefetch, keys: int) -> None:
-        """For as long from its start as the tokens of that many keys would take to compute."""
-        loop = asyncio.get_running_loop()
-        seconds = max(self._rate.seconds_for(keys * self._page_size), LEAST_PATIENCE_SECONDS)
-        if prefetch.timer:
-            prefetch.timer.cancel()
-        prefetch.timer = loop.call_later(
-            prefetch.started_at + seconds - time.monotonic(), self._time_out, prefetch
-        )
-        prefetch.sequence.is_prefetching = True
-
-    def _time_out(self, prefetch: _Prefetch) -> None:
-        if prefetch.jobs:
-            self._disk.stats.timeouts += 1
-            self._stuck.add(prefetch)
-        self._let_go(prefetch)
-
-    def _let_go(self, prefetch: _Prefetch) -> None:
-        if prefetch.timer:
-            prefetch.timer.cancel()
-        prefetch.sequence.is_prefetching = False
-        self._wake()
+        result = self._disk.run(job, end)
+        prefetch.jobs.add(job.number)
+        return result

@@ -8,10 +8,11 @@ from baton_core.generation import Tier
 from baton_core.prefixes import CacheJournal
 from baton_core.settings.tiers import GB
 from baton_engine.config.engine_config import Fingerprint
+from baton_engine.connector.compute_rate import ComputeRate
 from baton_engine.connector.disk_tier import DiskStats, DiskTier
 from baton_engine.connector.host_index import HostIndex
 from baton_engine.connector.host_tier import HostSaves, HostSource
-from baton_engine.connector.prefetch import ComputeRate, Prefetcher
+from baton_engine.connector.prefetch import Prefetcher
 from baton_engine.ranks.rank import Rank
 from baton_engine.scheduling.plan import RankReport, StepPlan
 from baton_engine.scheduling.scheduler import Scheduler
@@ -69,7 +70,7 @@ class Tiers:
         ]
         for scheduler, shared in zip(schedulers, self._of_replica, strict=True):
             if shared.prefetcher:
-                scheduler.confirm_prefetch = shared.prefetcher.confirm
+                scheduler.is_prefetching = shared.prefetcher.holds_back
 
     @property
     def is_writing(self) -> bool:

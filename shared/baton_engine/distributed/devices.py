@@ -63,11 +63,12 @@ class Marker:
 class SideStream:
     """A GPU's stream beside that of the steps. Other devices have only the one."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, priority: int = -1) -> None:
+        """By default its few blocks go ahead of a step's many."""
         self._device = device
         self._stream: Any = None
-        if device.type == "cuda":  # its few blocks go ahead of a step's many
-            self._stream = torch.cuda.Stream(device, priority=-1)
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device, priority=priority)
 
     @property
     def pointer(self) -> int:

@@ -31,6 +31,7 @@ class Queue(Protocol):
     @property
     def order(self) -> QueueOrder: ...
     def demand_of(self, sequence: Sequence) -> Demand: ...
+    def awaits_prefetch(self, sequence: Sequence) -> bool: ...
     def admit(self, sequence: Sequence) -> bool: ...
 
 
@@ -73,6 +74,8 @@ def _in_order(queue: Queue) -> Iterator[Sequence]:
             return True
         if is_blocked and queue.order.victim_for(sequence) is None:
             return False
+        if queue.awaits_prefetch(sequence):
+            return False
         is_admitted = queue.admit(sequence)
         is_blocked |= not is_admitted
         return is_admitted
@@ -84,7 +87,7 @@ def _passing(blocker: Sequence, queue: Queue) -> Iterator[Sequence]:
     """Those with at most half as much to compute as the blocker, shortest first."""
     ahead = queue.demand_of(blocker)
     lengths = {}
-    admissible = [sequence for sequence in queue.waiting if sequence.is_admissible]
+    admissible = [sequence for sequence in queue.waiting if not sequence.is_held_back]
     for sequence in queue.order.may_pass((*queue.active, *admissible), blocker):
         demand = queue.demand_of(sequence)
         # It would compute the blocker's pages again, which it can soon take from the cache.
@@ -94,6 +97,6 @@ def _passing(blocker: Sequence, queue: Queue) -> Iterator[Sequence]:
 
     has_room = True
     for sequence in sorted(lengths, key=lengths.__getitem__):
-        if sequence.phase is Phase.WAITING:
-            has_room = has_room and queue.admit(sequence)
+        if sequence.phase is Phase.WAITING and has_room and not queue.awaits_prefetch(sequence):
+            has_room = queue.admit(sequence)
         yield sequence

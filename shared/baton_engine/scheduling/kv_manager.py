@@ -56,6 +56,13 @@ class KVCacheManager:
         parent = keys[-1] if keys else root_key(cache_salt)
         keys += page_keys(tokens, self.page_size, self._key_lookahead, len(keys), parent)
 
+    def may_fit(self, keys: list[bytes], tokens: int) -> bool:
+        """False only if `allocate` is sure to fail for a sequence of that length."""
+        main = self.lookup.main_group
+        if main.window or main.tokens_per_entry > self.page_size:
+            return True
+        return self._pool_of[main].has_room(self.pages_for(tokens) - self.lookup.estimate_hit(keys))
+
     def allocate(self, sequence: Sequence, hit: int, start: int, tokens: int, spare: int) -> bool:
         """Give the sequence its `hit` cached pages, and room to run from `start` up to `tokens`.
 

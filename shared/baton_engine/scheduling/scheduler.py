@@ -57,8 +57,8 @@ class Scheduler:
         self.order = QueueOrder(self.waiting, self.active, config.ageing_seconds)
         # Called before a sequence that is loading gives back its pages.
         self.cancel_load: Callable[[Sequence], None] = lambda sequence: None
-        # Called before a sequence is admitted, which it is not if this returns False.
-        self.confirm_prefetch: Callable[[Sequence], bool] = lambda sequence: True
+        # Asked when a sequence's turn has come, and there is room for it.
+        self.is_prefetching: Callable[[Sequence], bool] = lambda sequence: False
         self._config = config
         self._stats = stats
         self._lookahead = max(config.draft_steps - 1, 0)  # positions that drafting writes ahead
@@ -168,18 +168,27 @@ class Scheduler:
             return Demand(tokens, sequence.page_keys[pages])
         return Demand(tokens)
 
+    def awaits_prefetch(self, sequence: Sequence) -> bool:
+        is_due = self._may_fit(sequence) or self.order.victim_for(sequence) is not None
+        return is_due and self.is_prefetching(sequence)
+
     def admit(self, sequence: Sequence) -> bool:
         """Give a waiting sequence its row and its pages, from those that have to give way to it."""
-        if self._free_rows and not self.confirm_prefetch(sequence):
-            return False
         while not self._admit_if_room(sequence):
             if (victim := self.order.victim_for(sequence)) is None:
                 return False
             self._preempt(victim)
+            sequence.has_preempted = True
         return True
 
+    def _may_fit(self, sequence: Sequence) -> bool:
+        """Quick enough to ask at every step, of a long prompt that waits for pages."""
+        return bool(self._free_rows) and self.kv.may_fit(
+            self.keys_to_match(sequence), sequence.goal
+        )
+
     def _admit_if_room(self, sequence: Sequence) -> bool:
-        if not self._free_rows:
+        if not self._may_fit(sequence):
             return False
         hit = self.kv.lookup.longest_hit(self.keys_to_match(sequence))
         cached = hit * self.kv.page_size
@@ -192,6 +201,7 @@ class Scheduler:
             return False
         self.waiting.remove(sequence)
         self.active.append(sequence)
+        self.order.notice_change()
         if not sequence.admissions:
             self._stats.add_queue_time(time.monotonic() - sequence.arrived_at)
             self._stats.tier_hit_tokens["device"] += cached
@@ -343,6 +353,7 @@ class Scheduler:
             loads[:] = [load for load in loads if load.sequence is not sequence]
         if sequence.phase in (Phase.LOADING, Phase.RUNNING):
             self.active.remove(sequence)
+            self.order.notice_change()
             self.kv.release(sequence)
             self._free_rows.append(sequence.request_row)
         if isinstance(sequence, Generation) and sequence.has_sent_sample_spec:

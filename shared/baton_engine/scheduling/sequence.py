@@ -64,10 +64,9 @@ class Sequence:
 
     phase: Phase = Phase.WAITING
     arrived_at: float = field(default_factory=time.monotonic)
-    is_promoted: bool = False  # it has waited so long that no priority goes before it
-    # With either of these it is not admitted, and those behind it may be.
-    is_held_back: bool = False  # its link has too much to send already
-    is_prefetching: bool = False
+    is_promoted: bool = False  # its priority was raised since it waited, so it preempts nobody
+    has_preempted: bool = False
+    is_held_back: bool = False  # if so it is not admitted, and those behind it may be
     prefetched_from: int | None = None  # the position from which its pages were read from disk
     dp_rank: int = 0
     page_keys: list[bytes] = field(default_factory=list)
@@ -108,10 +107,6 @@ class Sequence:
     @property
     def has_output(self) -> bool:
         return self.generated > 0
-
-    @property
-    def is_admissible(self) -> bool:
-        return not (self.is_held_back or self.is_prefetching)
 
     @property
     def reusable_keys(self) -> list[bytes]:

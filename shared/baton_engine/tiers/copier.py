@@ -51,7 +51,7 @@ class HostCopier:
         self._buffer_bytes = max(SLICE_BYTES, *cache.page_bytes)
         self._free: list[tuple[Tensor, Marker]] = []  # a stack, so that few are ever touched
         self._saving: deque[_Copy] = deque()
-        self._wanted: deque[_Slice] = deque()
+        self._wanted: dict[int, deque[_Slice]] = {}  # by transfer
         self._restoring: deque[_Copy] = deque()
         self._down = Stage(self._buffer_bytes, self._device)
         self._up = Stage(self._buffer_bytes, self._device)
@@ -62,6 +62,7 @@ class HostCopier:
         """Call it before anything is written to the KV cache, since this plan may reuse pages."""
         for transfer in plan.ended_recvs:
             self.restored.pop(transfer, None)
+            self._wanted.pop(transfer, None)
         self._collect_saves()
         for save in plan.saves:
             self._start_save(save)
@@ -105,16 +106,19 @@ class HostCopier:
             count = slice_pages(self._cache.page_bytes[group])
             for first in range(0, len(pages), count):
                 part = slice(first, first + count)
-                self._wanted.append(_Slice(restore.transfer, group, pages[part], slots[part]))
+                wanted = self._wanted.setdefault(restore.transfer, deque())
+                wanted.append(_Slice(restore.transfer, group, pages[part], slots[part]))
 
     def _start_restores(self, most: int) -> None:
+        """The shortest goes first, so that it does not wait behind a long one."""
         while self._wanted and len(self._restoring) < most:
-            wanted = self._wanted.popleft()
-            if wanted.number in self.restored:
-                buffer, is_free = self._take_buffer()
-                copy = self._up.to_device
-                future = self._restorer.submit(self._run, copy, wanted, buffer, is_free)
-                self._restoring.append(_Copy(wanted, buffer, future))
+            slices = min(self._wanted.values(), key=len)
+            wanted = slices.popleft()
+            if not slices:
+                del self._wanted[wanted.number]
+            buffer, is_free = self._take_buffer()
+            future = self._restorer.submit(self._run, self._up.to_device, wanted, buffer, is_free)
+            self._restoring.append(_Copy(wanted, buffer, future))
 
     def _collect_restores(self) -> None:
         while self._restoring and self._restoring[0].future.done():

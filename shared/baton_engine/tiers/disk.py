@@ -1,5 +1,6 @@
 """Runs the disk jobs of one host tier on one node, on threads that no step waits for."""
 
+import errno
 import logging
 import os
 import time
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from baton_core.errors import StartupError
 from baton_engine.cache.groups import CacheGroup
 from baton_engine.cache.hits import PrefixLookup
-from baton_engine.scheduling.pages import SESSION_SECONDS
 from baton_engine.tiers import page_files
 from baton_engine.tiers.disk_jobs import (
     DiskJob,
@@ -27,8 +27,9 @@ from baton_engine.tiers.layout import PageShape
 log = logging.getLogger(__name__)
 
 READERS = 4
-_SESSION_NANOSECONDS = SESSION_SECONDS * 10**9
 _WARNING_SECONDS = 60  # between two warnings
+_WRITE_SECONDS = 10  # a file that is younger, and still blank, may be another worker's next write
+_BAD_FILE = (errno.EIO, errno.ELOOP, errno.EACCES, errno.ENXIO)  # unlike a lack of resources
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class _GroupFiles:
     def __contains__(self, key: object) -> bool:
         assert isinstance(key, bytes)
         name = page_files.file_name(self.namespace, self.group, key)
-        return self.folder.size_of(name) is not None
+        return self.folder.stat(name) is not None
 
 
 class DiskWorker:
@@ -106,17 +107,23 @@ class DiskWorker:
         shape = self._shapes[page.group]
         try:
             with self._folder.open(name) as file:
-                is_whole = os.fstat(file).st_size == page_files.file_bytes(shape)
+                stat = os.fstat(file)
+                is_whole = stat.st_size == page_files.file_bytes(shape)
                 slot = self._slots[page.group][page.slot]
                 if is_whole and page_files.read_page(file, name, shape, slot):
                     return True
+                is_young = time.time() < stat.st_ctime + _WRITE_SECONDS
+                if is_whole and is_young and page_files.is_blank(file, shape):
+                    return False
             cause = "it is damaged, or half written"
+            self._folder.remove(name)
         except FileNotFoundError:
             return False  # it was evicted after it was found
         except OSError as error:
             cause = str(error)
-        self._folder.remove(name)
-        self._warn("dropped a file from", cause)
+            if error.errno in _BAD_FILE:
+                self._folder.remove(name)
+        self._warn("cannot read a file in", cause)
         result.errors += 1
         return False
 
@@ -126,20 +133,26 @@ class DiskWorker:
         size = page_files.file_bytes(shape)
         is_written = False
         try:
-            if self._folder.size_of(name) != size:
+            stat = self._folder.stat(name)
+            if stat is None or stat.st_size != size:
+                stat = None
                 self._folder.create(name, size)
-            with self._folder.open(name) as file:
-                is_written = page_files.seems_written(file, shape)
+            is_written = bool(stat and page.was_written) or self._seems_written(name, shape)
             if not is_written:
                 with self._folder.open(name, os.O_WRONLY) as file:
                     page_files.write_page(file, name, shape, self._slots[page.group][page.slot])
                 is_written = True
-            self._folder.mark_used(name, time.time_ns() + page.in_session * _SESSION_NANOSECONDS)
+            if stat is None or stat.st_mtime_ns < page.used_at:
+                self._folder.mark_used(name, page.used_at)
         except OSError as error:
-            if not is_written:
+            if not is_written and error.errno not in (errno.EMFILE, errno.ENFILE):
                 self._folder.remove(name)
             self._warn("cannot write to", error)
         return is_written
+
+    def _seems_written(self, name: str, shape: PageShape) -> bool:
+        with self._folder.open(name) as file:
+            return page_files.seems_written(file, shape)
 
     def _remove(self, job: RemovePages) -> str:
         for page in job.pages or ():

@@ -7,7 +7,8 @@ class PageFile(Struct, array_like=True, gc=False):
     group: int
     key: bytes
     slot: int = 0  # in the host tier, which the leader holds until the job ends
-    in_session: bool = False
+    used_at: int = 0  # in nanoseconds since the epoch; the least recently used are evicted first
+    was_written: bool = False  # so a file of the right size needs no further look
 
 
 class _Job(Struct, tag=True, kw_only=True):
@@ -27,7 +28,7 @@ class ReadPages(_Job):
 
 
 class WritePages(_Job):
-    """A page that has a file is only marked as used. Files will be evicted in this order."""
+    """A page that has a file is only marked as used."""
 
     pages: list[PageFile]
 

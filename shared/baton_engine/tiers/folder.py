@@ -37,9 +37,9 @@ class PageFolder:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.path.mkdir(0o700, exist_ok=True)
 
-    def size_of(self, name: str) -> int | None:
+    def stat(self, name: str) -> os.stat_result | None:
         try:
-            return os.lstat(self.path / name).st_size
+            return os.lstat(self.path / name)
         except OSError:
             return None
 
@@ -57,7 +57,7 @@ class PageFolder:
         if needed > self._limit:
             raise OSError(f"a page takes {needed:,} bytes, which is above --hicache-storage-size")
         with self._locked() as usage:
-            if self.size_of(name) == size:
+            if (stat := self.stat(name)) and stat.st_size == size:
                 return  # another process was first
             self.remove(name)
             used = _read_usage(usage)
@@ -68,10 +68,8 @@ class PageFolder:
                 os.ftruncate(descriptor, size)
 
     def mark_used(self, name: str, at: int) -> None:
-        """A file's time of change is that of its last use, in nanoseconds. It never goes back."""
-        path = self.path / name
-        if at > path.lstat().st_mtime_ns:
-            os.utime(path, ns=(at, at), follow_symlinks=False)
+        """A file's time of change is that of its last use, in nanoseconds."""
+        os.utime(self.path / name, ns=(at, at), follow_symlinks=False)
 
     def remove(self, name: str) -> None:
         with suppress(OSError):  # it has gone already, or the disk is read-only
@@ -91,7 +89,7 @@ class PageFolder:
     @contextmanager
     def _locked(self) -> Iterator[int]:
         """The file is opened anew each time, since the folder may have been removed."""
-        if self.size_of("usage") is None:
+        if self.stat("usage") is None:
             self.make()
         with self.open("usage", os.O_RDWR | os.O_CREAT) as usage:
             fcntl.flock(usage, fcntl.LOCK_EX)

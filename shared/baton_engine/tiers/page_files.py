@@ -57,6 +57,11 @@ def seems_written(descriptor: int, shape: PageShape) -> bool:
     return os.pread(descriptor, len(_MAGIC), _offset(shape, shape.held[-1])) == _MAGIC
 
 
+def is_blank(descriptor: int, shape: PageShape) -> bool:
+    """Whether the last of the held heads is still as it was when the file was made."""
+    return not any(os.pread(descriptor, _HEADER_BYTES, _offset(shape, shape.held[-1])))
+
+
 def _offset(shape: PageShape, head: int) -> int:
     return head * (_HEADER_BYTES + shape.section_bytes)
 

@@ -34,7 +34,8 @@ class Stage:
     """The scratch memory and the stream of one thread that copies."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self._stream = SideStream(device)
+        # torch hands out the streams of a priority in rotation, and a link's may wait for a peer.
+        self._stream = SideStream(device, priority=0)
         self._on_device = torch.empty(nbytes, dtype=torch.uint8, device=device)
         self._on_host = self._on_device
         if device.type == "cuda":

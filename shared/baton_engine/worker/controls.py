@@ -53,9 +53,12 @@ class ControlServicer(control_pb2_grpc.ControlServicer):
         return ControlResponse()
 
     async def ListRequests(self, request: RequestFilter, context: Context) -> RequestList:
+        await self._refuse_ordinary_key(context)
         return RequestList(requests=map(_describe, self._matching(request)))
 
     async def Abort(self, request: RequestFilter, context: Context) -> RequestList:
+        if not request.owner:  # which only the holder of a key, or a gateway, can name
+            await self._refuse_ordinary_key(context)
         aborted = RequestList()
         if self._engine.role == "decode":
             for sequence in list(self._matching(request)):
@@ -94,8 +97,11 @@ class ControlServicer(control_pb2_grpc.ControlServicer):
 
     async def _refuse_ordinary_key(self, context: Context) -> None:
         settings = self._engine.settings
-        if settings.secret and settings.secret in settings.api_keys:
-            cause = "its mesh secret is an ordinary key; give it --admin-api-key or --mesh-secret"
+        has_keys = settings.api_key or settings.api_keys_file
+        if has_keys and settings.secret in (None, settings.api_key, *settings.api_keys):
+            cause = (
+                "it has keys, but no secret beyond them; give it --admin-api-key or --mesh-secret"
+            )
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, cause)
 
 

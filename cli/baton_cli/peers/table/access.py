@@ -94,8 +94,12 @@ TOPIC = Topic(
             vllm="--grpc",
         ),
         Refused(
+            "Baton runs no code from requests; drop this flag, which thinking budgets do not need",
+            sglang="--enable-custom-logit-processor",
+        ),
+        Refused(
             "Baton loads no plug-ins and runs no code from requests; drop this flag",
-            sglang="--enable-custom-logit-processor --custom-weight-loader* --forward-hooks=",
+            sglang="--custom-weight-loader* --forward-hooks=",
             vllm="""
                 --logits-processors+ --model-class-overrides= --io-processor-plugin=
                 --reasoning-parser-plugin= --tool-parser-plugin= --worker-cls=auto

@@ -78,6 +78,7 @@ def _preferred_sampling(line: Translation, text: str) -> None:
     if "max_new_tokens" in defaults:
         defaults["max_tokens"] = defaults.pop("max_new_tokens")
     _request_defaults(line, defaults, overrides=True)
+    line.note("gives its defaults to chat requests too, which in SGLang 0.5.6 keep their own")
 
 
 def _sampling_defaults(line: Translation, source: str) -> None:
@@ -239,9 +240,13 @@ TOPIC = Topic(
             "only a request constrains its output; send a schema, strict tools or logit_bias in it",
             sglang="""
                 --constrained-json-disable-any-whitespace --constrained-json-max-whitespace-cnt=
-                --constrained-json-whitespace-pattern= --enable-strict-thinking?false
+                --constrained-json-whitespace-pattern=
             """,
             vllm="--tool-strict-level=auto --masked-token-ids+",
+        ),
+        Refused(
+            "Baton bans no tokens from the reasoning; drop this flag, which budgets do not need",
+            sglang="--enable-strict-thinking?false",
         ),
         Refused(
             "a prompt that is too long gets an error; shorten it in the client",
@@ -279,8 +284,11 @@ TOPIC = Topic(
             sglang="--skip-tokenizer-init",
             vllm="""
                 --skip-tokenizer-init --tokens-only --enable-scale-out --enable-prompt-embeds
-                --enable-trace-replay --enable-tokenizer-info-endpoint
+                --enable-trace-replay
             """,
+        ),
+        Unneeded(
+            "the gateway always serves /tokenizer_info", vllm="--enable-tokenizer-info-endpoint"
         ),
         Refused(
             "send each turn whole, and the prefix cache skips what is not new",

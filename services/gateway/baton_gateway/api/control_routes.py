@@ -118,7 +118,7 @@ class ControlRoutes:
         return await self._controls.stop_profile()
 
     async def _read(self, kind: type[F], request: Request, context: RequestContext) -> F:
-        with self._gateway.uploads.open() as upload:
+        with self._gateway.uploads.open(context.tenant.id) as upload:
             await self._gateway.uploads.read(request, upload)
             context.size = upload.size
             return await context.offload(kind.parse, upload.content() or b"{}")

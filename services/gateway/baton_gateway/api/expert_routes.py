@@ -11,9 +11,7 @@ def add_expert_routes(app: FastAPI, gateway: Gateway) -> None:
     records = ExpertRecords(gateway.settings, gateway.router)
 
     async def check_key(request: Request) -> None:
-        """Without an admin key these take any key, as they always have."""
-        if gateway.settings.admin_api_key:
-            gateway.keys.check_admin(request["tenant"])
+        gateway.keys.check_admin(request["tenant"])
 
     async def control(method: Method) -> Response:
         answers = await records.call_all(method)

@@ -13,7 +13,7 @@ from google.protobuf.text_format import MessageToString
 from baton_core import wire
 from baton_core.errors import RequestError
 from baton_core.generation import MAX_PRIORITY, FinishReason
-from baton_core.rpc import Context, metadata_of
+from baton_core.rpc import Context, authorizations, metadata_of
 from baton_gateway import limits
 from baton_gateway.dialects.writers import run_writer
 from baton_gateway.errors import CLIENT_LEFT
@@ -54,12 +54,12 @@ class GatewayServicer:
     async def _generate(self, content: bytes, rpc: Context) -> AsyncIterator[GenerateResponse]:
         gateway = self._gateway
         headers = metadata_of(rpc)
-        # The mesh's secret is no tenant's key.
-        tenant = gateway.keys.identify([headers.get("authorization", "")]) or ANONYMOUS
+        # The guard has passed one of these values. If that is no key, it is the mesh's secret.
+        tenant = gateway.keys.identify(authorizations(rpc.invocation_metadata())) or ANONYMOUS
         with gateway.open_request(f"{SERVICE_NAME}/Generate", headers, tenant) as context:
             context.size = len(content)
             try:
-                with gateway.uploads.open() as upload:
+                with gateway.uploads.open(tenant.id) as upload:
                     gateway.uploads.count_whole(len(content), upload)
                     request, name = await context.offload(self._read, content, context)
                 await gateway.admit(context)

@@ -68,7 +68,7 @@ class RouteHandler:
         gateway = self._gateway
         with (
             open_request(gateway, scope["path"], request) as context,
-            gateway.uploads.open() as upload,
+            gateway.uploads.open(context.tenant.id) as upload,
         ):
             context.session = _as_utf8(request.headers.get("x-session-id", ""))
             try:

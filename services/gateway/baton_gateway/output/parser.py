@@ -31,8 +31,8 @@ class Parser:
     def __init__(self, syntax: Syntax) -> None:
         self.is_reasoning = syntax.starts_thinking
         self.is_answering = False  # the reasoning is over, or there will be none
-        self.has_undecided_calls = False  # within the reasoning, where they may be a draft
         self.recoveries = 0  # calls that were found although the model broke their format
+        self._has_undecided_calls = False  # within the reasoning, where they may be a draft
         self._syntax = syntax
         self._tools = {tool.name: tool for tool in syntax.tools}
         self._openers: tuple[str, ...] = ()
@@ -50,6 +50,11 @@ class Parser:
         self._blank: list[str] = []  # held back, since it belongs to a call if one follows
         self._has_answered = False
         self._steps = self._read_reply()
+
+    @property
+    def is_within_markup(self) -> bool:
+        """Whether the reasoning so far ends in a part of a tag, or in calls that may yet count."""
+        return self._has_undecided_calls or bool(self._scan.unread)
 
     def feed(self, text: str) -> list[Event]:
         self._scan.feed(text)
@@ -88,9 +93,9 @@ class Parser:
             if marker is None or marker == end_tag:
                 self.is_reasoning = False
             else:
-                self.has_undecided_calls = True
+                self._has_undecided_calls = True
                 yield from self._read_calls_in_reasoning(marker, end_tag)
-                self.has_undecided_calls = False
+                self._has_undecided_calls = False
         self._position = _MarkdownPosition()
         while (yield from self._scan.peek()) == "\n":
             yield from self._scan.take()
@@ -102,7 +107,14 @@ class Parser:
             self._emit_reasoning("" if self._is_cut_off(calls) else rest)
             return
         block = "".join(calls.consumed) + rest
-        after, marker = yield from self._scan.read(_markers(end_tag))
+        pieces: list[str] = []
+
+        def keep(text: str) -> None:
+            pieces.append(text)
+            self._has_undecided_calls &= text.isspace()
+
+        marker = yield from self._scan.until(_markers(end_tag), keep)
+        after = "".join(pieces)
         if after.strip() and (marker or self._scan.truncated):
             self._emit_reasoning(block + after)
         else:

@@ -58,8 +58,8 @@ async def within_budget(
 
 
 class _Reasoning:
-    """Follows a reply's reasoning. Tokens within a character or a call wait until that is whole,
-    so that the closing tag never lands in either."""
+    """Follows a reply's reasoning. Tokens within a character, a tag or a call wait until that is
+    whole, so that the closing tag never lands in one."""
 
     def __init__(self, budget: ThinkingBudget, tokenizer: Tokenizer) -> None:
         self.output: list[int] = []  # that has been let through while it was following
@@ -99,7 +99,7 @@ class _Reasoning:
 
     def _may_close_here(self) -> bool:
         partial_character, _ = self._decoder.getstate()
-        is_within = partial_character or self._parser.has_undecided_calls
+        is_within = partial_character or self._parser.is_within_markup
         return self._parser.is_answering or not is_within
 
     def _release(self, allowed: Delta) -> None:

@@ -45,6 +45,8 @@ def parse_keys(content: bytes, path: Path) -> list[KeyEntry]:
         place = f" near line {mark.line + 1}" if mark else ""
         raise StartupError(f"{path} is not valid YAML{place}") from None
     entries = document.get("keys") if isinstance(document, dict) else document
+    if entries in _NULLS:  # the last entry was deleted
+        entries = []
     if not isinstance(entries, list):
         raise StartupError(f"{path} must hold `keys:`, a list of entries with a name and a key")
     try:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import NoReturn
 
@@ -26,6 +26,7 @@ _RETRY_SECONDS = 2.0  # for so long after Redis has failed, nobody waits for it
 class _Lease:
     charged: int = 0  # tokens
     prompt_tokens: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that its changes stay in order
 
 
 class Limiter:
@@ -33,8 +34,6 @@ class Limiter:
         self._local = LocalMeter()  # it always counts, so that it is ready when Redis fails
         self._shared = RedisMeter(store) if isinstance(store, RedisStore) else None
         self._leases: dict[RequestContext, _Lease] = {}
-        # So that a release cannot overtake the change that took or renewed its lease.
-        self._turns = defaultdict[str | None, asyncio.Lock](asyncio.Lock)
         self._background = Background()
         self._retry_at = 0.0
 
@@ -73,9 +72,8 @@ class Limiter:
                 if context.accepted.is_set():
                     by_tenant[context.tenant].append(context)
             for tenant, contexts in by_tenant.items():
-                held = tuple(context.id for context in contexts)
                 tokens = sum(map(self._catch_up, contexts))
-                self._background.start(self._renew(tenant, Change(held, tokens=tokens)))
+                self._background.start(self._renew(tenant, contexts, tokens))
 
     def _catch_up(self, context: RequestContext) -> int:
         lease = self._leases[context]
@@ -84,17 +82,19 @@ class Limiter:
         return owed
 
     async def _take(self, tenant: Tenant, change: Change, lease: _Lease) -> Reading:
-        async with self._turns[tenant.id]:
+        async with lease.turn:
             reading = await self._apply(tenant, change)
             lease.charged += 0 if reading.is_refused else change.tokens
             return reading
 
-    async def _renew(self, tenant: Tenant, change: Change) -> None:
-        async with self._turns[tenant.id]:
-            await self._apply(tenant, change)
+    async def _renew(self, tenant: Tenant, contexts: list[RequestContext], tokens: int) -> None:
+        await self._apply(tenant, Change(tuple(each.id for each in contexts), tokens=tokens))
+        # A release may have overtaken that, and been undone by it.
+        if ended := tuple(each.id for each in contexts if each not in self._leases):
+            await self._apply(tenant, Change(released=ended))
 
     async def _settle(self, context: RequestContext, lease: _Lease) -> None:
-        async with self._turns[context.tenant.id]:
+        async with lease.turn:
             change = Change(released=(context.id,), tokens=_used(context, lease) - lease.charged)
             await self._apply(context.tenant, change)
 
