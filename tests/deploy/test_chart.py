@@ -163,8 +163,8 @@ def test_only_the_mesh_is_admitted_to_workers_and_brokers():
 
 
 def test_a_cache_volume_goes_to_the_workers_and_a_keys_file_to_the_gateway():
-    volume = "kvCache.volume.persistentVolumeClaim.claimName=kv"
-    pods = workloads(render("--set", f"{volume},auth.keysSecret=tenants"))
+    values, _ = map(yaml.safe_load, examples(ROOT / "docs" / "kubernetes.md", "yaml"))
+    pods = workloads(render("--set", "auth.keysSecret=tenants", values=values))
     for role in "gateway", "prefill", "decode":
         spec, env = pods[role]["spec"], variables(pods[role])
         mounts = {each["name"]: each["mountPath"] for each in spec["containers"][0]["volumeMounts"]}
@@ -174,6 +174,7 @@ def test_a_cache_volume_goes_to_the_workers_and_a_keys_file_to_the_gateway():
             assert env["BATON_API_KEYS_FILE"] == f"{mounts['keys']}/keys.yaml"
             assert "kv-cache" not in mounts and "BATON_ADMIN_API_KEY" in env
         else:
-            assert volumes["kv-cache"] == {"persistentVolumeClaim": {"claimName": "kv"}}
+            assert volumes["kv-cache"] == {"persistentVolumeClaim": {"claimName": "kv-cache"}}
+            assert env["BATON_HICACHE_STORAGE_SIZE"] == "900"
             assert env["BATON_HICACHE_STORAGE_DIR"] == mounts["kv-cache"]
             assert env["BATON_HICACHE_STORAGE_BACKEND"] == "file" and "keys" not in mounts

@@ -55,7 +55,7 @@ async def read_as_autoscaler(prometheus, role):
     [source] = manifests["HorizontalPodAutoscaler", f"baton-{role}"]["spec"]["metrics"]
     name, selector = (source["external"]["metric"][key] for key in ("name", "selector"))
     matchers = ",".join(f'{label}="{value}"' for label, value in selector["matchLabels"].items())
-    [adapter] = map(yaml.safe_load, examples(ROOT / "docs" / "kubernetes.md", "yaml"))
+    _, adapter = map(yaml.safe_load, examples(ROOT / "docs" / "kubernetes.md", "yaml"))
     for rule in adapter["rules"]["external"]:
         offered = await evaluate(prometheus, rule["seriesQuery"])
         if name in {labels["__name__"] for labels, _ in offered}:
