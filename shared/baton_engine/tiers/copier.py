@@ -53,10 +53,18 @@ class HostCopier:
         self._saving: deque[_Copy] = deque()
         self._wanted: dict[int, deque[_Slice]] = {}  # by transfer
         self._restoring: deque[_Copy] = deque()
+        self._most_restores = _IDLE_SLICES
         self._down = Stage(self._buffer_bytes, self._device)
         self._up = Stage(self._buffer_bytes, self._device)
         self._saver = ThreadPoolExecutor(1, "save")
         self._restorer = ThreadPoolExecutor(1, "restore")
+
+    def touch_buffers(self) -> None:
+        """Those that an idle worker restores through, so that it meets no page fault in them."""
+        self._free += [self._take_buffer() for _ in range(_IDLE_SLICES)]
+        for buffer, _ in self._free:
+            buffer.zero_()
+        self._up.touch()
 
     def begin_step(self, plan: ReplicaPlan, *, computes: bool) -> None:
         """Call it before anything is written to the KV cache, since this plan may reuse pages."""
@@ -68,7 +76,8 @@ class HostCopier:
             self._start_save(save)
         for restore in plan.restores:
             self._take_on(restore)
-        self._start_restores(SLICES_IN_FLIGHT if computes else _IDLE_SLICES)
+        self._most_restores = SLICES_IN_FLIGHT if computes else _IDLE_SLICES
+        self._start_restores()
 
     def end_step(self, *, may_wait: bool) -> None:
         """Call it once every kernel of the step is launched. `may_wait` if there are none."""
@@ -76,7 +85,7 @@ class HostCopier:
         while True:
             self._collect_saves()
             self._collect_restores()
-            self._start_restores(_IDLE_SLICES if may_wait else SLICES_IN_FLIGHT)
+            self._start_restores()
             copies = self._restoring or self._saving
             seconds = deadline - time.monotonic()
             if not copies or seconds <= 0:
@@ -109,9 +118,9 @@ class HostCopier:
                 wanted = self._wanted.setdefault(restore.transfer, deque())
                 wanted.append(_Slice(restore.transfer, group, pages[part], slots[part]))
 
-    def _start_restores(self, most: int) -> None:
+    def _start_restores(self) -> None:
         """The shortest goes first, so that it does not wait behind a long one."""
-        while self._wanted and len(self._restoring) < most:
+        while self._wanted and len(self._restoring) < self._most_restores:
             slices = min(self._wanted.values(), key=len)
             wanted = slices.popleft()
             if not slices:

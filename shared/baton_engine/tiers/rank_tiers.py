@@ -55,6 +55,8 @@ class RankTiers:
             folder = PageFolder(root.expanduser(), int(settings.hicache_storage_size * GB))
             self.disk = DiskWorker(folder, shapes, self.slots, cache.page_size)
             _touch_first_pages(cache, self.slots)
+            if cache.ops.device == CPU:
+                self.copier.touch_buffers()
 
     def begin_step(self, plan: StepPlan) -> None:
         self.copier.begin_step(plan.replicas[self._replica], computes=plan.computes)

@@ -41,6 +41,9 @@ class Stage:
         if device.type == "cuda":
             self._on_host = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
+    def touch(self) -> None:
+        self._on_host.zero_()
+
     def to_host(self, data: Tensor, is_filled: Marker, group: GroupSlots, slots: list[int]) -> None:
         on_device, on_host = self._views(group, len(slots))
         is_filled.wait()

@@ -39,6 +39,11 @@ class Compiler:
         self._cache = GrammarCache(self._compile)
         self._start_server()
 
+    async def wait_until_ready(self) -> None:
+        """Indexing the vocabulary takes a core, which the first requests would have to share."""
+        with suppress(RequestError):  # then the first grammar starts the server again
+            (await self._server.fork()).close()
+
     async def matcher(self, grammar: str) -> ProcessMatcher:
         """At the start of the grammar. The caller closes it."""
         if len(grammar) > MOST_CHARACTERS:
