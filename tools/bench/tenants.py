@@ -1,11 +1,14 @@
 """How two keys share a small mesh through two gateways."""
 
 import asyncio
+import random
 import statistics
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from itertools import cycle
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,15 +20,10 @@ from tools.bench.workloads import model_path, random_request, report
 _SLOTS = 8
 _CAPACITY = 2 * _SLOTS
 _KEYS = "keys: [{name: a, key: a}, {name: b, key: b}, {name: c, key: c, weight: 3}]"
-_SAMPLES = 20
-_SHARING_SECONDS = 30
+_SAMPLES = 40
+_COUNTING_SECONDS = 30
+_REPLY_TOKENS = 48
 _RAMP_SECONDS = 4
-
-
-@dataclass
-class _Tally:
-    tokens: int = 0
-    refusals: int = 0
 
 
 @asynccontextmanager
@@ -51,60 +49,104 @@ async def _mesh(model: str, *flags: object) -> AsyncIterator[dict[str, list[Serv
 
 
 @asynccontextmanager
-async def _flood(servers: list[Server], clients: int) -> AsyncIterator[_Tally]:
-    """Each client sends again as soon as it has an answer, or a moment after a refusal."""
-    tally = _Tally()
-
-    async def send_for_ever(server: Server) -> None:
-        while True:
-            with suppress(Overloaded):
-                reply = await server.generate(_request())
-                tally.tokens += reply.output_tokens
-                continue
-            tally.refusals += 1
-            await asyncio.sleep(0.5)
-
-    each = zip(range(clients), cycle(servers))
-    tasks = [asyncio.create_task(send_for_ever(server)) for _, server in each]
+async def _running(senders: Iterable[Coroutine[None, None, None]]) -> AsyncIterator[None]:
+    tasks = list(map(asyncio.create_task, senders))
     try:
         await asyncio.sleep(_RAMP_SECONDS)
-        yield tally
+        yield
     finally:
         await cancel(tasks)
 
 
-def _request(new_tokens: int = 48) -> dict[str, object]:
+@dataclass
+class _Load:
+    """One key's requests."""
+
+    servers: list[Server]
+    tokens: int = 0
+    refusals: int = 0
+
+    def from_clients(self, count: int) -> AbstractAsyncContextManager[None]:
+        """Each sends again as soon as it has an answer, or a moment after a refusal."""
+        return _running(map(self._send_for_ever, islice(cycle(self.servers), count)))
+
+    def at_rate(self, requests_per_second: float) -> AbstractAsyncContextManager[None]:
+        """Poisson arrivals, whatever the answers are."""
+        return _running([self._arrive_for_ever(requests_per_second)])
+
+    async def _send_for_ever(self, server: Server) -> None:
+        while True:
+            if not await self._is_served(server):
+                await asyncio.sleep(0.5)
+
+    async def _arrive_for_ever(self, requests_per_second: float) -> None:
+        due = time.monotonic()
+        async with asyncio.TaskGroup() as requests:
+            for server in cycle(self.servers):
+                requests.create_task(self._is_served(server))
+                due += random.expovariate(requests_per_second)
+                await asyncio.sleep(due - time.monotonic())
+
+    async def _is_served(self, server: Server) -> bool:
+        try:
+            reply = await server.generate(_request())
+        except Overloaded:
+            self.refusals += 1
+            return False
+        self.tokens += reply.output_tokens
+        return True
+
+
+def _request(new_tokens: int = _REPLY_TOKENS) -> dict[str, object]:
     return random_request(64, new_tokens)
 
 
 async def _first_token(servers: list[Server]) -> float:
     """The median. A refusal ends the benchmark."""
     seconds = []
-    for _, server in zip(range(_SAMPLES), cycle(servers)):
+    for server in islice(cycle(servers), _SAMPLES):
         seconds.append((await server.generate(_request(4))).first_token_seconds)
         await asyncio.sleep(0.2)
     return statistics.median(seconds)
 
 
+async def _requests_per_second(servers: list[Server]) -> float:
+    """With the queue just full."""
+    load = _Load(servers)
+    async with load.from_clients(_CAPACITY):
+        load.tokens = 0
+        await asyncio.sleep(_COUNTING_SECONDS)
+        return load.tokens / _REPLY_TOKENS / _COUNTING_SECONDS
+
+
 async def light_beside_heavy(model: str = "granite") -> None:
     async with _mesh(model) as clients:
+        capacity = await _requests_per_second(clients["b"])
+        report(f"{model}: the capacity", f"{capacity:.1f} requests a second")
         alone = await _first_token(clients["a"])
-        async with _flood(clients["b"], 10 * _CAPACITY) as heavy:
-            beside = await _first_token(clients["a"])
-    report(f"{model}: a light key's first token alone", f"{alone * 1000:.0f} ms")
-    report(f"{model}: and beside ten times the capacity", f"{beside / alone:.2f}×")
-    report(f"{model}: refusals of the light key, and of the heavy", f"0 and {heavy.refusals}")
+        report(f"{model}: a light key's first token alone", f"{alone * 1000:.0f} ms")
+        heavy = _Load(clients["b"])
+        for name, offer in (
+            ("ten times that rate", partial(heavy.at_rate, 10 * capacity)),
+            (f"{10 * _CAPACITY} clients", partial(heavy.from_clients, 10 * _CAPACITY)),
+        ):
+            async with offer():
+                heavy.refusals = 0
+                started = time.monotonic()
+                beside = await _first_token(clients["a"])
+                refusals = heavy.refusals / (time.monotonic() - started)
+            figure = f"{beside / alone:.2f}×, and they get {refusals:.0f} refusals a second"
+            report(f"{model}: and beside {name}", figure)
 
 
 async def weighted_shares(model: str = "smollm2") -> None:
-    async with (
-        _mesh(model) as clients,
-        _flood(clients["a"], 2 * _CAPACITY) as one,
-        _flood(clients["c"], 2 * _CAPACITY) as three,
-    ):
-        one.tokens = three.tokens = 0
-        await asyncio.sleep(_SHARING_SECONDS)
-        ratio = three.tokens / one.tokens
+    async with _mesh(model) as clients:
+        one = _Load(clients["a"])
+        three = _Load(clients["c"])
+        async with one.from_clients(2 * _CAPACITY), three.from_clients(2 * _CAPACITY):
+            one.tokens = three.tokens = 0
+            await asyncio.sleep(_COUNTING_SECONDS)
+            ratio = three.tokens / one.tokens
     report(f"{model}: tokens of a key of weight 3, against one of weight 1", f"{ratio:.2f}×")
 
 
