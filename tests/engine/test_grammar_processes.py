@@ -17,6 +17,7 @@ from baton_decode.grammars import cache, matchers, processes
 from baton_decode.grammars import compiler as compiling
 from baton_decode.grammars.compiler import BusyError, Compiler
 from baton_decode.grammars.constraint import Grammars
+from baton_decode.grammars.server import STACK_BYTES
 from baton_decode.grammars.slots import Slots
 from tests.gateway.harness import EOS, TOKENIZER, V32, encode
 from tests.gateway.samples import chain, linked, many_patterns
@@ -174,6 +175,13 @@ async def test_a_process_that_is_stopped_fails_its_request(compiler, monkeypatch
         forks()[0].suspend()
         with pytest.raises(RequestError, match="stopped answering"):
             await masks(matcher)
+
+
+async def test_a_warm_up_leaves_a_server_that_has_finished_starting():
+    with closing(Compiler(V32, VOCAB, frozenset({EOS}))) as compiler:
+        await compiler.warm_up()
+        assert server().rlimit(psutil.RLIMIT_STACK)[0] == STACK_BYTES  # the last thing it sets up
+        await eventually(lambda: not forks())
 
 
 async def test_a_lost_server_is_started_again_and_running_requests_go_on(compiler):

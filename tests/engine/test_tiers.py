@@ -186,6 +186,18 @@ async def test_copies_go_in_slices_beside_the_steps(granite, monkeypatch):
         assert end - start >= 2 and all(plan.segments for plan in plans[start:end])
 
 
+async def test_an_idle_worker_restores_through_three_buffers(granite, monkeypatch, tmp_path):
+    """Each further one would cost a restarted worker its page faults."""
+    for module in "copier", "limits":
+        monkeypatch.setattr(f"baton_engine.tiers.{module}.SLICE_BYTES", 1)
+    for _ in range(2):
+        async with workers(granite, **ALONE | disk(tmp_path)) as pair:
+            reply = await pair.generate(generation(PROMPT, 1))
+            await until_written(pair)
+    assert reply.stats.disk_tokens == HIT
+    assert len(pair.decode.ranks[0].tiers.copier._free) == 3
+
+
 @pytest.mark.parametrize("as_on_gpu", [False, True], ids=["in-turn", "overlapped"])
 async def test_random_traffic_through_small_tiers_changes_no_bit(model, as_on_gpu, tmp_path):
     folder, flags = model

@@ -18,6 +18,7 @@ from baton_core.settings import Settings
 from baton_core.tasks import first_of
 from baton_core.wire import delta_from_wire, request_to_wire
 from baton_decode import service as decode_service
+from baton_decode.grammars.compiler import Compiler
 from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.ranks.loading import load_rank, open_checkpoint, preflight
 from baton_engine.scheduling.plan import StepPlan
@@ -39,6 +40,14 @@ DEFAULTS = {
     "min_handoff_tokens": 2,
 }
 GREEDY = Sampling(temperature=0)
+
+
+class LazyCompiler(Compiler):
+    async def warm_up(self):
+        """Few tests have a grammar, and its server takes longer to start than their workers."""
+
+
+decode_service.Compiler = LazyCompiler
 
 
 def settings_for(model, **flags):

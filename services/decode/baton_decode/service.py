@@ -213,7 +213,7 @@ async def serve_engine(engine: Engine, endpoint: WorkerEndpoint) -> None:
     engine.experts_servicer.add_to(endpoint.rpc.server)
     ControlServicer(engine, endpoint.identity.id, endpoint.drain).add_to(endpoint.rpc.server)
     try:
-        await compiler.wait_until_ready()
+        await compiler.warm_up()
         await endpoint.serve(service, engine.journal)
     finally:
         compiler.close()

@@ -37,12 +37,13 @@ class Compiler:
         self._slow = Slots(_AT_ONCE)
         self._mask_queues = MaskQueues()
         self._cache = GrammarCache(self._compile)
-        self._start_server()
+        self._program: subprocess.Popen[bytes] | None = None
+        self._server: GrammarProcess | None = None
 
-    async def wait_until_ready(self) -> None:
+    async def warm_up(self) -> None:
         """Indexing the vocabulary takes a core, which the first requests would have to share."""
         with suppress(RequestError):  # then the first grammar starts the server again
-            (await self._server.fork()).close()
+            (await self._live_server().fork()).close()
 
     async def matcher(self, grammar: str) -> ProcessMatcher:
         """At the start of the grammar. The caller closes it."""
@@ -53,12 +54,18 @@ class Compiler:
 
     def close(self) -> None:
         self._cache.clear()
-        self._server.close()
-        with suppress(ProcessLookupError):
-            os.killpg(self._program.pid, signal.SIGKILL)
-        self._program.wait()
+        if self._server and self._program:
+            self._server.close()
+            with suppress(ProcessLookupError):
+                os.killpg(self._program.pid, signal.SIGKILL)
+            self._program.wait()
 
-    def _start_server(self) -> None:
+    def _live_server(self) -> GrammarProcess:
+        if self._server and self._program:
+            if self._server.is_alive:
+                return self._server
+            self._server.close()
+            self._program.wait()
         ours, theirs = Pipe()
         with theirs:
             self._program = subprocess.Popen(
@@ -68,6 +75,7 @@ class Compiler:
                 start_new_session=True,  # Ctrl-C is for the worker, which drains first
             )
         self._server = GrammarProcess(ours)
+        return self._server
 
     async def _compile(self, grammar: str) -> Result:
         patience = asyncio.get_running_loop().time() + _SLOW_WAIT_SECONDS
@@ -84,11 +92,7 @@ class Compiler:
             return Result(SLOW_SECONDS, refusal=str(refusal(cause)))
 
     async def _try(self, grammar: str, cpu_seconds: float) -> Result:
-        if not self._server.is_alive:
-            self._server.close()
-            self._program.wait()
-            self._start_server()
-        process = await self._server.fork()
+        process = await self._live_server().fork()
         inherited = process.resident_bytes
         try:
             await process.call(Compile(grammar), cpu_seconds)
