@@ -17,6 +17,7 @@ from baton_decode.grammars import cache, matchers, processes
 from baton_decode.grammars import compiler as compiling
 from baton_decode.grammars.compiler import BusyError, Compiler
 from baton_decode.grammars.constraint import Grammars
+from baton_decode.grammars.messages import Reply
 from baton_decode.grammars.server import STACK_BYTES
 from baton_decode.grammars.slots import Slots
 from tests.gateway.harness import EOS, TOKENIZER, V32, encode
@@ -166,6 +167,34 @@ async def test_a_later_mask_that_takes_too_long_fails_its_request(compiler, monk
         with pytest.raises(RequestError, match="of CPU time for one token"):
             await matcher.advance([], [token] * 5000)
         await eventually(lambda: not forks())
+
+
+class TimedProcess:
+    """Each mask takes the next of the given times."""
+
+    def __init__(self, seconds):
+        self.cpu_seconds = 0.0
+        self._seconds = iter(seconds)
+
+    async def call(self, command, cpu_seconds):
+        if (needed := next(self._seconds)) > cpu_seconds:
+            raise processes.OverrunError
+        self.cpu_seconds += needed
+        return Reply(cpu_seconds=self.cpu_seconds)
+
+
+async def test_a_long_reply_may_pause_for_longer_than_a_short_one():
+    async def pause_after(tokens, seconds):
+        times = [0.0004] * tokens + [seconds]
+        matcher = matchers.ProcessMatcher(TimedProcess(times), matchers.MaskQueues())
+        for _ in times:
+            await matcher.advance([0], [])
+
+    await pause_after(30_000, seconds=2)
+    with pytest.raises(RequestError, match="limit of 3 s of CPU time for one token"):
+        await pause_after(30_000, seconds=4)
+    with pytest.raises(RequestError, match=r"limit of 0\.68 s of CPU time for one token"):
+        await pause_after(1000, seconds=2)
 
 
 async def test_a_process_that_is_stopped_fails_its_request(compiler, monkeypatch):

@@ -12,6 +12,8 @@ from baton_engine.worker.grammars import GrammarStep
 # Of CPU time, for one request.
 MASK_SECONDS = 0.6
 MASK_SECONDS_PER_TOKEN = 0.025
+# llguidance's tables grow by doubling, so its longest pause grows with the work that it has done.
+_BURST_PER_SECOND_USED = 0.2
 _CHEAP_SECONDS = 0.002
 _CORES = len(os.sched_getaffinity(0))
 _RESUMED_AT_ONCE = 128  # tokens; only a mask refills the fuel of llguidance's lexer
@@ -40,14 +42,15 @@ class ProcessMatcher:
 
     async def advance(self, tokens: list[int], drafts: list[int] | None) -> GrammarStep:
         earned = max(len(tokens), 1 + len(drafts or ())) * MASK_SECONDS_PER_TOKEN
-        self._allowance = min(self._allowance + earned, MASK_SECONDS)
         used = self._process.cpu_seconds
+        burst = MASK_SECONDS + used * _BURST_PER_SECOND_USED
+        self._allowance = min(self._allowance + earned, burst)
         try:
             async with self._queues.turn(self._last_seconds):
                 reply = await self._process.call(Advance(tokens, drafts), self._allowance)
         except OverrunError:
             raise refusal(
-                f"its grammar is above the limit of {MASK_SECONDS:g} s of CPU time for one token, "
+                f"its grammar is above the limit of {burst:.2g} s of CPU time for one token, "
                 f"or {MASK_SECONDS_PER_TOKEN:g} s on average."
             ) from None
         self._last_seconds = self._process.cpu_seconds - used
