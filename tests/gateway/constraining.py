@@ -151,5 +151,6 @@ class Vocabulary:
         return Reply(choice.feed(Delta(tokens, finish_reason=FinishReason.STOP)))
 
 
-def arguments_in(reply, place):
-    return json.loads(reply.joined("text") if place == "response_format" else reply.calls[0].text)
+def arguments_in(reply, place, **options):
+    text = reply.joined("text") if place == "response_format" else reply.calls[0].text
+    return json.loads(text, **options)

@@ -151,7 +151,7 @@ async def check(seed, compiler):
         constraint = _Blocking(matcher, asyncio.get_running_loop())
         reply = await asyncio.to_thread(vocabulary.walk, plan, seed, 200, constraint)
     if reply:
-        arguments = arguments_in(reply, place)
+        arguments = arguments_in(reply, place, object_pairs_hook=_Object)
         if strict:
             _validate(arguments, schema)
     return outcome
@@ -188,8 +188,20 @@ def _multiple_of(validator, step, value, schema):
         yield jsonschema.ValidationError(f"{value} is no multiple of {step}")
 
 
+class _Object(dict):
+    def __init__(self, pairs):
+        super().__init__(pairs)
+        self.names_written = len(pairs)
+
+
+def _min_properties(validator, fewest, value, schema):
+    """A name that is written twice counts twice, as the manual says."""
+    if isinstance(value, _Object) and value.names_written < fewest:
+        yield jsonschema.ValidationError(f"{value} has fewer than {fewest} properties")
+
+
 _Validator = jsonschema.validators.extend(
-    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of}
+    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of, "minProperties": _min_properties}
 )
 
 
