@@ -2,23 +2,22 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from zipfile import ZipFile
 
-from tools.gpu_check.paths import REPORT, ROOT, wheels_for
+from tools.gpu_check.paths import REPORT, ROOT, packages_for
 from tools.gpu_check.report import add_to_report, headline
 from tools.gpu_check.stages import run_stage, stages
 
 
 def unpack_wheels(folder: Path) -> None:
-    """A wheel is an archive of what goes on the path, so this needs no pip."""
-    for wheel in wheels_for(f"{sys.version_info.major}.{sys.version_info.minor}").glob("*.whl"):
-        with ZipFile(wheel) as archive:
-            archive.extractall(folder)
+    archive = packages_for(f"{sys.version_info.major}.{sys.version_info.minor}")
+    if archive.exists():
+        shutil.unpack_archive(archive, folder)
 
 
 def environment_for(device: str, wheels: Path) -> dict[str, str]:

@@ -4,9 +4,12 @@ import argparse
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from tools.gpu_check.paths import BUNDLE, EXPECTED, KERNEL_TESTS, ROOT, wheels_for
+from tools.gpu_check.paths import BUNDLE, EXPECTED, KERNEL_TESTS, ROOT, packages_for
 
 _MOST_BYTES = 55 * 2**20
 _LEFT_OUT = ("torch", "nkeys")  # nkeys has no wheel, and only --nats-creds needs it
@@ -25,12 +28,12 @@ _NUMPY = "numpy<2.4"  # Triton 3.6's interpreter needs a conversion that 2.4 rem
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 32))]
 
 
-def download_wheels(python_version: str) -> None:
+def download_wheels(python_version: str, folder: Path) -> None:
     """Also those that a GPU image usually has, since its copies may be too old."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     requirements = [each for each in project["dependencies"] if not each.startswith(_LEFT_OUT)]
     options = [f"--platform={platform}" for platform in _PLATFORMS]
-    options += [f"--python-version={python_version}", f"--dest={wheels_for(python_version)}"]
+    options += [f"--python-version={python_version}", f"--dest={folder}"]
     _run(
         "pip",
         "download",
@@ -42,8 +45,18 @@ def download_wheels(python_version: str) -> None:
         _NUMPY,
     )
     for name in _SPARE_WHEELS:
-        for wheel in wheels_for(python_version).glob(f"{name}-*"):
+        for wheel in folder.glob(f"{name}-*"):
             wheel.unlink()
+
+
+def pack_wheels(folder: Path, archive: Path) -> None:
+    """A wheel is a zip of what goes on the path. One xz of them all is a third smaller."""
+    contents = folder / "contents"
+    for wheel in list(folder.glob("*.whl")):
+        shutil.unpack_archive(wheel, contents, "zip")
+    archive.parent.mkdir(exist_ok=True)
+    with tarfile.open(archive, "w:xz") as packed:
+        packed.add(contents, ".")
 
 
 def record_expected_values() -> None:
@@ -61,7 +74,9 @@ def main() -> None:
     parser.add_argument("python_version", help="that of the GPU machine, such as 3.12")
     python_version = parser.parse_args().python_version
     shutil.rmtree(BUNDLE, ignore_errors=True)
-    download_wheels(python_version)
+    with TemporaryDirectory() as folder:
+        download_wheels(python_version, Path(folder))
+        pack_wheels(Path(folder), packages_for(python_version))
     record_expected_values()
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     print(f"{BUNDLE.name}/ holds {size / 2**20:.1f} MiB, for Python {python_version}")

@@ -10,5 +10,5 @@ TUNED_TILES = ROOT / "gpu-tiles.json"
 KERNEL_TESTS = ["tests/engine/test_gpu.py", "tests/kernels/triton"]
 
 
-def wheels_for(python_version: str) -> Path:
-    return BUNDLE / f"wheels-{python_version}"
+def packages_for(python_version: str) -> Path:
+    return BUNDLE / f"packages-{python_version}.tar.xz"
