@@ -64,8 +64,6 @@ class ReplySettings(Section):
     @field_validator(*_JSON_FORMATS)
     @classmethod
     def _fits_its_format(cls, text: str | None, info: Any) -> str | None:
-        if text is None:  # pydantic 2.12.0 names no field when it validates a default
-            return None
         try:
             _parse(info.field_name, text)
         except ValidationError as error:
