@@ -14,6 +14,11 @@ TEST_TOOLS = [
     *("anthropic", "httpx", "hypothesis", "jsonschema", "openai", "pyyaml", "trustme"),
     *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"),
 ]
+# These need a browser or a reference library, such as transformers, which has floors of its own.
+NEED_OTHER_TOOLS = [
+    *("status_page", "published_templates", "templates"),
+    *("tiktoken_model", "tokenizer_files", "v4_prompts"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -46,5 +51,6 @@ def test_the_lowest_versions_serve_and_pass_the_tests_of_gateway_and_core(clone,
     check_serves(programs)
 
     run(programs / "pip", "install", *TEST_TOOLS, *lowest)
-    tests = ["tests/core", "tests/gateway", "--ignore=tests/gateway/test_status_page.py"]
+    tests = ["tests/core", "tests/gateway"]
+    tests += [f"--ignore=tests/gateway/test_{name}.py" for name in NEED_OTHER_TOOLS]
     print(run(programs / "pytest", "-q", "-m", "not slow", *tests, cwd=clone))
