@@ -17,7 +17,7 @@ TEST_TOOLS = [
 # These need a browser or a reference library, such as transformers, which has floors of its own.
 NEED_OTHER_TOOLS = [
     *("status_page", "published_templates", "templates"),
-    *("tiktoken_model", "tokenizer_files", "v4_prompts"),
+    *("request_cases", "tiktoken_model", "tokenizer_files", "v4_prompts"),
 ]
 
 
