@@ -50,8 +50,8 @@ class ProcessMatcher:
                 reply = await self._process.call(Advance(tokens, drafts), self._allowance)
         except OverrunError:
             raise refusal(
-                f"its grammar is above the limit of {burst:.2g} s of CPU time for one token, "
-                f"or {MASK_SECONDS_PER_TOKEN:g} s on average."
+                f"its grammar is above the limit of {round(burst, 2):g} s of CPU time "
+                f"for one token, or {MASK_SECONDS_PER_TOKEN:g} s on average."
             ) from None
         self._last_seconds = self._process.cpu_seconds - used
         self._allowance -= self._last_seconds
