@@ -15,6 +15,7 @@ from tests.support.waiting import eventually
 
 KEY = "chaos-key"
 ADMIN_KEY = "chaos-admin-key"
+STACKS_ON_CRASH = {"PYTHONFAULTHANDLER": "1"}
 
 
 class Service:
@@ -26,9 +27,13 @@ class Service:
         self.start()
 
     def start(self):
-        command = Command(self.role, *self._flags, "--port", self.port)
+        command = Command(self.role, *self._flags, "--port", self.port, env=STACKS_ON_CRASH)
         self.command = self._stack.enter_context(command)
         self.process = psutil.Process(command.process.pid)
+
+    def assert_running(self):
+        status = self.command.process.poll()
+        assert status is None, f"a {self.role} ended with {status}: {self.command.log[-2000:]}"
 
     async def restart(self):
         """Once it has ended. Returns its exit status."""
@@ -84,7 +89,7 @@ class Cluster:
         async def is_whole():
             await asyncio.sleep(0.2)
             for service in (*self.gateways, *self.workers):
-                assert service.command.process.poll() is None, f"a {service.role} ended unasked"
+                service.assert_running()
             pids = {worker.process.pid for worker in self.workers}
             views = [await self.statuses(gateway) for gateway in range(len(self.gateways))]
             return all(view.keys() == pids for view in views)

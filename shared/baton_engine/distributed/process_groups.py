@@ -77,7 +77,7 @@ class ProcessGroup(Group):
 
     def __init__(
         self,
-        store: Store,
+        store: c10d.Store,
         name: str,
         rank: int,
         size: int,

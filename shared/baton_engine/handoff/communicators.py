@@ -7,11 +7,10 @@ thread calls it, and no call waits for a peer.
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -21,10 +20,9 @@ from baton_engine.distributed.device_thread import DeviceThread
 from baton_engine.distributed.devices import Marker, SideStream
 from baton_engine.distributed.process_groups import PeerLostError, ProcessGroup
 from baton_engine.handoff.pairs import CHUNK_DEADLINE, RECEIVER, SENDER, PairEnd
-from baton_engine.handoff.rendezvous import reach_store, wait_until
+from baton_engine.handoff.rendezvous import reach_store, read_key, wait_until
+from baton_engine.handoff.threads import in_thread
 from baton_engine.scheduling.plan import LinkSpec
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +110,7 @@ class GlooCommunicator(Communicator):
             wait = group.start_send(data, RECEIVER, limit)
         else:
             wait = group.start_receive(data, SENDER, limit)
-        outcome = _in_thread(end.spec.name, wait)
+        outcome = in_thread(end.spec.name, wait)
         outcome.add_done_callback(lambda _: end.spec.wake())
         self._inflight = group, outcome
 
@@ -147,7 +145,7 @@ class NcclCommunicator(Communicator):
         self._finished: Marker | None = None
         self._is_closed = threading.Event()
         own_id = nccl.new_unique_id() if spec.rank == 0 else None
-        self._unique_id = _in_thread(f"{spec.link.id}/nccl", lambda: self._share_id(own_id))
+        self._unique_id = in_thread(f"{spec.link.id}/nccl", lambda: self._share_id(own_id))
 
     def _share_id(self, own_id: bytes | None) -> bytes:
         link = self.spec.link
@@ -156,7 +154,7 @@ class NcclCommunicator(Communicator):
         if own_id:
             store.set(key, own_id.hex())
         wait_until(lambda: store.check([key]), self._is_closed)
-        return bytes.fromhex(store.get(key).decode())
+        return bytes.fromhex(read_key(store, key).decode())
 
     def _post(self, end: PairEnd, data: Tensor, limit: timedelta, *, connects: bool) -> None:
         self._started = self._stream.mark()
@@ -198,17 +196,3 @@ class NcclCommunicator(Communicator):
 
 def communicator_type(device: torch.device) -> type[Communicator]:
     return NcclCommunicator if device.type == "cuda" else GlooCommunicator
-
-
-def _in_thread(name: str, function: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one does not hold up the end of the process."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except Exception as error:  # without its traceback, which would keep a socket open
-            outcome.set_exception(PeerLostError(str(error).partition("\n")[0]))
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return outcome

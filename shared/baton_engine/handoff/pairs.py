@@ -19,15 +19,9 @@ from queue import SimpleQueue
 import torch
 
 from baton_engine.cache.description import KVShard, page_bytes
-from baton_engine.distributed.process_groups import (
-    FOREVER,
-    Interface,
-    PeerLostError,
-    ProcessGroup,
-    Store,
-)
+from baton_engine.distributed.process_groups import FOREVER, Interface, ProcessGroup, Store
 from baton_engine.handoff.chunks import ChunkHeader, KVChunk
-from baton_engine.handoff.rendezvous import CONNECT_DEADLINE, reach_store, wait_until
+from baton_engine.handoff.rendezvous import connect_pair, reach_store, wait_until
 from baton_engine.scheduling.plan import LinkSpec
 
 SENDER = 0
@@ -90,11 +84,7 @@ class PairEnd(ABC):
         spec = self.spec
         store = reach_store(spec.link.rendezvous, spec.patience)
         self._wait_for_other_end(store)
-        store.set_timeout(CONNECT_DEADLINE)
-        try:
-            return ProcessGroup(store, spec.name, self.side, 2, spec.interface)
-        except PeerLostError as error:
-            raise RuntimeError(f"the ranks cannot reach each other's ports: {error}") from None
+        return connect_pair(store, spec.name, self.side, spec.interface)
 
     def _wait_for_other_end(self, store: Store) -> None:
         """gloo would wait for it too, but could not be stopped, nor tell a firewall from a step.

@@ -6,6 +6,7 @@ steps that have nothing to compute.
 
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
@@ -42,6 +43,7 @@ class HandoffSide(ABC, Generic[Link]):
         self._patience = patience
         self._has_news = threading.Event()
         self._to_abort: list[Communicator] = []
+        self._last_interface: Callable[[], Interface | None] = lambda: None
 
     def routes(self, link: LinkSpec) -> dict[RankPair, list[KVShard]]:
         """What each of this rank's pairs would carry, for each cache group."""
@@ -173,10 +175,10 @@ class HandoffSide(ABC, Generic[Link]):
             self._to_abort = []
 
     def _interface(self) -> Interface:
-        """The open links share one, which goes with the last of them."""
-        ends = (end for link in self.links.values() for end in link.ends)
-        in_use = next(ends, None)
-        return in_use.spec.interface if in_use else Interface(self._host)
+        """The pairs share one, which goes with the last of them."""
+        interface = self._last_interface() or Interface(self._host)
+        self._last_interface = weakref.ref(interface)
+        return interface
 
 
 def _is_busy(link: OpenLink[Any]) -> bool:
