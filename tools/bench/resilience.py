@@ -15,6 +15,7 @@ import uvloop
 from baton_cli.client.reply import Json
 from baton_cli.client.server import Server
 from tools.bench.services import address_of, raw_post, serving, shared_once_bytes
+from tools.bench.workloads import poisson_arrivals
 from tools.smollm2 import smollm2_folder
 
 STREAMS = 4
@@ -69,15 +70,8 @@ class Load:
         return await self._observe(clients)
 
     async def flood(self, requests_per_second: float) -> Json:
-        async def arrive() -> None:
-            async with asyncio.TaskGroup() as requests:
-                due = time.monotonic()
-                while True:
-                    requests.create_task(self._ask())
-                    due += random.expovariate(requests_per_second)
-                    await asyncio.sleep(due - time.monotonic())
-
-        return await self._observe([asyncio.create_task(arrive())])
+        arrivals = poisson_arrivals(self._ask, requests_per_second)
+        return await self._observe([asyncio.create_task(arrivals)])
 
     async def _ask(self) -> None:
         """By hand, since an HTTP client would take a tenth of the cores that are being measured."""

@@ -1,7 +1,6 @@
 """How two keys share a small mesh through two gateways."""
 
 import asyncio
-import random
 import statistics
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable
@@ -15,7 +14,7 @@ from tempfile import TemporaryDirectory
 from baton_cli.client.server import Overloaded, Server
 from baton_core.tasks import cancel
 from tools.bench.services import serving
-from tools.bench.workloads import model_path, random_request, report
+from tools.bench.workloads import model_path, poisson_arrivals, random_request, report
 
 _SLOTS = 8
 _CAPACITY = 2 * _SLOTS
@@ -71,21 +70,14 @@ class _Load:
         return _running(map(self._send_for_ever, islice(cycle(self.servers), count)))
 
     def at_rate(self, requests_per_second: float) -> AbstractAsyncContextManager[None]:
-        """Poisson arrivals, whatever the answers are."""
-        return _running([self._arrive_for_ever(requests_per_second)])
+        servers = cycle(self.servers)
+        arrivals = poisson_arrivals(lambda: self._is_served(next(servers)), requests_per_second)
+        return _running([arrivals])
 
     async def _send_for_ever(self, server: Server) -> None:
         while True:
             if not await self._is_served(server):
                 await asyncio.sleep(0.5)
-
-    async def _arrive_for_ever(self, requests_per_second: float) -> None:
-        due = time.monotonic()
-        async with asyncio.TaskGroup() as requests:
-            for server in cycle(self.servers):
-                requests.create_task(self._is_served(server))
-                due += random.expovariate(requests_per_second)
-                await asyncio.sleep(due - time.monotonic())
 
     async def _is_served(self, server: Server) -> bool:
         try:

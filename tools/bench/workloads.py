@@ -1,8 +1,11 @@
 """The models that are measured, and the requests that they are sent."""
 
+import asyncio
 import random
 import subprocess
 import sys
+import time
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from baton_cli.client.reply import Json, Reply
@@ -51,6 +54,18 @@ async def complete(server: Server, prompt: int, output: int, **fields: object) -
     if reply.output_tokens != output:
         raise RuntimeError(f"{server.url} produced {reply.output_tokens} of {output} tokens")
     return reply
+
+
+async def poisson_arrivals(
+    send: Callable[[], Coroutine[None, None, object]], requests_per_second: float
+) -> None:
+    """Until it is cancelled, and however slow the answers are."""
+    due = time.monotonic()
+    async with asyncio.TaskGroup() as requests:
+        while True:
+            requests.create_task(send())
+            due += random.expovariate(requests_per_second)
+            await asyncio.sleep(due - time.monotonic())
 
 
 def report(what: str, figure: str) -> None:
