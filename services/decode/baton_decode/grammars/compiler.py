@@ -30,6 +30,32 @@ class BusyError(Exception):
     """Other slow grammars are in the way. The same request may succeed later."""
 
 
+class _ServerProgram:
+    """The process that has indexed the vocabulary, from which each grammar's is forked."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        ours, theirs = Pipe()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", server.__name__, str(theirs.fileno()), *arguments],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the worker, which drains first
+            )
+        self.process = GrammarProcess(ours)
+
+    def reap(self) -> None:
+        """Call it once the program has died. Its forks go on."""
+        self.process.close()
+        self._child.wait()
+
+    def kill_with_forks(self) -> None:
+        self.process.close()
+        with suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.wait()
+
+
 class Compiler:
     def __init__(self, folder: Path, vocab_size: int, stop_tokens: frozenset[int]) -> None:
         self._arguments = [str(each) for each in (folder, vocab_size, *stop_tokens)]
@@ -37,8 +63,7 @@ class Compiler:
         self._slow = Slots(_AT_ONCE)
         self._mask_queues = MaskQueues()
         self._cache = GrammarCache(self._compile)
-        self._program: subprocess.Popen[bytes] | None = None
-        self._server: GrammarProcess | None = None
+        self._server: _ServerProgram | None = None
 
     async def warm_up(self) -> None:
         """Indexing the vocabulary takes a core, which the first requests would have to share."""
@@ -54,28 +79,15 @@ class Compiler:
 
     def close(self) -> None:
         self._cache.clear()
-        if self._server and self._program:
-            self._server.close()
-            with suppress(ProcessLookupError):
-                os.killpg(self._program.pid, signal.SIGKILL)
-            self._program.wait()
+        if self._server:
+            self._server.kill_with_forks()
 
     def _live_server(self) -> GrammarProcess:
-        if self._server and self._program:
-            if self._server.is_alive:
-                return self._server
-            self._server.close()
-            self._program.wait()
-        ours, theirs = Pipe()
-        with theirs:
-            self._program = subprocess.Popen(
-                [sys.executable, "-m", server.__name__, str(theirs.fileno()), *self._arguments],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the worker, which drains first
-            )
-        self._server = GrammarProcess(ours)
-        return self._server
+        if self._server and not self._server.process.is_alive:
+            self._server.reap()
+            self._server = None
+        self._server = self._server or _ServerProgram(self._arguments)
+        return self._server.process
 
     async def _compile(self, grammar: str) -> Result:
         patience = asyncio.get_running_loop().time() + _SLOW_WAIT_SECONDS

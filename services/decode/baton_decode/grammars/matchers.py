@@ -12,7 +12,7 @@ from baton_engine.worker.grammars import GrammarStep
 # Of CPU time, for one request.
 MASK_SECONDS = 0.6
 MASK_SECONDS_PER_TOKEN = 0.025
-# llguidance's tables grow by doubling, so its longest pause grows with the work that it has done.
+# llguidance's longest pause grows with the work that it has done.
 _BURST_PER_SECOND_USED = 0.2
 _CHEAP_SECONDS = 0.002
 _CORES = len(os.sched_getaffinity(0))
