@@ -1,9 +1,11 @@
 """What one request can cost the gateway, judged by counts. tests/abuse has the clock."""
 
 import asyncio
+import gc
 import json
 import threading
 import time
+import tracemalloc
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import grpc
@@ -235,3 +237,23 @@ async def test_grpc_has_the_same_limits(worker):
             with pytest.raises(grpc.aio.AioRpcError, match=str(limit)):
                 await GatewayStub(channel).Generate(request).read()
     assert not worker.requests
+
+
+async def test_a_refused_grpc_request_is_not_kept(worker):
+    port, size = free_port(), 8 << 20
+    request = GenerateRequest(text="a" * size, max_tokens=-1)
+
+    def is_released():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] < size
+
+    async with gateway(worker, grpc_port=port):
+        tracemalloc.start()
+        try:
+            async with grpc.aio.insecure_channel(f"{LOOPBACK}:{port}") as channel:
+                with pytest.raises(grpc.aio.AioRpcError, match="max_tokens"):
+                    await GatewayStub(channel).Generate(request).read()
+            assert tracemalloc.get_traced_memory()[1] > size
+            await eventually(is_released, 10)
+        finally:
+            tracemalloc.stop()

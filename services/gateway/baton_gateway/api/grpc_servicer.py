@@ -72,9 +72,10 @@ class GatewayServicer:
                 rpc.set_trailing_metadata(tuple(context.reply_headers.items()))
             except Exception as error:
                 failure = context.fail(error)
-                code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
-                metadata = context.reply_headers | failure.headers
-                await rpc.abort(code, failure.message, tuple(metadata.items()))
+                # Not `abort`: gRPC keeps its exception, and so the request, until the next call.
+                rpc.set_code(_CODES.get(failure.status, grpc.StatusCode.INTERNAL))
+                rpc.set_details(failure.message)
+                rpc.set_trailing_metadata(tuple((context.reply_headers | failure.headers).items()))
 
     def _read(self, content: bytes, context: RequestContext) -> tuple[Request, str]:
         """The request, and the served name that it asks for."""
