@@ -121,11 +121,12 @@ class Mesh:
         return trial
 
     def memory(self):
-        """In MiB. Pages that processes share count for each."""
+        """In MiB. It leaves out mapped files, which the kernel reads and drops as it likes."""
         total = 0
         for process in self._command.family():
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
+                pages = process.memory_info()
+                total += pages.rss - pages.shared
         return total / MIB
 
     async def stand_by(self):
