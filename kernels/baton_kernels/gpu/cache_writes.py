@@ -106,7 +106,7 @@ def write_cache_kernel(
     heads = rows % HEADS
     slot = tl.load(slots + tokens, present, 0)
     places = ((slot // PAGE).to(tl.int64) * HEADS + heads) * PAGE + slot % PAGE
-    for i in tl.static_range(len(writes)):
+    for i in tl.static_range(len(WIDTH)):  # Triton 3.6 fails on `len` of a tuple that holds None
         _write(
             writes[i],
             tokens,
