@@ -53,7 +53,7 @@ def test_a_stage_that_hangs_is_ended_with_its_children():
     spawn = (
         "import subprocess as s; c = s.Popen(['sleep', '99']); print(c.pid, flush=True); c.wait()"
     )
-    result = run_stage(Stage("hangs", [python(spawn), python("print('late')")]), os.environ, 3)
+    result = run_stage(Stage("hangs", [python(spawn), python("print('late')")], 3), os.environ)
     assert result.verdict == "TIMED OUT" and "late" not in result.output
     assert "KeyboardInterrupt" in result.output
     child = int(result.output.split()[0])

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tools.gpu_check.paths import EXPECTED, KERNEL_TESTS, ROOT
 
 STAGE_SECONDS = 470
+_INTERPRETED_SECONDS = 1800  # without a GPU, each kernel is interpreted and then compiled
 _LAST_WORDS_SECONDS = 5
 _MOST_LANES = 8
 
@@ -23,6 +24,7 @@ Command = Sequence[str]  # Python's arguments
 class Stage:
     title: str
     commands: Sequence[Command]
+    seconds: float = STAGE_SECONDS  # after which it is stopped
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,17 @@ def stages(device: str) -> dict[int, Stage]:
         pytest.append(f"--expected={EXPECTED}")
     lanes = min(len(os.sched_getaffinity(0)), _MOST_LANES)  # compiling takes most of the time
     kernels = [f"-n{lanes}", "-m", "not slow", *KERNEL_TESTS]
+    kernel_seconds = STAGE_SECONDS
     if device == "cpu":
         kernels.append("--compile-launches")
+        kernel_seconds = _INTERPRETED_SECONDS
     serving = ["-m", "slow", "tests/engine/test_gpu.py"]
 
     def tool(name: str) -> Command:
         return ["-m", f"tools.gpu_check.{name}", device]
 
     return {
-        1: Stage("every kernel against its reference", [pytest + kernels]),
+        1: Stage("every kernel against its reference", [pytest + kernels], kernel_seconds),
         2: Stage("baton serve and baton verify on the trained model", [pytest + serving]),
         3: Stage("steps of a four-layer V3.2", [tool("step_times")]),
         4: Stage("collectives and the hand-off", [tool("collectives")]),
@@ -57,12 +61,12 @@ def stages(device: str) -> dict[int, Stage]:
     }
 
 
-def run_stage(stage: Stage, environment: Mapping[str, str], limit: float = STAGE_SECONDS) -> Result:
+def run_stage(stage: Stage, environment: Mapping[str, str]) -> Result:
     """Each command has its own process, since a faulty kernel spoils the whole CUDA context."""
     started = time.monotonic()
     verdict = "passed"
     lines = list[str]()
-    deadline = time.time() + limit
+    deadline = time.time() + stage.seconds
     environment = {**environment, "GPU_CHECK_DEADLINE": str(deadline)}
     for command in stage.commands:
         try:
