@@ -141,13 +141,14 @@ class ScriptedWorker:
         request = wire.request_from_wire(message)
         self.requests.append(request)
         self.messages.append(message)
+        hang_after = self.hang_after  # a later change is meant for later requests
         if self.refusal:
             await context.abort(*self.refusal)
         await context.send_initial_metadata([(wire.ACCEPTED, "true")])
         self.running += 1
         try:
             for sent, delta in self._deltas(request):
-                if self.hang_after is not None and sent >= self.hang_after:
+                if hang_after is not None and sent >= hang_after:
                     await asyncio.Event().wait()
                 if sent == self.fail_after:
                     await context.abort(grpc.StatusCode.INTERNAL, "out of order")
