@@ -18,7 +18,9 @@ TORCH_INDEX = os.environ.get("TORCH_INDEX", "https://download.pytorch.org/whl/cp
 
 
 def run(*command, **options):
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, **options)
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout[-8000:]}"
+    return done.stdout
 
 
 def new_environment(folder, *requirements):
