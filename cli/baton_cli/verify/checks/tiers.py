@@ -44,7 +44,12 @@ async def _compare_scores(probe: Probe, tiers: list[str]) -> Finding:
 
 
 async def _compare_drafts(probe: Probe, tier: str, finding: Finding) -> None:
-    restored = partial(_restored, probe, tier, speculation=True)
+    turn = asyncio.Lock()
+
+    async def restored(prompt: list[int], new_tokens: int, fields: Json) -> Trace:
+        async with turn:
+            return await _restored(probe, tier, prompt, new_tokens, fields, speculation=True)
+
     after, cold, is_faulty = await compare_acceptance(probe, restored)
     finding.detail += f"; acceptance length {after:.2f} from {tier}, and {cold:.2f} cold"
     finding.figures |= {f"{tier}_acceptance": after, f"{tier}_cold_acceptance": cold}
@@ -56,6 +61,7 @@ async def _compare_drafts(probe: Probe, tier: str, finding: Finding) -> None:
 async def _restored(
     probe: Probe, tier: str, prompt: list[int], new_tokens: int, fields: Json, **path: bool
 ) -> Trace:
+    """Calls must not overlap, or one takes another's freed pages before they are overwritten."""
     for attempt in range(_TRIES):
         await probe.trace(prompt, 1, prefix_cache=True)
         await asyncio.sleep(_RETRY_SECONDS * 3**attempt)
