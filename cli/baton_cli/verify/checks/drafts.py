@@ -14,7 +14,7 @@ from baton_core.tasks import all_of
 
 _PROMPT_TOKENS = 200
 _REPLY_TOKENS = 24
-_FIRST_PAIRS = 6
+_FIRST_PAIRS = 12  # a stale draft cache changes the acceptance of only about half of the replies
 _FURTHER_PAIRS = 24
 _PAIR_TOKENS = 48
 _POOR_ACCEPTANCE = 1.2
@@ -78,11 +78,14 @@ async def compare_acceptance(probe: Probe, supplied: Supplied) -> tuple[float, f
 
 async def _pairs(probe: Probe, supplied: Supplied, count: int) -> list[_Pair]:
     """Sampled, since a greedy reply that is easy to guess hides a worse draft."""
-    prompts = [await probe.prompt(_prompt_length(probe)) for _ in range(count)]
-    sampling = {"temperature": 1, "seed": probe.rng.getrandbits(32)}
+    length = _prompt_length(probe)
+    requests = [(await probe.prompt(length), probe.rng.getrandbits(32)) for _ in range(count)]
 
     async def answer(path: Supplied) -> list[Trace]:
-        return await all_of(path(prompt, _PAIR_TOKENS, sampling) for prompt in prompts)
+        return await all_of(
+            path(prompt, _PAIR_TOKENS, {"temperature": 1, "seed": seed})
+            for prompt, seed in requests
+        )
 
     local = partial(probe.trace, speculation=True)
     return list(zip(await answer(supplied), await answer(local), strict=True))
